@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from federation.base import FederationBase
 from federation.errors import (
     BrokerError,
     ConfigError,
@@ -20,11 +19,12 @@ from federation.party import Party
 from federation.progress import Progress, Stats
 
 if TYPE_CHECKING:
-    from federation.connection import Federation, connect
+    from federation.base import Federation, FederationBase
+    from federation.connection import connect
     from federation.tables import Table
 else:
     # These bring in numpy and cryptography, which `fedbus --help` and a worker that needs one module can do without.
-    _HOMES = {"Federation": "connection", "connect": "connection", "Table": "tables"}
+    _HOMES = {"Federation": "base", "FederationBase": "base", "connect": "connection", "Table": "tables"}
 
     def __getattr__(name):
         if name not in _HOMES:

@@ -1,17 +1,26 @@
-"""The interface that training code is written against."""
+"""The interface that training code is written against, and the connection that hands its calls to `runtime`."""
 
+import atexit
 import logging
+import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Protocol, Self
 
+from federation.arguments import Parties, Tag, as_parties, as_tag, as_text, check_waiting
+from federation.config import Config, load_config
+from federation.config.fate import ENGINES, convert_arguments
+from federation.errors import ConfigError, FederationError
 from federation.party import Party
 from federation.progress import ProgressCallback, Stats
+from federation.runtime.calls import Call
+from federation.runtime.endpoint import Endpoint
+from federation.runtime.system import System
+from federation.runtime.upload import Upload
 
-Parties = Party | str | Iterable[Party | str]
-"""One party or several, each a `Party` or its text, such as `"guest:9999"`."""
-Tag = str | int
+_BARRIER = "fedbus.barrier"
 
 
 class Collector(Protocol):
@@ -28,9 +37,6 @@ class FederationBase(ABC):
         cls, federation_session_id: str, party: object, runtime_conf: object, **kwargs: Any
     ) -> "FederationBase":
         """FATE 1.x's constructor. Give `rabbitmq_config` or `pulsar_config`; other keywords go to `connect`."""
-        from federation.config.fate import ENGINES, convert_arguments
-        from federation.connection import connect  # It imports this module.
-
         sections = {engine: kwargs.pop(f"{engine}_config", None) for engine in ENGINES}
         conversion = convert_arguments(federation_session_id, party, runtime_conf, sections)
         log = logging.getLogger(__name__)
@@ -38,7 +44,8 @@ class FederationBase(ABC):
             log.info("not carried over: %s", line)
         for party_id in conversion.routes_without_login:
             log.warning("the route table has no user and password for id %s, whose broker may refuse ours", party_id)
-        return connect(conversion.party_file, **kwargs)
+        engine = kwargs.pop("engine", None)
+        return Federation(load_config(conversion.party_file, **kwargs), engine)
 
     @property
     @abstractmethod
@@ -141,3 +148,150 @@ class FederationBase(ABC):
             self.close()
         else:
             self.abort(type(error).__name__)  # The error's text may hold private data.
+
+
+class Federation(FederationBase):
+    def __init__(self, config: Config, engine: Any = None, system: System | None = None) -> None:
+        self._config, self._system, self._pid = config, system or System(), os.getpid()
+        self._everyone = dict.fromkeys(config.everyone)
+        self._ending = threading.RLock()
+        self._is_closed = self._is_destroyed = False
+        self._abort_reason: str | None = None
+        self._open(engine)
+
+    @property
+    def party(self) -> Party:
+        return self._config.party
+
+    @property
+    def session_id(self) -> str:
+        return self._config.session
+
+    def parties(self, *roles: str) -> list[Party]:
+        roles = tuple(as_text(role, "role") for role in roles)
+        others = [party for party in self._config.everyone if party != self.party]
+        return [party for party in others if party.role in roles or not roles]
+
+    def remote(
+        self,
+        v: Any,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        gc: Collector | None = None,
+        *,
+        progress: ProgressCallback | None = None,
+    ) -> None:
+        Upload(self._endpoint.waiter, self._call(name, tag, None, progress), self._peers(parties)).run(v)
+
+    def get(
+        self,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        gc: Collector | None = None,
+        *,
+        timeout: float | None = None,
+        engine: Any = None,
+        progress: ProgressCallback | None = None,
+    ) -> list[Any]:
+        call, peers = self._call(name, tag, timeout, progress), self._peers(parties)
+        if engine is not None:
+            self._endpoint.use_engine(engine)
+        fetched = self._endpoint.downloads.fetch(call, peers, len(peers), engine).values()
+        if gc is not None:
+            for table in [table for each in fetched for table in each.tables]:
+                gc.add_gc_action(call.tag, table, "release", {})
+        return [each.value for each in fetched]
+
+    def gather(
+        self,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        *,
+        at_least: int | None = None,
+        timeout: float | None = None,
+        progress: ProgressCallback | None = None,
+    ) -> dict[Party, Any]:
+        call, peers = self._call(name, tag, timeout, progress), self._peers(parties)
+        needed = len(peers) if at_least is None else at_least
+        if needed not in range(len(peers) + 1):
+            raise ConfigError(f"at_least must be a whole number from 0 to {len(peers)}, the number of parties")
+        return {party: each.value for party, each in self._endpoint.downloads.fetch(call, peers, needed).items()}
+
+    def as_completed(
+        self,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        *,
+        timeout: float | None = None,
+        progress: ProgressCallback | None = None,
+    ) -> Iterator[tuple[Party, Any]]:
+        arrivals = self._endpoint.downloads.fetch_each(self._call(name, tag, timeout, progress), self._peers(parties))
+        return ((party, each.value) for party, each in arrivals)
+
+    def barrier(self, tag: Tag, parties: Parties | None = None, *, timeout: float | None = None) -> None:
+        call = self._call(_BARRIER, tag, timeout, None)
+        peers = [party for party in self._peers(self.parties() if parties is None else parties) if party != self.party]
+        Upload(self._endpoint.waiter, call, peers, may_repeat=True).run(None)
+        self._endpoint.downloads.meet(call, peers)
+
+    def stats(self) -> dict[Party, Stats]:
+        return {party: self._endpoint.stats(party) for party in self._peers(self.parties())}
+
+    def flush(self, timeout: float | None = None, *, progress: ProgressCallback | None = None) -> None:
+        self._check_process()
+        self._endpoint.flush(self._call("", "", timeout, progress))
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            with self._ending:
+                if self._begin_closing():
+                    self._endpoint.close()
+
+    def abort(self, reason: str) -> None:
+        if os.getpid() == self._pid:
+            if self._is_closed and self._abort_reason is None:
+                self._endpoint.interrupt()  # Closing may wait as long as a peer has no room.
+            with self._ending:
+                if self._begin_closing():
+                    self._abort_reason = str(reason)
+                    self._endpoint.abort(self._abort_reason)
+
+    def destroy(self, parties: Parties | None = None) -> None:
+        self._check_process()
+        with self._ending:
+            if self._is_destroyed:
+                return
+            if self._is_closed:
+                self._open()
+            self._endpoint.prepare_to_destroy(None if parties is None else self._peers(parties))
+            self._begin_closing()
+            self._endpoint.destroy(self._abort_reason)
+            self._is_destroyed = True
+
+    def __repr__(self) -> str:
+        return f"<Federation of {self.party} in session {self.session_id!r}>"
+
+    def _open(self, engine: Any = None) -> None:
+        self._endpoint, self._is_closed = Endpoint(self._config, self._system, engine), False
+        atexit.register(self.close)
+
+    def _begin_closing(self) -> bool:
+        atexit.unregister(self.close)
+        was_open, self._is_closed = not self._is_closed, True
+        return was_open
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise FederationError("a connection does not survive a fork; use it in the process that opened it")
+
+    def _peers(self, parties: Parties) -> list[Party]:
+        self._check_process()
+        return as_parties(parties, self._everyone)
+
+    def _call(self, name: str, tag: Tag, timeout: float | None, progress: ProgressCallback | None) -> Call:
+        check_waiting(timeout, progress)
+        return Call(self._system.now(), as_text(name, "name"), as_tag(tag), timeout, progress)

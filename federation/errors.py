@@ -13,22 +13,15 @@ FederationError
 └── EncodingError            a value cannot be pickled
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Self
-
-if TYPE_CHECKING:
-    from federation.party import Party
+from typing import Any, Self
 
 RERUN_ADVICE = "use a new session name or tag, or connect with resume=True to go on from a checkpoint"
 
 
 class FederationError(Exception):
-    """`peer`, `name` and `tag` say which transfer failed, and are None where there is none."""
+    """`peer` (a `Party`), `name` and `tag` say which transfer failed, and are None where there is none."""
 
-    def __init__(
-        self, message: str, peer: Party | None = None, name: str | None = None, tag: str | None = None
-    ) -> None:
+    def __init__(self, message: str, peer: Any = None, name: str | None = None, tag: str | None = None) -> None:
         super().__init__(message)
         self.peer, self.name, self.tag = peer, name, tag
 
@@ -38,7 +31,7 @@ class FederationError(Exception):
             facts.append(f"name {self.name!r}, tag {self.tag!r}")
         return f"{self.args[0]} [{', '.join(facts)}]" if facts else str(self.args[0])
 
-    def _about(self, peer: Party | None, name: str, tag: str) -> Self:
+    def _about(self, peer: Any, name: str | None, tag: str | None) -> Self:
         """Name the transfer, in an error raised by code that did not know it."""
         self.peer, self.name, self.tag = peer, name, tag
         return self

@@ -72,6 +72,14 @@ class Backend(ABC):
     def close(self) -> None:
         """Let go of the broker within seconds, whatever its state. Idempotent."""
 
+    def unconfirmed(self) -> int:
+        """How many published messages the broker has yet to confirm. It keeps a slow line's queue short."""
+        return 0
+
+    def is_prompt(self) -> bool:
+        """Whether publishing a small message now would return at once, so that a user's own thread may do it."""
+        return False
+
     def check(self) -> None:
         """Raise the fault that ended this connection, if there was one. Does not block."""
         if self._fault is not None:

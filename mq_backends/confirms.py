@@ -13,6 +13,9 @@ class Confirms:
         self._issued = 0
         self._open: dict[int, None] = {}  # An ordered set.
 
+    def __len__(self) -> int:
+        return len(self._open)
+
     def issue(self) -> int:
         """Number the next message, from 1."""
         with self._changed:

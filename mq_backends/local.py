@@ -62,6 +62,9 @@ class LocalBackend(Backend):
         self.check()
         return True
 
+    def is_prompt(self) -> bool:
+        return True
+
     def remove(self, topics: Sequence[Topic], *, links: bool = True) -> None:
         self.close()
         for topic in topics:

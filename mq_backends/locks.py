@@ -8,7 +8,7 @@ from pathlib import Path
 class FileLock:
     """Unless it is to `wait`, takes the lock at once or raises `BlockingIOError`."""
 
-    def __init__(self, path: Path, *, wait: bool = False) -> None:
+    def __init__(self, path: str | Path, *, wait: bool = False) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         _held.add(self)
         try:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import zlib
 from pathlib import Path
 
 from testbed.servers import conda_forge, installing
@@ -15,7 +16,7 @@ _PIP = (
 # Ours at their floors; FATE pins this cloudpickle. The environment has numpy and pyarrow, and none of this uses Pulsar.
 _FEDBUS_PIP = (
     "blake3==1.0.0 click==8.1.0 cloudpickle==2.1.0 crc32c==2.7 cryptography==42.0.0 msgspec==0.19.0 pika==1.5.1 "
-    "PyYAML==6.0 zstandard==0.22.0"
+    "PyNaCl==1.5.0 PyYAML==6.0 zstandard==0.22.0"
 )
 _TEST_PIP = "hypothesis pytest pytest-timeout"
 
@@ -34,7 +35,7 @@ def fate_python() -> Path:
 def fedbus_dependencies() -> Path:
     """A folder for `fate_python`'s path, with which it can run fedbus and pytest."""
     python = fate_python()
-    with installing("fate-fedbus-floors") as (folder, is_missing):
+    with installing(f"fate-fedbus-{zlib.crc32(_FEDBUS_PIP.encode()):x}") as (folder, is_missing):
         if is_missing:
             install = [str(python), "-m", "pip", "install", "-q", "--upgrade", "--target", str(folder)]
             subprocess.run([*install, *_FEDBUS_PIP.split(), *_TEST_PIP.split()], check=True)

@@ -7,10 +7,11 @@ import zlib
 from contextlib import contextmanager
 
 from federation import Table
-from federation.transfer.collecting import CONTROL_BYTES
-from federation.transfer.dispatcher import Dispatcher
-from federation.transfer.pump import Pump
-from federation.wire.frames import Lane, decode_frames
+from federation.integrations.spark.spool import CONTROL_BYTES
+from federation.runtime.packing import Packer
+from federation.runtime.reader import Reader
+from federation.staging.disk import Disk, File
+from federation.wire.frames import Lane, Receipt
 from testbed.servers import wait_until
 from tests.jobs import GUEST, HOST, MIB, noise, processes
 
@@ -18,42 +19,85 @@ ROWS = 24
 
 
 class Tap:
-    """Stands between this process's pumps and their backends. `alter` gives the messages to really publish."""
+    """Stands between this process's connections and their backends. `alter` gives the messages to really publish."""
 
     def __init__(self, alter=lambda message, frames: [message]):
         self._alter, self.sizes = alter, []
 
     def install(self, patch=setattr):
-        publish, tap = Pump._publish, self
+        pack = Packer.pack
 
-        class Tapped:
-            def __init__(self, backend, batch):
-                self._backend, self._batch = backend, batch
+        def tapped(packer, publish):
+            messages = pack(packer, publish)
+            self.sizes += map(len, messages)
+            return [altered for message in messages for altered in self._alter(message, _kinds(publish))]
 
-            def publish(self, topic, message, keep):
-                tap.sizes.append(len(message))
-                for altered in tap._alter(message, _kinds(self._batch)):
-                    self._backend.publish(topic, altered, keep=keep)
-
-        patch(Pump, "_publish", lambda pump, backend, batch: publish(pump, Tapped(backend, batch), batch))
+        patch(Packer, "pack", tapped)
         return self
 
 
-def _kinds(batch):
-    for part in batch.parts:
-        yield from (type(frame) for frame, _ in decode_frames(b"".join(part.read())))
+def _kinds(publish):
+    parcels = [(parcel.lead, parcel.slice and parcel.slice.frame, parcel.closing) for parcel, _ in publish.parcels]
+    frames = [*publish.control, *(frame for parcel in parcels for frame in parcel if frame)]
+    return [*map(type, frames), *(Receipt for _ in publish.receipts)]
+
+
+class FaultyDisk(Disk):
+    """A real disk that calls `before(operation, path)` first, which may raise or kill."""
+
+    def __init__(self, before):
+        self.before = before
+
+    def open(self, path, *, write=False):
+        self.before("open", path)
+        return _FaultyFile(os.open(path, os.O_RDWR | os.O_CREAT if write else os.O_RDONLY, 0o600), path, self)
+
+    def remove(self, path):
+        self.before("remove", path)
+        super().remove(path)
+
+
+class _FaultyFile(File):
+    def __init__(self, descriptor, path, disk):
+        super().__init__(descriptor)
+        self._path, self._disk = path.removesuffix(".draft"), disk
+
+    def read(self, offset, size):
+        self._disk.before("read", self._path)
+        return super().read(offset, size)
+
+    def write(self, offset, *chunks):
+        self._disk.before("write", self._path)
+        super().write(offset, *chunks)
+
+    def sync(self):
+        self._disk.before("sync", self._path)
+        super().sync()
+
+
+class Failing(FaultyDisk):
+    """While `error` is set, `operation` raises it for the paths that contain `part`."""
+
+    def __init__(self, operation, part, error=None):
+        super().__init__(self._fail)
+        self.operation, self.part, self.error, self.failures = operation, part, error, 0
+
+    def _fail(self, operation, path):
+        if (error := self.error) and operation == self.operation and self.part in path:
+            self.failures += 1
+            raise OSError(error, os.strerror(error)) if isinstance(error, int) else error
 
 
 def watch_opened_slices(monkeypatch):
     """Returns a list that takes the size of each message with slices that a connection in this process opens."""
-    sizes, on_message = [], Dispatcher.on_message
+    sizes, take = [], Reader.take
 
-    def spy(dispatcher, lane, message):
+    def spy(reader, lane, is_connected, message):
         if lane is Lane.DATA and isinstance(message, bytes) and len(message) > CONTROL_BYTES:
             sizes.append(len(message))
-        return on_message(dispatcher, lane, message)
+        return take(reader, lane, is_connected, message)
 
-    monkeypatch.setattr(Dispatcher, "on_message", spy)
+    monkeypatch.setattr(Reader, "take", spy)
     return sizes
 
 

@@ -7,7 +7,12 @@ from concurrent.futures import Future
 from threading import Thread
 
 import federation
+from federation.config import load_config
 from federation.config.key_file import create_key_file, read_key_file
+from federation.party import as_party
+from federation.protocol.rows import Received, StoredSlice
+from federation.runtime.system import System
+from federation.staging.area import look_at
 
 GUEST, HOST, HOST2, HOST3, ARBITER = "guest:9999", "host:10000", "host:10001", "host:10002", "arbiter:10000"
 KIB, MIB = 1 << 10, 1 << 20
@@ -48,19 +53,23 @@ class Job:
             "public_key": str(read_key_file(self.key_file(key_owner or party)).public),
         }
 
-    def connect(self, party, engine=None, **overrides):
-        self._connections.append(federation.connect(self.config(party, **overrides), engine=engine))
+    def connect(self, party, engine=None, disk=None, **overrides):
+        self._connections.append(_connect(self.config(party, **overrides), engine, disk))
         return self._connections[-1]
 
-    def spawn(self, play, party, *arguments, prepare=None, **overrides):
+    def spawn(self, play, party, *arguments, prepare=None, disk=None, **overrides):
         """In a new process, runs `prepare()`, then `play(fed, *arguments)` inside a `with` block."""
-        self._players.append(Player(play, self.config(party, **overrides), arguments, prepare))
+        self._players.append(Player(play, self.config(party, **overrides), arguments, prepare, disk))
         return self._players[-1]
 
     def staged_bytes(self, party, side):
-        """In a party's `in` or `out` folder, while it is at work."""
+        """In a party's `in` or `out` folder, with the small values in its journal, while it is at work."""
         role, _, party_id = party.partition(":")
         total = 0
+        for folder in self.folder.glob(f"state/staging/*-{role}-{party_id}-*"):
+            rows = look_at(folder) or []
+            total += sum(row.extent for row in rows if side == "in" and isinstance(row, Received) and row.is_inline)
+            total += sum(row.length for row in rows if side == "out" and isinstance(row, StoredSlice) and row.is_inline)
         for file in self.folder.glob(f"state/staging/*-{role}-{party_id}-*/{side}/*"):
             try:
                 total += sum(each.stat().st_size for each in (file.iterdir() if file.is_dir() else [file]))
@@ -76,10 +85,10 @@ class Job:
 
 
 class Player:
-    def __init__(self, play, config, arguments, prepare):
+    def __init__(self, play, config, arguments, prepare, disk):
         self._arguments = arguments  # An event that is collected here is gone for the child too.
         self._outcome, outcome = processes.Pipe(duplex=False)
-        self.process = processes.Process(target=_play, args=(play, config, arguments, prepare, outcome))
+        self.process = processes.Process(target=_play, args=(play, config, arguments, prepare, disk, outcome))
         self.process.start()
         outcome.close()
 
@@ -97,11 +106,17 @@ class Player:
         self.process.join()
 
 
-def _play(play, config, arguments, prepare, outcome):
+def _connect(config, engine, disk):
+    if disk is None:
+        return federation.connect(config, engine=engine)
+    return federation.Federation(load_config(config), engine, System(disk))
+
+
+def _play(play, config, arguments, prepare, disk, outcome):
     try:
         if prepare:
             prepare()
-        with federation.connect(config) as fed:
+        with _connect(config, None, disk) as fed:
             value = play(fed, *arguments)
     except BaseException as error:
         error.add_note(traceback.format_exc())
@@ -140,3 +155,8 @@ def noise(size, seed=0):
     import numpy as np
 
     return np.random.default_rng(seed).integers(0, 1 << 64, size // 8, dtype=np.uint64)
+
+
+def peer_of(fed, party):
+    """What a connection's core knows of a party."""
+    return fed._endpoint.driver.apply(lambda: fed._endpoint.core.peers[as_party(party)])

@@ -4,7 +4,7 @@ import threading
 from contextlib import suppress
 from typing import Self
 
-from federation.audit.records import FilePath, RecordWriter, check_size
+from federation.staging.records import FilePath, RecordWriter, check_size
 
 
 class RecordFileWriter:

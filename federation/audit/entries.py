@@ -3,35 +3,37 @@
 `previous` is the SHA-256 of the record before, which chains them. A checkpoint is a record with one more member
 at its end, `"checkpoint": signature`, where the signature is the owner's on the record without that member. So it
 vouches for the whole chain up to there.
+
+A record states the oldest version that can express it, so the first release reads a log that uses nothing newer.
 """
 
 import base64
 import hashlib
 import re
 from datetime import datetime
-from typing import Literal
+from typing import Any
 
 import msgspec
 
 from federation.errors import CorruptDataError
+from federation.protocol.effects import AuditKind
 from federation.wire.keys import PrivateKey, PublicKey
 from federation.wire.statement import Statement
 
-VERSION = 1
+VERSION = 2
 FIRST_PREVIOUS = ""
 
-Kind = Literal["connect", "send", "receipt", "receive", "fetch", "refusal", "abort", "close"]
-
+_KINDS_OF_VERSION_2 = ("begin", "incomplete", "repeat")
 _CHECKPOINT = re.compile(rb',"checkpoint":"([A-Za-z0-9+/]{86}==)"}\Z')
 _CHECKPOINT_LABEL = b"fedbus checkpoint 1\0"
 
 
-class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
+class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     version: int
     number: int
     previous: str
     time: datetime
-    kind: Kind
+    kind: AuditKind
     session: str | None = None
     party: str | None = None
     public_keys: dict[str, str] | None = None
@@ -42,6 +44,14 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     tag: str | None = None
     transfer: Statement | None = None
     peer_signature: bytes | None = None
+    batch: bytes | None = None
+    """Set if the peer signed for several transfers at once. Empty if an earlier record has that signature's batch."""
+    sender: str | None = None
+    attempt: str | None = None
+    size: int | None = None
+    """In an `incomplete`: how many of the value's bytes had left, or arrived."""
+    digest: str | None = None
+    """In a `repeat`: of the value that was not sent."""
     seconds: float | None = None
     resent: int = 0
     """In a `receipt`: how many of the transfer's parcels had to be sent again."""
@@ -52,6 +62,10 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 class _Versioned(msgspec.Struct):
     version: int
+
+
+def version_for(kind: AuditKind, facts: dict[str, Any]) -> int:
+    return 2 if "batch" in facts or kind in _KINDS_OF_VERSION_2 else 1
 
 
 def encode_entry(entry: Entry, checkpoint_key: PrivateKey | None = None) -> bytes:

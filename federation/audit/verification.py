@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from federation.audit.entries import FIRST_PREVIOUS, Entry, decode_entry, is_checkpoint, is_signed_by, link_to
-from federation.audit.records import TornTailError, read_records
 from federation.errors import ConfigError, CorruptDataError
+from federation.staging.disk import DISK, Disk
+from federation.staging.records import TornTailError, parse_records
 from federation.wire.keys import PublicKey
-from federation.wire.statement import Claim, signed_form
+from federation.wire.statement import Claim, Proof, is_proven
 
 _PEER_CLAIMS: dict[str, Claim] = {"receive": "sent", "receipt": "received"}
 
@@ -30,17 +31,19 @@ class VerifiedLog:
         return bool(self.entries) and self.entries[-1].kind == "close" and not self.is_torn
 
 
-def verify(path: Path, trusted_keys: Mapping[str, str] | None = None) -> VerifiedLog:
+def verify(path: Path, trusted_keys: Mapping[str, str] | None = None, disk: Disk = DISK) -> VerifiedLog:
     """Raises `CorruptDataError` naming the first bad record. Without `trusted_keys`, the log's own are used."""
     log, previous = VerifiedLog(path), FIRST_PREVIOUS
     keys: dict[str, PublicKey] = {}
-    for number, record in enumerate(records_of(log)):
+    batch = b""
+    for number, record in enumerate(records_of(log, disk)):
         try:
             entry = decode_entry(record)
             _check_place(entry, number, previous)
             if entry.kind == "connect":
                 keys = _take_keys(log, entry, trusted_keys)
-            _check_signatures(log, entry, record, keys)
+            batch = entry.batch or batch
+            _check_signatures(log, entry, record, keys, b"" if entry.batch is None else batch)
         except (CorruptDataError, ConfigError) as error:
             raise CorruptDataError(f"{path}: record {number} {error}") from None
         log.entries.append(entry)
@@ -48,9 +51,10 @@ def verify(path: Path, trusted_keys: Mapping[str, str] | None = None) -> Verifie
     return log
 
 
-def records_of(log: VerifiedLog) -> Iterator[bytes]:
+def records_of(log: VerifiedLog, disk: Disk = DISK) -> Iterator[bytes]:
     try:
-        yield from read_records(log.path)
+        with disk.stream(str(log.path)) as stream:
+            yield from parse_records(stream, log.path)
     except TornTailError:
         log.is_torn = True
     except OSError as error:
@@ -81,7 +85,9 @@ def _take_keys(log: VerifiedLog, entry: Entry, trusted: Mapping[str, str] | None
     return {party: PublicKey.parse(key) for party, key in listed.items()}
 
 
-def _check_signatures(log: VerifiedLog, entry: Entry, record: bytes, keys: Mapping[str, PublicKey]) -> None:
+def _check_signatures(
+    log: VerifiedLog, entry: Entry, record: bytes, keys: Mapping[str, PublicKey], batch: bytes
+) -> None:
     transfer = entry.transfer
     if entry.kind in ("send", "receipt", "receive"):
         ends = (entry.peer, log.party) if entry.kind == "receive" else (log.party, entry.peer)
@@ -91,7 +97,7 @@ def _check_signatures(log: VerifiedLog, entry: Entry, record: bytes, keys: Mappi
         return
     if transfer and (claim := _PEER_CLAIMS.get(entry.kind)):
         key = keys.get(entry.peer or "")
-        if not (key and key.has_signed(signed_form(claim, transfer), entry.peer_signature or b"")):
+        if not (key and is_proven(key, claim, transfer, Proof(entry.peer_signature or b"", batch))):
             raise CorruptDataError(f"was changed: {entry.peer!r} did not sign what it says")
     if is_checkpoint(record) or entry.kind in ("connect", "close"):
         if not is_signed_by(record, keys[log.party]):

@@ -152,13 +152,14 @@ def _describe_entry(entry: Entry) -> str:
     words: list[object] = [
         f"{entry.number:5}",
         f"{entry.time:%Y-%m-%d %H:%M:%S.%f}"[:-3],
-        f"{entry.kind:8}",
+        f"{entry.kind:10}",
         entry.peer or entry.party,
     ]
     if entry.transfer:
         words.append(_describe_transfer(entry.transfer))
     elif entry.name is not None:
         words.append(f"{entry.name!r:.80} {entry.tag!r:.80}")
+    words += [entry.size is not None and f"{entry.size:,} bytes"]
     words += [entry.seconds and f"{entry.seconds:.3f} s", entry.resent and f"{entry.resent} resent"]
     words += [entry.reason, entry.repeats and f"and {entry.repeats} more"]
     return " ".join(str(word) for word in words if word).rstrip()

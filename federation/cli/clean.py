@@ -9,8 +9,8 @@ from federation.cli.failures import Failure
 from federation.cli.options import load_party_file, party_file_argument, session_option
 from federation.cli.status import describe_transfers
 from federation.cli.text import say
-from federation.transfer.cleanup import remove_remains
-from federation.transfer.status import read_status
+from federation.runtime.cleanup import remove_remains
+from federation.runtime.status import read_status
 
 
 @click.command()
@@ -23,7 +23,7 @@ def clean(party_file: Path, session: str | None, yes: bool) -> None:
     Example: fedbus clean job/guest-9999.yaml
     """
     config = load_party_file(party_file, session)
-    found = read_status(config)
+    found = read_status(config, may_be_damaged=True)
     if found.is_running:
         raise Failure(f"{config.party} is running in session {config.session!r}; stop it first")
     say(f"Cleaning {config.party} in session {config.session} loses:")

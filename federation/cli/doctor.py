@@ -15,7 +15,7 @@ from federation.cli.options import json_option, load_party_file, party_file_argu
 from federation.cli.text import say, say_json
 from federation.config.key_file import load_keys
 from federation.errors import ConfigError, FederationError
-from federation.transfer.probing import probe
+from federation.runtime.probing import probe
 
 _KEY_ADVICE = (
     "point private_key at this party's key, whose `fedbus keygen --show` must be its public_key; "

@@ -19,8 +19,8 @@ from federation.config.sources import BASE, literal, read_file
 from federation.config.templates import file_stem
 from federation.errors import FederationError
 from federation.party import Party
-from federation.transfer.cleanup import remove_remains
-from federation.transfer.status import read_status
+from federation.runtime.cleanup import remove_remains
+from federation.runtime.status import read_status
 
 
 @click.command()

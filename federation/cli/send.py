@@ -13,8 +13,8 @@ from federation.cli.moving import connected, format_option, keywords_as_flags, p
 from federation.cli.options import load_party_file, name_option, party_file_argument, session_option, tag_option
 from federation.cli.text import say
 from federation.party import as_party
+from federation.runtime.status import read_status
 from federation.tables import Table
-from federation.transfer.status import read_status
 
 
 def _listed(_context: click.Context, _option: click.Parameter, text: str | None) -> list[str] | None:

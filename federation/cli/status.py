@@ -9,7 +9,7 @@ import msgspec
 
 from federation.cli.options import json_option, load_party_file, party_file_argument, session_option
 from federation.cli.text import say, say_json, size
-from federation.transfer.status import JobStatus, PeerStatus, Transfer, Waiting, read_status
+from federation.runtime.status import JobStatus, PeerStatus, Transfer, Waiting, read_status
 
 _LISTED = 20
 

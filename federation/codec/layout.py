@@ -3,22 +3,17 @@
 The manifest comes last, so that a value can be sent while it is still being produced.
 """
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Annotated, Protocol, TypeVar, runtime_checkable
+from typing import Annotated, Protocol
 
 import msgspec
 
-from federation.errors import CorruptDataError, EncodingError
+from federation.errors import CorruptDataError, LimitError
 from federation.wire.frames import Buffer, Count
 
 _ALIGNMENT = 64
 _FOOTER_BYTES = 8
 MAX_MANIFEST_BYTES = 64 << 20
 MAX_BATCH_ROWS = 8192
-
-_Task = TypeVar("_Task")
-_Result = TypeVar("_Result")
 
 Span = tuple[Count, Count]
 """Offset and size."""
@@ -55,74 +50,39 @@ class Sink(Protocol):
     def write(self, data: Buffer) -> None: ...
 
 
-class Workers(Protocol):
-    """Processes that share `state_dir` with ours, such as a cluster's executors."""
-
-    @property
-    def parallelism(self) -> int: ...
-
-    def map(self, function: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> list[_Result]:
-        """The function and the tasks can be pickled. A task may be run more than once."""
-
-
-@runtime_checkable
-class SplicingSink(Sink, Protocol):
-    @property
-    def stride(self) -> int:
-        """A splice starts at a multiple of this, and is padded with zeros up to the next."""
-
-    def scratch_folder(self) -> Path: ...
-
-    def splice(self, files: Sequence[Path], workers: Workers) -> None: ...
-
-
 class StreamWriter:
     """Knows its position, and is enough of a file for pickle and Arrow to write to."""
 
     closed = False
 
     def __init__(self, sink: Sink, position: int = 0) -> None:
-        self._sink = sink
-        self._position = position
+        self.sink = sink
+        self.position = position
 
     def expect(self, size: int) -> None:
-        self._sink.expect(size)
+        self.sink.expect(size)
 
     def write(self, data: Buffer) -> int:
         view = memoryview(data)
         if view.nbytes:
-            self._sink.write(view.cast("B"))
-            self._position += view.nbytes
+            self.sink.write(view.cast("B"))
+            self.position += view.nbytes
         return view.nbytes
 
     def begin(self) -> int:
         """Start a section, aligned so that arrays can be used where they lie."""
-        self.write(bytes(-self._position % _ALIGNMENT))
-        return self._position
+        self.write(bytes(-self.position % _ALIGNMENT))
+        return self.position
 
     def since(self, start: int) -> Span:
-        return start, self._position - start
-
-    def scratch_folder(self) -> Path:
-        """A new folder that workers can reach, and that lasts until the stream ends."""
-        return self._splicing_sink().scratch_folder()
-
-    def splice(self, files: Sequence[Path], workers: Workers) -> Span:
-        """Add a section made of these files, which the workers read and send in place of this process."""
-        sink, size = self._splicing_sink(), sum(file.stat().st_size for file in files)
-        self.write(bytes(-self._position % sink.stride))
-        start = self._position
-        sink.splice(files, workers)
-        self._position += size + -size % sink.stride
-        return start, size
-
-    def _splicing_sink(self) -> SplicingSink:
-        if not isinstance(self._sink, SplicingSink):
-            raise EncodingError("a table that lies on a cluster can only be sent with `remote`")
-        return self._sink
+        return start, self.position - start
 
     def finish(self, manifest: Manifest) -> None:
         encoded = msgspec.msgpack.encode(manifest)
+        if len(encoded) > MAX_MANIFEST_BYTES:
+            raise LimitError(
+                "the value has so many buffers or batches that its manifest is larger than 64 MiB; split it"
+            )
         self.write(encoded + len(encoded).to_bytes(_FOOTER_BYTES, "little"))
 
 

@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -82,6 +84,7 @@ class Timeouts:
 @dataclass(frozen=True)
 class Staging:
     limit: Annotated[int, values.size(at_least=4 * KIB)] = 20 * GIB
+    backlog: Annotated[int, values.size(at_least=0)] = 20 * GIB
     keep_tags: Annotated[int, values.count] = 2
     fsync: Annotated[bool, values.boolean] = False
 
@@ -103,11 +106,11 @@ class Config:
     window: Annotated[int, values.size(at_least=4 * KIB)] = 256 * MIB
     resume: Annotated[bool, values.boolean] = False
 
-    @property
+    @cached_property
     def everyone(self) -> list[Party]:
         return [member.party for member in self.parties]
 
-    @property
+    @cached_property
     def public_keys(self) -> dict[Party, PublicKey]:
         return {member.party: member.public_key for member in self.parties if member.public_key}
 
@@ -128,8 +131,8 @@ def load_config(source: ConfigSource, **overrides: Any) -> Config:
 
 def _check_parties(config: Config, keys: dict[str, Node]) -> None:
     everyone = config.everyone
-    for party in everyone:
-        if everyone.count(party) > 1:
+    for party, times in Counter(everyone).items():
+        if times > 1:
             raise keys["parties"].error(f"{party} is listed twice")
     for key, parties in [("party", [config.party]), ("serialization", config.serialization.trust_code_from)]:
         for party in parties:

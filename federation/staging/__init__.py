@@ -1,4 +1,9 @@
-"""What a party keeps on disk: bytes in the `store`, and what they are in the `ledger`. The `queue` shares the store."""
+"""What a party keeps on disk, in one `area` for each session.
+
+The `journal` holds the transfers' states and the small values, and passes finished transfers on to its `archive`.
+Large `values` are files in a `store`, which the `queue` shares. All of it goes through `disk`. `migration` opens
+what the first release left.
+"""
 
 from queue import Empty, Full
 

@@ -1,20 +1,19 @@
 """One party's folder for one session, held by one connection at a time."""
 
-import shutil
-import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from federation.config import Config
 from federation.errors import ConfigError, CorruptDataError
-from federation.staging.ledger import Ledger, create_ledger
+from federation.protocol.rows import Row
+from federation.staging import migration
+from federation.staging.disk import DISK, Disk, typed_errors
+from federation.staging.journal import JOURNAL, VERSION, Journal, Thresholds, read_rows, write_journal
 from federation.staging.store import Store
+from federation.staging.values import Values
 from federation.wire.envelope import party_slug
-from mq_backends.locks import FileLock
-
-LEDGER, OUTBOX = "ledger.db", "out"
 
 
 def staging_folder(config: Config) -> Path:
@@ -24,7 +23,7 @@ def staging_folder(config: Config) -> Path:
 def is_held(folder: Path) -> bool:
     """It looks at a lock of its own, since trying the main one could keep a starting connection out."""
     try:
-        FileLock(folder / "held").release()
+        DISK.lock(f"{folder}/held")()
     except BlockingIOError:
         return True
     except FileNotFoundError:
@@ -32,44 +31,95 @@ def is_held(folder: Path) -> bool:
     return False
 
 
-class StagingArea:
-    def __init__(self, config: Config) -> None:
-        self.folder = staging_folder(config)
-        fsync = config.staging.fsync
-        with ExitStack() as stack:
-            try:
-                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                stack.callback(FileLock(self.folder / "lock").release)
-                self.inbox = Store(self.folder / "in", fsync=fsync)
-                self.outbox = Store(self.folder / OUTBOX, fsync=fsync)
-                self.spool = Store(self.folder / "spool", fsync=fsync)
-                if not (self.folder / LEDGER).exists():
-                    create_ledger(self.folder / LEDGER)
-                self.ledger = stack.enter_context(closing(Ledger(self.folder / LEDGER)))
-                self.ledger.begin_run(fsync=fsync)
-                shutil.rmtree(self.folder / "scratch", ignore_errors=True)
-                stack.callback(FileLock(self.folder / "held", wait=True).release)
-            except BlockingIOError:
-                raise ConfigError(f"{config.party} is already connected to session {config.session!r}") from None
-            except (OSError, sqlite3.OperationalError) as error:
-                raise ConfigError(f"state_dir: cannot use {self.folder}: {error}") from None
-            except sqlite3.DatabaseError as error:
-                raise CorruptDataError(f"the ledger in {self.folder} is damaged: {error}") from None
-            self._resources = stack.pop_all()
+def look_at(folder: Path) -> list[Row] | None:
+    """The live rows, if there is any state. It changes nothing, so it is safe beside a connection."""
+    try:
+        if (version := migration.version_of(Store(str(folder)))) == 1:
+            return [row for row in migration.read_ledger(str(folder), Store(f"{folder}/out")) if not row.names()]
+        return read_rows(DISK, str(folder)) if version else None
+    except FileNotFoundError:  # The job has just destroyed it.
+        return None
 
-    @contextmanager
-    def scratch_folder(self) -> Iterator[Path]:
-        (root := self.folder / "scratch").mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
+
+class HeldArea:
+    """The folder, whatever state it is in."""
+
+    def __init__(self, config: Config, disk: Disk = DISK) -> None:
+        self.folder, self._disk = str(staging_folder(config)), disk
+        self._resources = ExitStack()
+        with self._opening(config):
+            disk.make_folder(self.folder)
+            self._resources.callback(disk.lock(f"{self.folder}/lock"))
 
     def close(self) -> None:
         self._resources.close()
 
     def destroy(self) -> None:
-        self.ledger.close()
-        # The ledger goes first: files without it are swept by the next run, while the reverse is damage.
-        with suppress(FileNotFoundError):
-            (self.folder / LEDGER).unlink()
-            shutil.rmtree(self.folder)
+        # In this order: files without a journal are swept by the next run, while the reverse is damage.
+        with typed_errors(f"remove {self.folder}"):
+            for name in migration.LEDGER, JOURNAL:
+                self._disk.remove(f"{self.folder}/{name}")
+            self._disk.remove_folder(self.folder)
         self.close()
+
+    @contextmanager
+    def _opening(self, config: Config) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            try:
+                yield
+            except BlockingIOError:
+                raise ConfigError(f"{config.party} is already connected to session {config.session!r}") from None
+            except OSError as error:
+                raise ConfigError(f"state_dir: cannot use {self.folder}: {error}") from None
+            undo.pop_all()
+
+
+class StagingArea(HeldArea):
+    def __init__(self, config: Config, disk: Disk = DISK, thresholds: Thresholds | None = None) -> None:
+        super().__init__(config, disk)
+        fsync = config.staging.fsync
+        self.top, inbox, outbox, self.spool = (
+            Store(self.folder + name, fsync=fsync, disk=disk) for name in ("", "/in", "/out", "/spool")
+        )
+        with self._opening(config):
+            for store in inbox, outbox, self.spool:
+                disk.make_folder(store.folder)
+            if fsync:
+                for folder in list(Path(self.folder).parents)[:3]:
+                    disk.sync_folder(str(folder))
+            self._bring_up_to_date(inbox, outbox, fsync=fsync)
+            journal = Journal(disk, self.folder, thresholds or Thresholds(), fsync=fsync)
+            self.journal = self._resources.enter_context(closing(journal))
+            self.values = Values(journal, inbox, outbox)
+            self.values.sweep(journal.rows())
+            disk.remove_folder(f"{self.folder}/scratch")
+            self._resources.callback(disk.lock(f"{self.folder}/held", wait=True))
+
+    @contextmanager
+    def scratch_folder(self) -> Iterator[Path]:
+        with typed_errors(f"write in {self.folder}"):
+            (root := Path(self.folder, "scratch")).mkdir(exist_ok=True)
+            temporary = tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True)
+        with temporary as folder:
+            yield Path(folder)
+
+    def destroy(self) -> None:
+        self.journal.close()
+        super().destroy()
+
+    def _bring_up_to_date(self, inbox: Store, outbox: Store, *, fsync: bool) -> None:
+        version, has_journal = migration.version_of(self.top), self._disk.exists(f"{self.folder}/{JOURNAL}")
+        if version > VERSION:
+            raise CorruptDataError(f"{self.folder} is of version {version}; this fedbus reads up to {VERSION}")
+        if version == VERSION:
+            if not has_journal:
+                raise CorruptDataError(f"the journal in {self.folder} was deleted")
+            return
+        if version or not has_journal:
+            rows = migration.convert(self.folder, inbox, outbox) if version else []
+            # The ledger is about to go, so what replaces it must be on the disk.
+            write_journal(self._disk, self.folder, [(row, None) for row in rows], fsync=fsync or bool(version))
+            if fsync or version:
+                self._disk.sync_folder(self.folder)
+        migration.mark_version(self.top, VERSION)

@@ -1,10 +1,8 @@
-"""The file of a received value. Slices that workers stored wait beside it, as pieces, until it is fetched.
+"""The file of a received value. Slices that other processes stored wait beside it, as pieces, until it is fetched.
 
 A piece becomes part of the value by a hard link, so its bytes never pass through the connection's process.
 """
 
-import os
-import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -15,22 +13,22 @@ _PIECES = ".pieces"
 
 
 class Assembly:
-    def __init__(self, file: StagedFile, spool: Store) -> None:
-        self.file, self._spool, self._folder = file, spool, file.path + _PIECES
-        self._has_folder = os.access(self._folder, os.F_OK)
+    def __init__(self, file: StagedFile) -> None:
+        self.file, self._folder = file, file.path + _PIECES
+        self._has_folder = file.disk.exists(self._folder)
 
     def write(self, offset: int, *chunks: Buffer) -> None:
         if self._has_folder:  # A killed process may have linked a piece, and never counted it.
             self._piece(offset).remove()
         self.file.write(offset, *chunks)
 
-    def adopt(self, offset: int, spooled: str) -> None:
+    def adopt(self, offset: int, piece: StagedFile) -> None:
         if not self._has_folder:
-            os.mkdir(self._folder, 0o700)
+            self.file.disk.make_folder(self._folder)
             self.file.at(self._folder).sync_name()
             self._has_folder = True
         self._piece(offset).remove()
-        self._spool.file(spooled).link_as(self._piece(offset))
+        piece.link_as(self._piece(offset))
 
     def read(self, offset: int, size: int) -> bytes:
         """One whole slice."""
@@ -41,7 +39,8 @@ class Assembly:
 
     def pieces(self) -> list[int]:
         """Their offsets."""
-        return sorted(int(name) for name in os.listdir(self._folder) if name.isdigit()) if self._has_folder else []
+        names = self.file.disk.names(self._folder) if self._has_folder else []
+        return sorted(int(name) for name in names if name.isdigit())
 
     def place(self, offsets: Iterable[int]) -> None:
         """Move pieces into the file. Any number of processes may do so, any number of times."""
@@ -53,7 +52,7 @@ class Assembly:
     def remove(self) -> None:
         self.file.remove()
         if self._has_folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self.file.disk.remove_folder(self._folder)
 
     def _piece(self, offset: int) -> StagedFile:
         return self.file.at(f"{self._folder}/{offset}")

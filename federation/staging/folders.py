@@ -17,7 +17,7 @@ class HeldFolder:
     def __init__(self, path: str, descriptor: int) -> None:
         self.path, self._descriptor = path, descriptor
         self.release = weakref.finalize(self, _release, path, descriptor)
-        self.store = Store.existing(path)
+        self.store = Store(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from multiprocessing import context, reduction

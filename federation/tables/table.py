@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from importlib.util import find_spec
 from itertools import accumulate, pairwise
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from federation.codec.layout import PairsEntry, StreamWriter, TableEntry
 from federation.codec.policy import Policy
 from federation.codec.values import Tabular
+from federation.engines import spark
 from federation.errors import ConfigError, CorruptDataError, FederationError
 from federation.tables.pairs import EncodedPairs, HeldPairs, PairSource, StreamedPairs
 from federation.tables.source import RowRange, Source
@@ -24,6 +23,9 @@ if TYPE_CHECKING:
 
 MAX_PARTITIONS = 1_000_000
 
+Distributor = Callable[[Source, list[tuple[int, int]]], Any]
+"""Gives an engine's view of a source, from the start and stop of each partition's rows."""
+
 
 class Table(Tabular):
     """Ordered rows in consecutive partitions, read as a stream. Make one with `read` or a `from_` method."""
@@ -32,8 +34,8 @@ class Table(Tabular):
         """`partitions` is the rows in each, or how many there are to share the rows evenly."""
         self._source: Source | None = source
         self._partitions, self._span = partitions, span
-        self._engine: object = None
-        self._link: Path | None = None
+        self._distribute: Distributor | None = None
+        self._on_release: Callable[[], None] | None = None
         number = len(partitions) if type(partitions) is list else partitions
         if type(number) is not int or not 1 <= number <= MAX_PARTITIONS:
             raise ConfigError(f"partitions must be a whole number from 1 to {MAX_PARTITIONS:,}")
@@ -54,11 +56,8 @@ class Table(Tabular):
     @staticmethod
     def from_spark(rdd_or_dataframe: Any) -> Table:
         """An RDD of pairs or a DataFrame, which its executors encode and publish when the table is sent."""
-        if find_spec("pyspark") is None:
-            raise ConfigError("from_spark needs pyspark; install fedbus[spark]")
-        from federation.tables.spark.table import SparkTable
-
-        return SparkTable(rdd_or_dataframe)
+        table: Table = spark().table_from(rdd_or_dataframe)
+        return table
 
     @classmethod
     def read(
@@ -125,7 +124,7 @@ class Table(Tabular):
         sizes = self._partition_rows(self.count())
         start = self._span[0] + sum(sizes[:index])
         part = Table(self._rows, 1, (start, start + sizes[index]))
-        part._engine, part._link = self._engine, self._link
+        part._distribute = self._distribute
         return part
 
     def to_arrow(self) -> pa.Table:
@@ -142,12 +141,10 @@ class Table(Tabular):
     def to_spark(self) -> Any:
         """An RDD of pairs or a DataFrame with the same partitions, which the executors read until `release`."""
         source = self._rows
-        if self._link is None:
+        if self._distribute is None:
             raise ConfigError("to_spark needs a table that was fetched with get(..., engine=spark)")
-        from federation.tables.spark.reading import distribute
-
         bounds = accumulate(self._partition_rows(self.count()), initial=self._span[0])
-        return distribute(source, list(pairwise(bounds)), self._engine, self._link)
+        return self._distribute(source, list(pairwise(bounds)))
 
     def write(
         self, path: str | PathLike[str], *, format: str | None = None, escape_formulas: bool | None = None
@@ -194,8 +191,8 @@ class Table(Tabular):
     def release(self) -> None:
         """Let go of the rows now, rather than when the table is collected."""
         self._source = None
-        if self._link and self._span == (0, None):  # A partition only borrows its table's link.
-            self._link.unlink(missing_ok=True)
+        if self._on_release:
+            self._on_release()
 
     def __repr__(self) -> str:
         return f"<Table with {self.partitions} partitions>"
@@ -220,9 +217,9 @@ class Table(Tabular):
     def _write_to(self, stream: StreamWriter) -> TableEntry:
         return self._rows.write_to(stream, self._span, self._partition_rows)
 
-    def _attach(self, engine: object, pin: Callable[[], Path]) -> None:
-        """Let `engine` read this received table. `pin` makes a link to its staged file, which is ours to remove."""
-        self._engine, self._link = engine, pin()
+    def _attach(self, distribute: Distributor, on_release: Callable[[], None]) -> None:
+        """Let an engine read this received table."""
+        self._distribute, self._on_release = distribute, on_release
 
 
 def open_received(entry: TableEntry, stream: memoryview, policy: Policy) -> Table:

@@ -1,5 +1,5 @@
-"""The protocol, with no I/O, threads or clock.
+"""What travels between parties, with no I/O, threads or clock.
 
-A value is one byte stream. `slicing` cuts it into `frames`, `window` decides which to send and to send
-again, `envelope` wraps frames into broker messages, and `reassembly` rebuilds the stream on the far side.
+A value is one byte stream. `slicing` cuts it into `frames`, and `statement` is what both ends sign of it. `envelope`
+wraps frames into a broker message, which `sealing` protects.
 """

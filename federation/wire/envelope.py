@@ -12,8 +12,8 @@ import re
 import struct
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
 
 import msgspec
 
@@ -50,8 +50,7 @@ def party_slug(session: str, party: Party) -> str:
     return "-".join([*words, fingerprint(session, party.role, party.party_id)[:10].hex()])
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(NamedTuple):
     sender: Party
     incarnation: bytes
     counter: int
@@ -105,7 +104,8 @@ class SeenMessages:
 
     def add(self, message: Message) -> None:
         source = message.sender, message.incarnation
-        counters = self._counters.setdefault(source, Ranges())
+        if (counters := self._counters.get(source)) is None:
+            counters = self._counters[source] = Ranges()
         counters.add(message.counter)
         counters.forget_old_gaps(_REMEMBERED_GAPS)
         self._counters.move_to_end(source)

@@ -5,11 +5,12 @@ the `Slice`s count from 1, and the `Closing` comes last. Frames may arrive in an
 
 A frame is `u32 fields length | u32 payload length | fields as a MessagePack array | payload`.
 Readers ignore surplus fields at the end of the array, so a frame can gain some without a new version.
+A new kind of frame goes only to a peer that has announced its `Feature`.
 """
 
 import struct
 from collections.abc import Iterator
-from enum import IntEnum, StrEnum
+from enum import IntEnum, IntFlag, StrEnum
 from typing import Annotated
 
 import msgspec
@@ -20,6 +21,7 @@ MAX_MESSAGE_BYTES = 4 << 20
 """Larger messages are no faster, cost memory on both sides, and exceed what brokers take by default."""
 MAX_RANGES = 128
 MAX_REASON_BYTES = 500
+CANCEL_POSITION = (1 << 32) - 1
 
 Buffer = bytes | bytearray | memoryview
 Id = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
@@ -39,6 +41,13 @@ class Lane(IntEnum):
     DATA = 1
     PROBE = 2
     """For answers to `fedbus doctor`, which so takes nothing from the connection."""
+
+
+class Feature(IntFlag):
+    """What a party understands beyond the first release's frames. Its pings and pongs announce them."""
+
+    SIGNATURE = 1
+    FRAGMENT = 2
 
 
 class Dtype(StrEnum):
@@ -119,6 +128,8 @@ class Query(_Frame, frozen=True, tag=4):
     attempt: Id
     serial: Count
     lane: Lane
+    is_blocked: bool = True
+    """Whether the asker waits for our receipts. One that does not say may be."""
 
 
 class Receipt(_Frame, frozen=True, tag=5):
@@ -135,6 +146,7 @@ class Ping(_Frame, frozen=True, tag=6):
     asker: Id
     """The sender's incarnation. A `Pong` that repeats it was not left in the broker by an earlier process."""
     serial: Count
+    features: Count = 0
 
 
 class Pong(_Frame, frozen=True, tag=7):
@@ -142,6 +154,7 @@ class Pong(_Frame, frozen=True, tag=7):
     serial: Count
     lacks_receipts: bool = False
     """Whether the asker has yet to acknowledge something, and so should not take its links away."""
+    features: Count = 0
 
 
 class Goodbye(_Frame, frozen=True, tag=8):
@@ -172,9 +185,22 @@ class Profile(_Frame, frozen=True, tag=12):
     """Those that the parties should agree on."""
 
 
+class Signature(_Frame, frozen=True, tag=13):
+    """Signs for each `Closing` and `Receipt` in its message that has no signature. Its payload is the batch."""
+
+    signature: Annotated[bytes, msgspec.Meta(max_length=64)]
+
+
+class Fragment(_Frame, frozen=True, tag=14):
+    """Its payload is a part of some frames that were cut for a larger `max_message_size` than today's."""
+
+    offset: Count
+    total: SliceSize
+
+
 ValueFrame = Header | Slice | Closing | Cancel
 PresenceFrame = Ping | Pong | Goodbye | Abort
-Frame = ValueFrame | Query | Receipt | Refusal | PresenceFrame | Probe | Profile
+Frame = ValueFrame | Query | Receipt | Refusal | PresenceFrame | Probe | Profile | Signature | Fragment
 
 
 class Unpacked(msgspec.Struct, array_like=True, frozen=True):
@@ -184,6 +210,7 @@ class Unpacked(msgspec.Struct, array_like=True, frozen=True):
     size: int
     """Of the payload."""
     digest: bytes
+    checksum: int | None = None
 
     def __len__(self) -> int:
         return self.size

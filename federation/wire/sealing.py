@@ -8,7 +8,7 @@ a counter never repeats within one, so no restart, repair or parallel sender can
 
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -62,7 +62,7 @@ class Seals:
 
     def __init__(self, session: str, me: Party, keys: Keys) -> None:
         self._session, self._me, self._public = session, me, keys.public
-        self._secrets = {party: keys.mine.agree_with(key) for party, key in keys.public.items()}
+        self._secret = cache(lambda party: keys.mine.agree_with(keys.public[party]))
         self._cipher = lru_cache(_CACHED_CIPHERS)(self._derive)
 
     def protect(self, route: Route, counter: int, head: bytes, chunks: Sequence[Buffer]) -> bytes:
@@ -82,5 +82,5 @@ class Seals:
     def _derive(self, route: Route) -> AESGCM:
         ends = [(str(party), self._public[party].raw) for party in (route.sender, route.receiver)]
         context = msgspec.msgpack.encode(["fedbus message key 1", self._session, *ends])
-        secret = self._secrets[route.receiver if route.sender == self._me else route.sender]
+        secret = self._secret(route.receiver if route.sender == self._me else route.sender)
         return AESGCM(HKDF(SHA256(), 32, salt=route.incarnation, info=context).derive(secret))

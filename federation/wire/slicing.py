@@ -1,123 +1,116 @@
-"""Cuts a byte stream of unknown length into frames of bounded size."""
+"""Cuts a byte stream of unknown length into slices of bounded size, and hashes it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from blake3 import blake3
 from msgspec.structs import replace
 
 from federation.errors import LimitError
 from federation.wire.compression import compress
-from federation.wire.frames import MAX_REASON_BYTES, Buffer, Closing, Dtype, Header, Lane, Slice, encode_frame
+from federation.wire.frames import MAX_REASON_BYTES, Buffer, Closing, Dtype, Header, Slice, encode_frame
+from federation.wire.keys import SIGNATURE_BYTES
 
 SLICE_FIELDS_BYTES = 64
+CLOSING_BYTES = 96 + SIGNATURE_BYTES
+"""The most that a closing frame takes."""
 _HEADER_SLACK_BYTES = 64 + MAX_REASON_BYTES  # A `Cancel` or `Refusal` has the name and tag too, and a reason.
 
 
-@dataclass(frozen=True)
-class Parcel:
-    """What is sent, acknowledged and sent again as a unit: one frame, or all the frames of a small value."""
-
-    position: int
-    lane: Lane
-    chunks: list[Buffer]
-    """Valid only during the call that emits the parcel."""
-    closing: Closing | None = None
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.chunks))
+class Ending(NamedTuple):
+    last: tuple[Slice, Buffer] | None
+    """The slice that was not emitted, with its payload."""
+    closing: Closing
+    is_whole: bool
+    """Whether all of the value's frames fit one message."""
 
 
-def _stride_within(room: int) -> int:
+def stride_for(capacity: int) -> int:
     """A round size, since a file takes aligned writes a third faster. It gives up a sixteenth at most."""
+    room = capacity - SLICE_FIELDS_BYTES
     unit = max(64, 1 << (room.bit_length() - 5))
     return room // unit * unit
 
 
-def cut_slice(attempt: bytes, position: int, stride: int, data: memoryview) -> tuple[list[Buffer], bytes]:
-    """The slice's frame, and its digest."""
-    payload = compress(data)
-    return [encode_frame(Slice(attempt, position, stride, len(data)), len(payload)), payload], blake3(data).digest()
+class StreamDigest:
+    """A writable stream that only works out the digest of what it is given."""
 
-
-class Slicer:
-    """A writable stream that calls `emit` with parcels of at most `capacity` bytes."""
-
-    def __init__(self, header: Header, capacity: int, emit: Callable[[Parcel], None], signature_size: int = 0) -> None:
-        """The last parcel lacks `signature_size` bytes at its end, which differ for each receiver."""
-        if (size := len(encode_frame(header))) > (room := capacity - _HEADER_SLACK_BYTES):
-            raise LimitError(f"the name and tag take {size} bytes, and max_message_size leaves room for {room}")
-        self.header = header
-        self.position = 0
-        """Of the next frame; 0 until the value is announced."""
-        self._capacity, self._emit, self._signature_size = capacity, emit, signature_size
-        self.stride = _stride_within(capacity - SLICE_FIELDS_BYTES)
+    def __init__(self, stride: int) -> None:
+        self.stride = stride
+        self.size = self.slices = 0
         self._pending = bytearray()
         self._hash = blake3()
-        self.size = 0
 
     def expect(self, size: int) -> None:
         """Promise that at least `size` more bytes will be written."""
-        if self.position == 0:
-            self.header = replace(self.header, at_least=self.size + size)
 
     def write(self, data: Buffer) -> None:
-        view = memoryview(data).cast("B") if len(data) else memoryview(b"")
-        self.size += len(view)
-        while len(self._pending) + len(view) > self.stride:
-            missing = self.stride - len(self._pending)
+        """`data` is a flat run of bytes. A slice is cut only once more follows, so the last one is never empty."""
+        self.size += len(data)
+        while len(self._pending) + len(data) > self.stride:
+            view, missing = memoryview(data), self.stride - len(self._pending)
             if self._pending:
                 self._pending += view[:missing]
-            self._emit_slice(memoryview(self._pending) if self._pending else view[:missing])
-            self._pending, view = bytearray(), view[missing:]
-        self._pending += view
+            self._cut(memoryview(self._pending) if self._pending else view[:missing])
+            self._pending, data = bytearray(), view[missing:]
+        self._pending += data
 
-    def pause(self) -> None:
-        """Emit all that was written, which must end with a whole slice, so that others can cut the next ones."""
-        if self.position == 0:
-            self._announce()
+    def digest(self) -> bytes:
+        self.cut_pending()
+        return self._hash.digest()
+
+    def cut_pending(self) -> None:
         if self._pending:
-            self._emit_slice(memoryview(self._pending))
+            self._cut(memoryview(self._pending))
             self._pending = bytearray()
 
-    def count_in(self, slice_digest: bytes) -> None:
-        """Move past a whole slice that was cut elsewhere."""
+    def _cut(self, data: memoryview) -> None:
+        self._count(blake3(data).digest())
+
+    def _count(self, slice_digest: bytes) -> None:
         self._hash.update(slice_digest)
+        self.slices += 1
+
+
+class Slicer(StreamDigest):
+    """A writable stream that calls `emit` with each slice and its payload, which is valid only during the call."""
+
+    def __init__(self, header: Header, capacity: int, emit: Callable[[Slice, Buffer], None]) -> None:
+        super().__init__(stride_for(capacity))
+        self._header_size = size = len(encode_frame(header))
+        if size > (room := capacity - _HEADER_SLACK_BYTES):
+            raise LimitError(f"the name and tag take {size} bytes, and max_message_size leaves room for {room}")
+        self._header, self._capacity, self._emit = header, capacity, emit
+        self._at_least, self._is_whole = 0, False
+
+    @property
+    def header(self) -> Header:
+        """Settled once a slice is emitted, or the stream is finished."""
+        is_split = self._header.dtype is Dtype.OBJECT and not self._is_whole
+        return replace(
+            self._header, dtype=Dtype.SPLIT_OBJECT if is_split else self._header.dtype, at_least=self._at_least
+        )
+
+    def expect(self, size: int) -> None:
+        if not self.slices:
+            self._at_least = self.size + size
+
+    def count_in(self, slice_digest: bytes) -> None:
+        """Move past a whole slice that was cut elsewhere. Nothing may be pending."""
+        self._count(slice_digest)
         self.size += self.stride
-        self.position += 1
 
-    def finish(self, rows: int = 0) -> None:
+    def finish(self, rows: int = 0) -> Ending:
         self.expect(0)
-        last_position = max(self.position, 1)
-        last = self._slice_chunks(last_position, memoryview(self._pending)) if self._pending else []
-        closing = Closing(self.header.attempt, last_position + bool(last), self.size, rows, self._hash.digest())
-        if self.position == 0:
-            chunks = [encode_frame(self.header), *last, encode_frame(closing, self._signature_size)]
-            if (
-                whole := Parcel(closing.position, Lane.DTYPE, chunks, closing)
-            ).size + self._signature_size <= self._capacity:
-                return self._send(whole)
-            self._announce()
-        if last:
-            self._send(Parcel(last_position, Lane.DATA, last))
-        self._send(Parcel(closing.position, Lane.DATA, [encode_frame(closing, self._signature_size)], closing))
+        last = self._slice(memoryview(self._pending)) if self._pending else None
+        if last and self.slices == 1:
+            self._is_whole = self._header_size + SLICE_FIELDS_BYTES + len(last[1]) + CLOSING_BYTES <= self._capacity
+        closing = Closing(self._header.attempt, self.slices + 1, self.size, rows, self._hash.digest())
+        return Ending(last, closing, self._is_whole)
 
-    def _announce(self) -> None:
-        if self.header.dtype is Dtype.OBJECT:
-            self.header = replace(self.header, dtype=Dtype.SPLIT_OBJECT)
-        self._send(Parcel(0, Lane.DTYPE, [encode_frame(self.header)]))
+    def _cut(self, data: memoryview) -> None:
+        self._emit(*self._slice(data))
 
-    def _emit_slice(self, data: memoryview) -> None:
-        if self.position == 0:
-            self._announce()
-        self._send(Parcel(self.position, Lane.DATA, self._slice_chunks(self.position, data)))
-
-    def _slice_chunks(self, position: int, data: memoryview) -> list[Buffer]:
-        chunks, digest = cut_slice(self.header.attempt, position, self.stride, data)
-        self._hash.update(digest)
-        return chunks
-
-    def _send(self, parcel: Parcel) -> None:
-        self.position = parcel.position + 1
-        self._emit(parcel)
+    def _slice(self, data: memoryview) -> tuple[Slice, Buffer]:
+        self._count(blake3(data).digest())
+        return Slice(self._header.attempt, self.slices, self.stride, len(data)), compress(data)

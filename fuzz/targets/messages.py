@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
+from federation.wire.reassembly import Reassembly
+
 from federation.errors import ConfigError, CorruptDataError
 from federation.party import Party
 from federation.wire import frames
 from federation.wire.envelope import Envelopes
 from federation.wire.frames import Buffer, Closing, Header, Payload, Slice
 from federation.wire.keys import Keys, PrivateKey
-from federation.wire.reassembly import Reassembly
 from tests.wire.helpers import ATTEMPT, cut
 
 GUEST, HOST = Party("guest", 1), Party("host", 2)

@@ -114,6 +114,9 @@ class PulsarBackend(Backend):
                 writer.check()
         super().check()
 
+    def unconfirmed(self) -> int:
+        return len(self._confirms)
+
     def remove(self, topics: Sequence[Topic], *, links: bool = True) -> None:
         self._waker.stop(_RELOAD_SECONDS)
         for reader in list(self._readers.values()):

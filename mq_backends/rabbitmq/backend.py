@@ -80,6 +80,9 @@ class RabbitBackend(Backend):
     def flush(self, timeout: float) -> bool:
         return self._confirms.wait(timeout, self.check)
 
+    def unconfirmed(self) -> int:
+        return len(self._confirms)
+
     def remove(self, topics: Sequence[Topic], *, links: bool = True) -> None:
         queues, replication = [topic.name for topic in topics], self.settings.replication
         with translated():

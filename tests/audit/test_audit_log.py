@@ -1,6 +1,8 @@
+import errno
 import json
 import os
 import signal
+from functools import partial
 
 import msgspec
 import pytest
@@ -14,8 +16,8 @@ from federation.audit.log import log_path
 from federation.cli import main
 from federation.config import load_config
 from federation.config.key_file import read_key_file
-from federation.staging.ledger import Ledger
 from tests.deployments import on
+from tests.faults import Failing, FaultyDisk
 from tests.jobs import GUEST, HOST, MIB, noise
 
 pytestmark = on("local")
@@ -143,11 +145,9 @@ def test_a_value_that_never_arrived_is_listed_without_blame(job):
     )
 
 
-def die_as_a_value_becomes_fetchable():
-    put = Ledger.put_received
-    Ledger.put_received = lambda ledger, row: (
-        os.kill(os.getpid(), signal.SIGKILL) if row.state == "ready" else put(ledger, row)
-    )
+def die_as_a_value_becomes_fetchable(log, operation, path):
+    if operation == "write" and path.endswith("journal") and log.exists() and b'"receive"' in log.read_bytes():
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def wait_for_value(fed):
@@ -156,7 +156,9 @@ def wait_for_value(fed):
 
 def test_a_kill_leaves_no_delivered_value_out_and_the_log_goes_on_past_a_torn_tail(job):
     job.connect(GUEST).remote(1, "value", 0, HOST)
-    job.spawn(wait_for_value, HOST, prepare=die_as_a_value_becomes_fetchable).process.join(60)
+    job.spawn(
+        wait_for_value, HOST, disk=FaultyDisk(partial(die_as_a_value_becomes_fetchable, log_of(job, HOST)))
+    ).process.join(60)
     assert [entry.kind for entry in entries_of(job, HOST)] == ["connect", "receive"]
     with log_of(job, HOST).open("ab") as log:
         log.write(log_of(job, HOST).read_bytes()[:20])
@@ -183,15 +185,12 @@ def test_both_sides_record_an_abort(job):
         assert aborts == [(peer, "out of memory")]
 
 
-def test_nothing_is_sent_while_the_log_cannot_be_written(job, monkeypatch):
-    def fail(*_):
-        raise OSError(28, "No space left on device")
-
-    guest = job.connect(GUEST)
-    with monkeypatch.context() as patch:
-        patch.setattr(RecordWriter, "write", fail)
-        with pytest.raises(FederationError, match="cannot write the audit log.*No space"):
-            guest.remote(1, "value", 0, HOST)
+def test_nothing_is_sent_while_the_log_cannot_be_written(job):
+    guest = job.connect(GUEST, disk=(disk := Failing("write", "/audit/")), timeouts={"peer": 2})
+    disk.error = errno.ENOSPC
+    with pytest.raises(FederationError, match="cannot write the audit log.*No space"):
+        guest.remote(1, "value", 0, HOST)
+    disk.error = None
     guest.remote(2, "value", 0, HOST)
     assert job.connect(HOST).get("value", 0, GUEST) == [2]
 

@@ -12,7 +12,7 @@ import pytest
 
 from federation import Table
 from federation.config import load_config
-from federation.transfer.status import read_status
+from federation.runtime.status import read_status
 from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, finish, party_file
 from tests.deployments import on

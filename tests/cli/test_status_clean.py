@@ -2,7 +2,7 @@ import json
 import os
 
 from federation.config import load_config
-from federation.transfer.status import read_status
+from federation.runtime.status import read_status
 from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, party_file
 from tests.deployments import on

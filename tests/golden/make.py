@@ -18,8 +18,8 @@ import federation
 from federation import Table
 from federation.config import load_config
 from federation.config.key_file import create_key_file
+from federation.integrations.spark.spool import CollectTask, collect
 from federation.staging.area import StagingArea
-from federation.transfer.collecting import Round, collect
 from testbed.servers import wait_until
 from tests.jobs import GUEST, HOST
 
@@ -64,7 +64,7 @@ def send_to_a_worker(folder, name):
         guest.remote(value(), name, 0, HOST)
     config = load_config(folder / "host.yaml", broker={"url": (folder / "bus").as_uri()})
     with closing(StagingArea(config)) as area, area.scratch_folder() as permit:
-        collect(Round(config, area.spool, permit))
+        collect(CollectTask(config, area.spool, permit))
 
 
 def make(folder):

@@ -7,6 +7,6 @@ from pyspark import daemon
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for module in ("pandas", "pyarrow.compute", "federation.tables.spark.reading", "tests.tables.spark_tasks"):
+    for module in ("pandas", "pyarrow.compute", "federation.integrations.spark.reading", "tests.tables.spark_tasks"):
         importlib.import_module(module)
     daemon.manager()

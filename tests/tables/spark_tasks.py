@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pyspark import TaskContext
 
-from federation.transfer import collecting
-from federation.transfer.couriers import run_errand
+from federation.integrations.spark import spool
+from federation.integrations.spark.publishing import run_task
 
 
 class OnExecutors:
@@ -54,24 +54,24 @@ def dying_at(marker, index, items):
         yield item
 
 
-def run_errand_and_die(marker, errand):
-    outcome = run_errand(errand)
+def publish_and_die(marker, task):
+    outcome = run_task(task)
     if is_first_time(marker):
         kill_my_executor()
     return outcome
 
 
-def collect_and_die(marker, round_):
+def collect_and_die(marker, task):
     """The first task dies with a slice in the spool, and no note of it."""
 
-    class Dying(collecting._Collector):
+    class Dying(spool._Collector):
         def _note(self, raw, name):
             note = super()._note(raw, name)
             if is_first_time(marker):
                 kill_my_executor()
             return note
 
-    Dying(round_).run()
+    Dying(task).run()
 
 
 def reversed_on_retry(items):

@@ -20,8 +20,9 @@ from federation.audit.log import log_path
 from federation.cli import main
 from federation.config import load_config
 from federation.errors import EncodingError
+from federation.integrations.spark import publishing, receiving
+from federation.runtime.upload import Upload
 from federation.tables.columnar import EncodedColumns
-from federation.transfer import attempt, couriers, ferry
 from testbed.servers import wait_until
 from testbed.spark import local_cluster
 from tests.deployments import on
@@ -83,7 +84,7 @@ def pins(job):
     return [file for file in (job.folder / "state" / "pins").rglob("*") if file.is_file()]
 
 
-@on("local", "rabbitmq", "rabbitmq_replicated")  # test_couriers.py and test_ferry.py have Pulsar.
+@on("local", "rabbitmq", "rabbitmq_replicated")  # The tests of tasks in tests/transfer have Pulsar.
 def test_executors_publish_to_executors(job, spark, monkeypatch):
     tap, opened_here = Tap().install(monkeypatch.setattr), watch_opened_slices(monkeypatch)
     guest, host = job.connect(GUEST), job.connect(HOST, engine=spark)
@@ -194,7 +195,7 @@ def test_columns_with_awkward_names_can_be_passed_on_by_executors(spark, guest, 
 @local
 def test_the_driver_encodes_and_decodes_no_row(job, spark, guest, monkeypatch):
     monkeypatch.delattr(EncodedColumns, "batches")
-    monkeypatch.delattr("federation.tables.spark.sending.SparkColumns.batches")
+    monkeypatch.delattr("federation.integrations.spark.sending.SparkColumns.batches")
     monkeypatch.delattr("federation.tables.columnar.check_batch")
     host = job.connect(HOST, serialization=ALLOWED)
     rdd = spark.sparkContext.range(100, numSlices=2).map(lambda key: (key, OnExecutors(key)))
@@ -301,12 +302,12 @@ def test_many_partitions_pass_a_small_window_on_the_same_topics(job, spark):
 @local
 def test_a_send_that_waits_for_a_receiver_leaves_the_cores_free(job, spark):
     job.shared |= {"parties": [GUEST, HOST, HOST2], "max_message_size": 128 * KIB}
-    guest, host = job.connect(GUEST, window=2 * MIB), job.connect(HOST)
+    guest = job.connect(GUEST, window=2 * MIB)
     sending = in_background(guest.remote, Table.from_spark(bulky(spark, 200, 4)), "rows", 0, [HOST, HOST2])
     wait_until(lambda: job.staged_bytes(GUEST, "out") > MIB // 2, "the window to fill", 200)
     assert spark.sparkContext.parallelize([1, 2], 2).barrier().mapPartitions(lambda rows: rows).collect() == [1, 2]
     assert not sending.done()
-    for receiver in (job.connect(HOST2), host):
+    for receiver in (job.connect(HOST2), job.connect(HOST)):
         assert is_bulky(receiver.get("rows", 0, GUEST)[0], 200)
     sending.result(60)
 
@@ -340,7 +341,7 @@ def test_mistakes_are_named(spark, guest, host):
 
 @local
 def test_a_state_dir_that_executors_lack_is_named(spark, guest, host, monkeypatch, tmp_path):
-    monkeypatch.setattr(attempt.Attempt, "scratch_folder", lambda _: tmp_path / "only on the driver")
+    monkeypatch.setattr(Upload, "scratch_folder", lambda _: tmp_path / "only on the driver")
     with pytest.raises(ConfigError, match="every executor needs state_dir at the same path"):
         guest.remote(Table.from_spark(bulky(spark, 2, 1)), "rows", 0, HOST)
 
@@ -350,18 +351,18 @@ def test_a_state_dir_that_executors_lack_is_named(spark, guest, host, monkeypatc
 
 @local
 def test_executors_killed_while_encoding_and_publishing_lose_nothing(spark, guest, host, tmp_path, monkeypatch):
-    encoding, publishing = tmp_path / "encoding", tmp_path / "publishing"
-    monkeypatch.setattr(couriers, "run_errand", partial(spark_tasks.run_errand_and_die, publishing))
+    encoding, published = tmp_path / "encoding", tmp_path / "publishing"
+    monkeypatch.setattr(publishing, "run_task", partial(spark_tasks.publish_and_die, published))
     rdd = bulky(spark, 600, 3).mapPartitions(partial(spark_tasks.dying_at, encoding, 190))
     assert is_bulky(carry(guest, host, Table.from_spark(rdd)), 600)
     assert encoding.exists()
-    assert publishing.exists()
+    assert published.exists()
     assert host.stats()[guest.party].duplicates > 0
 
 
 @local
 def test_executors_killed_while_receiving_and_reading_lose_nothing(job, spark, guest, tmp_path, monkeypatch):
-    monkeypatch.setattr(ferry, "collect", partial(spark_tasks.collect_and_die, tmp_path / "receiving"))
+    monkeypatch.setattr(receiving, "collect", partial(spark_tasks.collect_and_die, tmp_path / "receiving"))
     host, rows = job.connect(HOST, engine=spark), {key: blob(key) for key in range(200)}
     rdd = carry(guest, host, Table.from_pairs(rows, 2), engine=spark).to_spark()
     assert rdd.mapPartitions(partial(spark_tasks.dying_at, tmp_path / "killed", 50)).collect() == list(rows.items())

@@ -9,7 +9,7 @@ import pytest
 
 from federation import ConfigError, CorruptDataError
 from federation.codec.columns import entry_points, read_batches_from
-from federation.tables.spark.types import convert, spark_schemas
+from federation.integrations.spark.types import convert, spark_schemas
 
 NOON = datetime(2020, 1, 1, 12)
 

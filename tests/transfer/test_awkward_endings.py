@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 from federation import ConfigError, FederationError, LimitError, PeerAbortedError, TransferTimeoutError
-from federation.transfer.outbox import Outbox
-from federation.wire.frames import Receipt, Slice
+from federation.wire.frames import Ping, Receipt, Slice
 from testbed.servers import wait_until
 from tests.deployments import on
-from tests.faults import Tap
-from tests.jobs import GUEST, HOST, HOST2, KIB, MIB, in_background, noise
+from tests.faults import FaultyDisk, Tap
+from tests.jobs import GUEST, HOST, HOST2, KIB, MIB, in_background, noise, peer_of
 
 pytestmark = on("local")
 
@@ -109,33 +108,37 @@ def test_abort_ends_a_close_that_waits_for_room(job):
     guest, host = job.connect(GUEST), job.connect(HOST, staging={"limit": 4 * MIB})
     guest.remote(noise(3 * MIB), "value", 0, HOST)
     guest.flush()
-    wait_until(lambda: guest._endpoint.peers[host.party].answered, "the host's answer")
+    wait_until(lambda: peer_of(guest, host.party).answered, "the host's answer")
     guest.remote(noise(3 * MIB), "value", 1, HOST)
     closing = in_background(guest.close)
-    wait_until(lambda: guest._endpoint._watch.waits, "the wait for receipts")
+    wait_until(lambda: guest._endpoint.core.waits, "the wait for receipts")
     guest.abort("enough")
     with pytest.raises(FederationError, match="aborted"):
         closing.result(60)
 
 
-def test_a_send_that_is_interrupted_as_it_is_recorded_can_be_repeated(job, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
+def test_a_send_that_is_interrupted_as_it_is_recorded_can_be_repeated(job):
+    def interrupt(operation, path):
+        if threading.current_thread() is threading.main_thread() and path.endswith("journal") and interrupts:
+            raise interrupts.pop()
 
-    guest = job.connect(GUEST)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(Outbox, "hold", interrupt)
+    interrupts = []
+    guest = job.connect(GUEST, disk=FaultyDisk(interrupt))
+    interrupts.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
         guest.remote("first", "value", 0, HOST)
     assert job.staged_bytes(GUEST, "out") == 0
     guest.remote("second", "value", 0, HOST)
     assert job.connect(HOST).get("value", 0, GUEST) == ["second"]
 
 
-def test_a_peer_that_nobody_waits_for_is_not_pinged_while_it_is_away(job):
+def test_a_peer_that_nobody_waits_for_is_not_pinged_while_it_is_away(job, monkeypatch):
+    sent = []
+    Tap(lambda message, kinds: sent.extend(kinds) or [message]).install(monkeypatch.setattr)
     guest = job.connect(GUEST, timeouts={"peer": 0.5})
     guest.remote(1, "value", 0, HOST)
     time.sleep(1)  # Ten ping intervals, in which nothing should happen.
-    assert guest._endpoint.peers[guest.parties()[0]].pings_sent == 1
+    assert sent.count(Ping) == 1
 
 
 def test_a_file_systems_hidden_files_in_staging_are_ignored(job):

@@ -115,7 +115,10 @@ def test_a_lost_peer_is_named_with_the_cause_and_both_calls_can_be_retried(job, 
 @on("local")
 def test_one_lost_receiver_does_not_cost_the_others_their_value(job):
     job.shared["parties"] = [GUEST, HOST, HOST2]
-    guest, host = job.connect(GUEST, window="1MiB", timeouts={"join": 1.5}), job.connect(HOST)
+    guest, host = (
+        job.connect(GUEST, window="1MiB", staging={"backlog": "1MiB"}, timeouts={"join": 1.5}),
+        job.connect(HOST),
+    )
     with pytest.raises(PeerLostError, match=HOST2):
         guest.remote(noise(3 * MIB), "model", 0, [HOST, HOST2])
     assert (host.get("model", 0, GUEST)[0] == noise(3 * MIB)).all()
@@ -171,7 +174,7 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on(job):
 
 def interrupt(fed, call, flushed, peer_is_paused):
     def once_waiting():
-        wait_until(lambda: any(peer.waiters for peer in fed._endpoint.peers.values()), "the wait to begin")
+        wait_until(lambda: any(peer.waiters for peer in list(fed._endpoint.core.peers)), "the wait to begin")
         os.kill(os.getpid(), signal.SIGINT)
 
     fed.get("ready", 0, HOST)

@@ -2,7 +2,8 @@
 
 from federation.config import load_config
 from federation.party import as_party
-from federation.transfer.probing import probe, shared_settings
+from federation.protocol.core import shared_settings
+from federation.runtime.probing import probe
 from testbed.servers import wait_until
 from tests.jobs import GUEST, HOST, in_background
 

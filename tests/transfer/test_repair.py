@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
-from federation import BrokerError, Party, Table, TransferTimeoutError
+from federation import BrokerError, Table, TransferTimeoutError
 from federation.config import load_config
-from federation.transfer.status import read_status
+from federation.runtime.status import read_status
 from federation.wire.frames import Closing, Header, Receipt, Slice
 from testbed.proxy import Proxy
 from testbed.servers import wait_until
@@ -24,7 +24,7 @@ from tests.faults import (
     rows,
     send_rows,
 )
-from tests.jobs import ARBITER, GUEST, HOST, KIB, MIB, in_background, noise, processes
+from tests.jobs import ARBITER, GUEST, HOST, KIB, MIB, in_background, noise, peer_of, processes
 
 
 @pytest.fixture
@@ -56,7 +56,10 @@ def test_what_was_sent_to_a_peer_that_seemed_online_outlasts_the_sender_and_the_
     job.shared["parties"] = [GUEST, HOST, ARBITER]
     [server], host = job.deployment.private_servers(), job.spawn(receive_rows, HOST)
     guest, arbiter = job.connect(GUEST, timeouts={"peer": 4}), job.connect(ARBITER)
-    wait_until(lambda: all(fed._endpoint.peers[Party("host", 10000)].answered for fed in (guest, arbiter)), "the host")
+    for fed in guest, arbiter:
+        fed.remote(None, "greeting", 0, HOST)
+        fed.flush()
+    wait_until(lambda: all(peer_of(fed, HOST).answered for fed in (guest, arbiter)), "the host")
     host.kill()
     guest.remote(noise(3 * MIB), "value", 0, HOST)
     arbiter.remote("last words", "value", 0, HOST)
@@ -157,7 +160,7 @@ def test_a_memory_alarm_comes_and_clears(job):
     node.control("set_vm_memory_high_watermark", "absolute", "1MB")
     try:
         guest.remote(Table.from_pairs(rows()), "rows", 0, HOST)
-        wait_until(lambda: guest._endpoint._link.diagnose(host.party), "the alarm")
+        wait_until(lambda: guest._endpoint.link.diagnose(host.party), "the alarm")
         with pytest.raises(TransferTimeoutError, match="the broker blocks publishers: low on memory"):
             guest.flush(timeout=0.2)
     finally:
@@ -202,7 +205,7 @@ def test_closing_hands_over_again_what_a_failed_connection_lost(job, proxy_to, m
     guest = job.connect(GUEST, broker={"url": proxy.url})
     proxy.black_hole()
     guest.remote(noise(3 * MIB), "value", 0, HOST)
-    wait_until(lambda: kinds, "the pump to publish into the void")
+    wait_until(lambda: kinds, "the publisher to publish into the void")
     proxy.reset()
     guest.close()
     assert (job.connect(HOST).get("value", 0, GUEST)[0] == noise(3 * MIB)).all()

@@ -7,7 +7,6 @@ import signal
 import pytest
 
 from federation import CorruptDataError, DuplicateTransferError, PeerAbortedError, Table
-from federation.transfer.pump import Pump
 from federation.wire.frames import Slice
 from testbed.servers import wait_until
 from tests.deployments import on
@@ -61,7 +60,7 @@ def test_a_restarted_sender_replaces_its_incomplete_value(job):
 
 
 def never_publish():
-    Pump._publish = lambda *_: None
+    Tap(lambda *_: []).install()
 
 
 def send_and_die(fed):

@@ -21,7 +21,7 @@ EVERYONE = [Party(*party.split(":")) for party in (GUEST, HOST, ARBITER)]
 
 def inject(fed, victim, *messages):
     """As whoever runs the broker can."""
-    link = fed._endpoint._link
+    link = fed._endpoint.link
     backend = type(link.backend)(link.backend.settings)
     for message in messages:
         backend.publish(link.topics[victim.party, Lane.DTYPE], message, keep=True)
@@ -141,7 +141,7 @@ def test_no_keys_on_a_network_broker_is_one_warning(job, caplog, request, is_sea
 @on("local")
 def test_a_party_that_will_not_sign_is_refused(job, liar):
     feds = {party: job.connect(party) for party in (GUEST, HOST)}
-    feds[liar]._endpoint._outbox._witness._mine = read_key_file(job.key_file("someone else"))
+    feds[liar]._endpoint._publisher._packer._key = read_key_file(job.key_file("someone else"))
     feds[GUEST].remote(1, "value", 0, HOST)
     with pytest.raises(CorruptDataError, match=f"{liar} did not sign"):
         feds[GUEST].flush(60)

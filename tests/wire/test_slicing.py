@@ -3,12 +3,12 @@ from itertools import pairwise
 
 import msgspec
 import pytest
+from federation.wire.reassembly import Reassembly, Snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
 from federation import CorruptDataError, LimitError
 from federation.wire.frames import Closing, Dtype, Header, Lane, Slice
-from federation.wire.reassembly import Reassembly, Snapshot
 from federation.wire.slicing import Slicer
 from tests.wire.helpers import ATTEMPT, Memory, cut, frames_of
 

@@ -8,7 +8,9 @@ from federation.audit.entries import Entry
 from federation.audit.reconciliation import Discrepancy
 from federation.audit.verification import VerifiedLog
 
-Kind = Literal["abort", "refusal", "dropped", "gave up", "unmatched", "not closed", "restart", "repair"]
+Kind = Literal[
+    "abort", "refusal", "incomplete", "repeat", "dropped", "gave up", "unmatched", "not closed", "restart", "repair"
+]
 RECOVERIES: tuple[Kind, ...] = "restart", "repair"
 
 
@@ -41,6 +43,11 @@ def _incidents_of(log: VerifiedLog, discrepancies: Sequence[Discrepancy]) -> Ite
             # Dropped messages are a kind of their own, so that a flood of them cannot hide a refused value.
             kind: Kind = "dropped" if entry.name is None else "refusal"
             yield incident(kind, entry, (entry.reason or "") + _and_more(entry.repeats))
+        elif entry.kind == "incomplete":
+            moved = "Some" if entry.size is None else f"{entry.size:,} bytes"
+            yield incident("incomplete", entry, f"{moved} of it had moved: {entry.reason}")
+        elif entry.kind == "repeat":
+            yield incident("repeat", entry, f"Not sent again: {entry.reason}")
         elif entry.kind == "abort":
             yield incident("abort", entry, f"{entry.peer or log.party} aborted: {entry.reason}")
         elif entry.kind == "fetch" and entry.reason:

@@ -8,7 +8,7 @@ from federation.cli.checks.check import Check, Outcome
 from federation.cli.text import size
 from federation.config import Config
 from federation.errors import FederationError
-from federation.transfer.probing import Findings
+from federation.runtime.probing import Findings
 from federation.wire.envelope import message_capacity
 from mq_backends.settings import redact
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from federation.cli.checks.check import Check, Outcome
 from federation.config import Config
 from federation.party import Party
-from federation.transfer.probing import PeerFinding, shared_settings
+from federation.protocol.core import shared_settings
+from federation.runtime.probing import PeerFinding
 
 _SAME_FILE = "use the same federation.yaml on both sides"
 

@@ -15,5 +15,5 @@ def create_folders(directory: str | os.PathLike[str] | None) -> list[HeldFolder]
     roots = [tempfile.gettempdir()]
     if directory is not None or os.access(_SHARED_MEMORY, os.W_OK):
         roots.insert(0, os.path.abspath(directory or _SHARED_MEMORY))
-    usable = [root for root in roots if root == roots[-1] or Store.existing(root).free_bytes() > 0]
+    usable = [root for root in roots if root == roots[-1] or Store(root).free_bytes() > 0]
     return [hold_new_folder(root, _PREFIX) for root in usable]

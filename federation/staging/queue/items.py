@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from federation.codec.policy import Policy
 from federation.codec.values import decode
 from federation.errors import CorruptDataError, LimitError
+from federation.staging.disk import is_disk_full
 from federation.staging.queue.mapping import private_view
-from federation.staging.store import Store, is_disk_full
+from federation.staging.store import Store
 from federation.wire.frames import Buffer
 
 _GATHER_BYTES = 64 << 10
@@ -70,7 +71,7 @@ def no_room() -> LimitError:
 def open_item(stores: list[Store], position: int) -> FileIO:
     for store in stores:
         with suppress(FileNotFoundError):
-            return store.file(str(position)).open()
+            return FileIO(store.file(str(position)).path)
     raise CorruptDataError("the queue's files were deleted while it was in use")
 
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from federation.codec.values import encode
 from federation.errors import ConfigError, FederationError
+from federation.staging.disk import is_disk_full
 from federation.staging.queue.consumers import Consumers
 from federation.staging.queue.folders import create_folders
 from federation.staging.queue.items import Draft, no_room, open_item, read_item, remove_item
 from federation.staging.queue.state import Counts, SharedState
-from federation.staging.store import is_disk_full
 
 
 class PlasmaQueue:

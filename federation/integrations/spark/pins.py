@@ -1,0 +1,26 @@
+"""Second names for staged files, which last as long as this process, for other processes to read them by."""
+
+import os
+import secrets
+from functools import cache
+from pathlib import Path
+
+from federation.staging.folders import HeldFolder, hold_new_folder
+from federation.staging.store import StagedFile
+
+
+def pin(stream: StagedFile | memoryview, state_dir: Path) -> Path:
+    """A small value has no file, so it gets one here."""
+    path = Path(_folder(state_dir / "pins", os.getpid()).path, secrets.token_hex(16))
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if isinstance(stream, StagedFile):
+        os.link(stream.path, path)
+    else:
+        StagedFile(str(path)).write(0, stream)
+    return path
+
+
+@cache
+def _folder(root: Path, pid: int) -> HeldFolder:
+    root.mkdir(mode=0o700, exist_ok=True)
+    return hold_new_folder(str(root), "held-")

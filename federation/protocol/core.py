@@ -1,0 +1,346 @@
+"""Puts the protocol's parts together, and hands each event to those that it concerns.
+
+The driver sets `context.now` and calls one method at a time. Afterwards it performs what `effects` describes: the
+`context`'s commit, wakings and log lines, and the `scheduler`'s messages.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Protocol
+
+from federation.config import Config
+from federation.errors import FederationError
+from federation.party import Party
+from federation.protocol.broker import Broker
+from federation.protocol.context import NEVER, Context
+from federation.protocol.effects import Intake, Parcel
+from federation.protocol.inbox import Inbox
+from federation.protocol.outbox import Outbox, unacknowledged
+from federation.protocol.peers import Peer, Peers
+from federation.protocol.rows import Contact, History, Received, ReceiveState, Row, Run, Sent, StoredSlice
+from federation.protocol.scheduling import Scheduler
+from federation.protocol.sending import Send, Sending
+from federation.protocol.space import Space
+from federation.wire.envelope import Message, SeenMessages, fingerprint
+from federation.wire.frames import (
+    Abort,
+    Lane,
+    Payload,
+    Ping,
+    Pong,
+    PresenceFrame,
+    Probe,
+    Profile,
+    Query,
+    Receipt,
+    Refusal,
+    Signature,
+    ValueFrame,
+    as_reason,
+)
+from federation.wire.statement import Proof
+
+_TICK_SECONDS = 0.25
+_PROFILE_SECONDS = 0.25
+_DROPS_RECORDED_SINGLY = 1000
+_LISTED_VALUES = 5
+
+
+class Waiting(Protocol):
+    what: str
+    name: str | None
+    tag: str | None
+    began: float
+    peers: dict[Peer, float]
+    wake: Callable[[], None]
+
+
+def shared_settings(config: Config) -> dict[str, str]:
+    """Those that every party should have alike. The list of parties, with their keys, may not fit a message."""
+    members = sorted(f"{member.party} {member.public_key}" for member in config.parties)
+    return {
+        "parties": f"{len(members)} with fingerprint {fingerprint(*members)[:4].hex()}",
+        "max_message_size": str(config.max_message_size),
+        "broker.queue_type": config.broker.queue_type,
+    }
+
+
+class Core:
+    def __init__(
+        self, config: Config, rows: Iterable[Row], history: History, incarnation: bytes, now: float, free_disk: int
+    ) -> None:
+        """`rows` are the live ones that the last process left."""
+        rows = list(rows)
+        last = next((row for row in rows if isinstance(row, Run)), Run(0))
+        context = self.context = Context(config, history, incarnation, last.number + 1, now)
+        self.peers, self.broker, self.space = Peers(context), Broker(context), Space(context)
+        self.outbox, self.inbox = Outbox(context, self.peers), Inbox(context, self.peers, self.space)
+        self.sending = Sending(context, self.peers, self.outbox, min(config.staging.backlog, max(0, free_disk) // 2))
+        self.scheduler = Scheduler(context, self.peers, self.broker)
+        self.tick_seconds = min(_TICK_SECONDS, context.ping_interval / 2)
+        self.waits: dict[Waiting, None] = {}
+        self.draining: Callable[[], None] | None = None
+        """Wakes the call that waits for all to be published and confirmed."""
+        self.is_receiving = True
+        self.is_closing = self.is_closed = self.is_handed_over = False
+        self.failure: BaseException | None = None
+        self.last_dropped: str | None = None
+        self._seen = SeenMessages()
+        self._drops = self._last_echo = 0
+        self._unrecorded_drops: Counter[tuple[str | None, str]] = Counter()
+        self._heard_at = self._shown_at = NEVER
+        self._restore(rows, last)
+
+    # Calls
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise FederationError("the connection is closed")
+        if isinstance(self.failure, FederationError):
+            raise type(self.failure)(*self.failure.args)
+        if self.failure:
+            raise FederationError(f"the connection failed: {type(self.failure).__name__}") from self.failure
+
+    def begin_send(self, attempt: bytes, name: str, tag: str, parties: list[Party], may_repeat: bool) -> Send:
+        self.check_open()
+        if self.is_closing:
+            raise FederationError("the connection is closed, or closing", None, name, tag)
+        return self.sending.begin(attempt, name, tag, parties, may_repeat)
+
+    def note_unreadable(self, row: Received, error: FederationError) -> None:
+        if not self.is_closed:
+            self.context.audit("refusal", peer=row.peer, name=row.name, tag=row.tag, reason=str(error))
+
+    def refuse_value(self, row: Received, error: FederationError) -> None:
+        """It could not be decoded, which its sender is told."""
+        if not self.is_closed:
+            _, name, tag = row.label
+            self.note_unreadable(row, error)
+            self.peers.by_name[row.peer].tell(Refusal(row.attempt, name, tag, as_reason(str(error))))
+
+    def begin_closing(self) -> None:
+        self.is_closing = True
+        self.sending.withdraw_all()
+
+    def is_settled(self) -> bool:
+        return not any(map(unacknowledged, self.peers))
+
+    def close(self) -> None:
+        """One last commit may follow."""
+        self.is_closed, self.is_receiving = True, False
+        self.inbox.audit_unfinished("the connection was closed before it was whole")
+        self._record_drops()
+        self.context.audit("close")
+        self.context.put(Run(self.context.run, self.is_handed_over, is_closed=True))
+        self._wake_all()
+
+    def fail(self, error: BaseException) -> None:
+        """The connection cannot go on. Every later call raises."""
+        if not self.is_closed and self.failure is None:
+            self.context.logs.append((logging.ERROR, f"the connection failed: {error}"))
+            self.failure = error
+            self._wake_all()
+
+    def describe(self, peer: Peer) -> list[str]:
+        """What came from the peer instead: a mistyped name or tag is the usual cause of a long wait."""
+        ready = [row for row in self.space.values.values() if row.peer == peer.name and row.state is ReceiveState.READY]
+        facts = []
+        for label, values in ("has sent, unfetched", ready), ("is sending", self.inbox.arrivals.of(peer.name)):
+            if named := [each for each in values if each.name is not None]:
+                listed = [f"({each.name!r:.80}, {each.tag!r:.80})" for each in named[-_LISTED_VALUES:]]
+                more = f" and {len(named) - len(listed)} more" if len(named) > len(listed) else ""
+                facts.append(f"{label}: {' '.join(listed)}{more}")
+        return facts + self.outbox.describe(peer)
+
+    # Messages
+
+    def on_message(self, message: Message, free_disk: int, is_retry: bool = False) -> Intake | None:
+        """None once we have stopped receiving. A message that was stuck is offered again with `is_retry`."""
+        if not self.is_receiving:
+            return None
+        peer, intake = self.peers[message.sender], Intake(message.sender, message)
+        if not (is_retry or self._admit(peer, message)):
+            return intake
+        self.space.free = free_disk
+        attempts: dict[bytes, list[tuple[ValueFrame, Payload]]] = {}
+        batch = _batch_of(message)
+        for frame, payload in message.frames:
+            if isinstance(frame, ValueFrame):
+                attempts.setdefault(frame.attempt, []).append((frame, payload))
+            elif is_retry:
+                continue
+            elif isinstance(frame, Receipt):
+                self.broker.on_proof()
+                if check := self.outbox.on_receipt(peer, frame, batch):
+                    intake.checks.append(check)
+            elif isinstance(frame, Query):
+                self.inbox.on_query(peer, frame)
+            elif isinstance(frame, Refusal):
+                self.outbox.on_refusal(peer, frame)
+            elif isinstance(frame, PresenceFrame):
+                self._on_presence(peer, frame, message.incarnation)
+        if attempts and not is_retry:
+            self.broker.on_proof()
+        for frames in attempts.values():
+            self.inbox.on_frames(peer, frames, batch, intake)
+        peer.greet_back()
+        return intake
+
+    def on_written(self, intake: Intake) -> None:
+        writes, intake.writes = intake.writes, []
+        for write in writes:
+            self.inbox.on_written(self.peers[intake.sender], write, intake)
+
+    def on_checked(self, intake: Intake, lane: Lane) -> None:
+        """The intake's last event."""
+        peer = self.peers[intake.sender]
+        for check in intake.checks:
+            if check.claim == "sent":
+                self.inbox.on_checked(peer, check, intake)
+            else:
+                self.outbox.on_checked(peer, check)
+                self.broker.on_progress()
+        intake.is_stuck &= not peer.is_online()
+        if intake.is_stuck:
+            self.broker.stalled.setdefault(lane, self.context.now)
+        elif intake.message:
+            self.context.then(partial(self._on_taken, intake.message, lane))
+
+    def on_stalled(self, lane: Lane, is_stalled: bool) -> None:
+        if is_stalled:
+            self.broker.stalled.setdefault(lane, self.context.now)
+        else:
+            self.broker.stalled.pop(lane, None)
+
+    def on_dropped(self, error: FederationError) -> None:
+        """A message could not be opened."""
+        self._note_drop(str(error.peer) if error.peer else None, error.args[0])
+        self.last_dropped = str(error)
+        if self._drops.bit_count() == 1:  # The 1st, 2nd, 4th and so on, so that junk cannot flood the log.
+            self.context.warn(f"dropped a message ({self._drops} so far): {error}")
+        if error.peer:
+            peer = self.peers[error.peer]
+            peer.mismatch = error.args[0]
+            # A real peer must see the mismatch too, and a forger's claim is undone by the real one's answer.
+            if self.context.now - peer.pinged_at >= self.context.ping_interval:
+                peer.ping()
+            self._show_profile(peer)
+
+    def on_unreadable(self, party: Party, parcel: Parcel, error: FederationError) -> None:
+        self.outbox.on_unreadable(self.peers[party], parcel, error)
+        if "outbox" in self.context.disk_faults:
+            self.scheduler.pause()
+
+    # The broker and the time
+
+    def on_connected(self) -> None:
+        self.broker.on_connected()
+        for peer in self.peers:
+            peer.on_reconnected()
+
+    def on_fault(self, fault: str) -> None:
+        self.broker.on_fault(fault)
+        for peer in self.peers:
+            peer.on_disconnected()
+
+    def on_flushed(self, handed: int) -> None:
+        """The broker has confirmed that many of the messages."""
+        self.broker.flushed = handed
+        self.on_idle()
+
+    def on_idle(self) -> None:
+        """There is no message to publish for now."""
+        if self.draining:
+            self.context.woken.append(self.draining)
+
+    def on_tick(self) -> bool:
+        """Ask after silent peers, unacknowledged parcels and the broker. False if its connection seems dead."""
+        context, broker, me = self.context, self.broker, self.peers.me
+        for peer in self.peers:
+            peer.tick()
+        waiting_since = min((wait.began for wait in self.waits), default=context.now)
+        is_busy = self._heard_at > me.pinged_at or context.now - waiting_since >= context.ping_interval
+        is_behind = broker.is_deaf
+        if is_busy and context.now - max(me.pinged_at, context.began) >= context.ping_interval:
+            is_behind |= self._last_echo < me.last_ping
+            me.ping()
+        # The peers' pings may be stuck in our topic, as our own is.
+        if is_behind and context.now - self._shown_at >= context.ping_interval / 2:
+            self._shown_at = context.now
+            for peer in self.peers.contacts():
+                peer.show_life()
+        unproved = context.now - max(waiting_since, broker.proved_at, broker.connected_at)
+        return broker.is_deaf or unproved <= context.config.timeouts.broker / 2
+
+    def _restore(self, rows: list[Row], last: Run) -> None:
+        context = self.context
+        context.put(Run(context.run))
+        names = {row.peer for row in rows if isinstance(row, Contact | Sent | Received)}
+        for party in context.config.everyone if names else ():
+            if str(party) in names:
+                self.peers[party].meet(greet=False)
+        slices = [row for row in rows if isinstance(row, StoredSlice)]
+        self.outbox.restore([row for row in rows if isinstance(row, Sent)], slices, is_handed_over=last.is_handed_over)
+        self.inbox.restore([row for row in rows if isinstance(row, Received)], was_closed=last.is_closed)
+
+    def _admit(self, peer: Peer, message: Message) -> bool:
+        """Whether it is news from the peer's connection."""
+        peer.stats.bytes_received += message.size
+        if message in self._seen:
+            peer.stats.duplicates += 1
+            self._note_drop(peer.name, "it was replayed, or delivered twice")
+            return False
+        if message.frames and isinstance(message.frames[0][0], Probe):
+            self._show_profile(peer)
+            return False
+        peer.on_heard()
+        if peer is not self.peers.me:
+            self._heard_at = self.context.now
+        return True
+
+    def _on_taken(self, message: Message, lane: Lane) -> None:
+        self._seen.add(message)
+        self.broker.stalled.pop(lane, None)
+
+    def _on_presence(self, peer: Peer, frame: PresenceFrame, incarnation: bytes) -> None:
+        context = self.context
+        if peer is self.peers.me:
+            if isinstance(frame, Ping) and incarnation == context.incarnation:
+                self._last_echo = max(self._last_echo, frame.serial)
+                self.broker.on_echo(context.began + frame.serial / 1000)
+                peer.on_presence(Pong(incarnation, frame.serial, features=frame.features), incarnation)
+            return
+        if isinstance(frame, Pong):
+            self.broker.on_proof()
+        elif isinstance(frame, Abort):
+            context.audit("abort", peer=peer.name, reason=as_reason(frame.reason))
+        peer.on_presence(frame, incarnation)
+
+    def _note_drop(self, peer: str | None, reason: str) -> None:
+        """Anyone with access to the broker can cause these, so past a limit they are counted instead."""
+        self._drops += 1
+        self._unrecorded_drops[peer, reason] += 1
+        if self._drops <= _DROPS_RECORDED_SINGLY or self._drops.bit_count() == 1:
+            self._record_drops()
+
+    def _record_drops(self) -> None:
+        drops, self._unrecorded_drops = self._unrecorded_drops, Counter()
+        for (peer, reason), count in drops.items():
+            self.context.audit("refusal", peer=peer, reason=f"dropped a message: {reason}", repeats=count - 1)
+
+    def _show_profile(self, peer: Peer) -> None:
+        if self.context.now - peer.profiled_at >= _PROFILE_SECONDS:
+            peer.profiled_at = self.context.now
+            peer.tell(Profile(shared_settings(self.context.config)), Lane.PROBE)
+
+    def _wake_all(self) -> None:
+        self.context.woken += [wait.wake for wait in self.waits]
+
+
+def _batch_of(message: Message) -> Proof | None:
+    frame, payload = message.frames[-1] if message.frames else (None, None)
+    if isinstance(frame, Signature) and isinstance(payload, memoryview):
+        return Proof(frame.signature, bytes(payload))
+    return None

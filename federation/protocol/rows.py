@@ -1,0 +1,176 @@
+"""What a party remembers across restarts. The journal stores these, so their fields' order is a stored format.
+
+A row is live, and then in memory, until it is dropped or finished. A finished row is only ever looked up by its
+`names`, in the `History`. Each process is a run, and rows remember the run that sent or fetched them. That is how
+`resume` tells a restarted job from one that uses a name and tag twice.
+"""
+
+from enum import IntEnum
+from typing import Protocol
+
+import msgspec
+
+from federation.wire.frames import Closing, Header, Slice, Status
+from federation.wire.statement import Proof
+
+Key = tuple[str | bytes | int, ...]
+Label = tuple[str, str, str]
+"""The peer, name and tag, which carry one value in each direction."""
+
+INLINE_BYTES = 64 << 10
+"""A value whose one payload is no larger lies in the journal, and has no file."""
+
+
+class _Row(msgspec.Struct, array_like=True, frozen=True, gc=False, tag_field="kind"):
+    def names(self) -> tuple[Key, ...]:
+        return ()
+
+
+class Run(_Row, frozen=True, tag=0):
+    number: int
+    is_handed_over: bool = False
+    """Whether the broker had confirmed the whole outbox when it ended."""
+    is_closed: bool = False
+
+    def key(self) -> Key:
+        return ("run",)
+
+
+class Contact(_Row, frozen=True, tag=1):
+    """A party that we have dealt with, and so tell of a restart."""
+
+    peer: str
+
+    def key(self) -> Key:
+        return "contact", self.peer
+
+
+class SendState(IntEnum):
+    OPEN = 0
+    """Still being encoded."""
+    COMPLETE = 1
+    """Every slice is stored or acknowledged."""
+    CANCELLED = 2
+    ACKNOWLEDGED = 3
+
+
+class Sent(_Row, frozen=True, tag=2):
+    """One attempt, as it concerns one receiver."""
+
+    peer: str
+    header: Header
+    state: SendState
+    run: int
+    stride: int = 0
+    closing: Closing | None = None
+    is_whole: bool = False
+    """Whether it travels in one message."""
+    reason: str = ""
+    """Why it was cancelled, if the receiver's `get` is to fail."""
+
+    @property
+    def label(self) -> Label:
+        return self.peer, self.header.name, self.header.tag
+
+    def key(self) -> Key:
+        return "sending", self.peer, self.header.attempt
+
+    def names(self) -> tuple[Key, ...]:
+        return (("sent", *self.label),) if self.state is SendState.ACKNOWLEDGED else ()
+
+
+class StoredSlice(_Row, frozen=True, tag=3):
+    """A slice's payload, which we keep once for all of its receivers."""
+
+    frame: Slice
+    length: int
+    checksum: int
+    is_inline: bool = False
+
+    def key(self) -> Key:
+        return "slice", self.frame.attempt, self.frame.position
+
+
+class ReceiveState(IntEnum):
+    PARTIAL = 0
+    READY = 1
+    LATE = 2
+    """Came after `gather` went on without it. It can be fetched, and is released as if it had been."""
+    FETCHED = 3
+    RELEASED = 4
+    """Was fetched or late, and its bytes are gone."""
+    FAILED = 5
+
+
+class Received(_Row, frozen=True, tag=4):
+    peer: str
+    attempt: bytes
+    state: ReceiveState
+    name: str | None = None
+    """None, like the tag, until the header has come."""
+    tag: str | None = None
+    header: Header | None = None
+    closing: Closing | None = None
+    stride: int = 0
+    extent: int = 0
+    """Where the furthest slice ends."""
+    space: int = 0
+    """What it counts towards `staging.limit`."""
+    checksum: int = 0
+    is_inline: bool = False
+    order: int = 0
+    """Counts up as values enter a state."""
+    run: int = 0
+    """The one that fetched it, or 0."""
+    staged: tuple[tuple[int, int], ...] = ()
+    proof: Proof | None = None
+    status: Status = Status.COMPLETE
+    reason: str = ""
+    signature: bytes = b""
+    """Ours, for a value from version 1, which kept no header to sign again."""
+
+    @property
+    def label(self) -> Label:
+        return self.peer, self.name or "", self.tag or ""
+
+    def key(self) -> Key:
+        return "received", self.peer, self.attempt
+
+    def names(self) -> tuple[Key, ...]:
+        if self.state < ReceiveState.RELEASED:
+            return ()
+        outcome = "delivered" if self.state is ReceiveState.RELEASED else "failed"
+        return (self.key(),) if self.name is None else (self.key(), (outcome, *self.label))
+
+    def bytes_staged(self) -> tuple[int, int | None]:
+        """With the stream's size, or a close lower bound, if one is known."""
+        slices = -(-self.extent // (self.stride or 1))
+        done = self.extent - self.stride * (slices - sum(max(0, min(b, slices + 1) - max(a, 1)) for a, b in self.staged))
+        expected = self.closing.size if self.closing else self.header.at_least if self.header else 0
+        return done, expected if expected > done else None
+
+
+class Omitted(_Row, frozen=True, tag=5):
+    """`gather` went on without this value."""
+
+    label: Label
+    run: int
+
+    def key(self) -> Key:
+        return "omitted", *self.label
+
+    def names(self) -> tuple[Key, ...]:
+        return (self.key(),)
+
+
+Row = Run | Contact | Sent | StoredSlice | Received | Omitted
+
+
+class History(Protocol):
+    def find(self, name: Key) -> Row | None:
+        """The latest finished row with that name. Raises a `FederationError` if it cannot tell."""
+
+
+def add_checksum(total: int, position: int, crc: int) -> int:
+    """A staged value's checksum, from its slices' CRCs in any order. The weight shows slices that changed places."""
+    return (total + (2 * position + 1) * crc) % (1 << 63)

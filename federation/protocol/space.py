@@ -1,0 +1,123 @@
+"""Accounts for staging space, and keeps complete values until they are fetched and a little longer."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from federation.protocol.context import Context
+from federation.protocol.rows import Label, Received, ReceiveState
+from federation.wire.frames import Buffer
+
+_BLOCK_BYTES = 4096
+_ROW_BYTES = 256
+_MOST_EXPENDABLE = 32768
+"""Each takes memory, however small it is."""
+
+
+def space_for(size: int, *, is_inline: bool = False) -> int:
+    """What a value takes on the disk."""
+    return size + _ROW_BYTES if is_inline else -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+class Space:
+    def __init__(self, context: Context) -> None:
+        self._context, self._keep_tags = context, context.config.staging.keep_tags
+        self.limit, self.used = context.config.staging.limit, 0
+        self.free = 0
+        """On the disk, as the driver last said."""
+        self.unwritten = 0
+        """What is reserved, and still shows as free on the disk."""
+        self.values: dict[Label, Received] = {}
+        self._labels: dict[tuple[str, bytes], Label] = {}
+        """Of those values, by peer and attempt."""
+        self.claimed: set[Label] = set()
+        """What a `get` in progress reads is not released."""
+        self._order = 0
+        self._expendable: dict[ReceiveState, OrderedDict[Label, None]] = {
+            state: OrderedDict() for state in (ReceiveState.LATE, ReceiveState.FETCHED)
+        }
+        self._by_name: dict[tuple[ReceiveState, str, str], list[Label]] = {}
+
+    def restore(self, rows: Iterable[Received]) -> None:
+        for row in sorted(rows, key=lambda row: row.order):
+            self.used, self._order = self.used + row.space, max(self._order, row.order)
+            self._hold(row)
+
+    def find(self, peer: str, attempt: bytes) -> Received | None:
+        label = self._labels.get((peer, attempt))
+        return self.values[label] if label else None
+
+    def next_order(self) -> int:
+        self._order += 1
+        return self._order
+
+    def capacity(self) -> int:
+        """The largest value that could fit if all else were released."""
+        return min(self.limit, self.used - self.unwritten + self.free)
+
+    def reserve(self, size: int) -> bool:
+        """Take space, releasing late and fetched values if need be, oldest first."""
+        while self.used + size > self.limit or size + self.unwritten > self.free:
+            if not self._release_oldest():
+                return False
+        self.used += size
+        return True
+
+    def add(self, row: Received, body: Buffer | None) -> None:
+        """A value that is on disk, or about to be, in the space that it reserved."""
+        self._context.put(row, body)
+        self._hold(row)
+        if row.state is ReceiveState.LATE:
+            self._trim(row)
+
+    def note_fetched(self, row: Received) -> None:
+        self._move(row, ReceiveState.FETCHED, self._context.run)
+
+    def note_late(self, label: Label) -> None:
+        if (row := self.values.get(label)) and row.state is ReceiveState.READY:
+            self._move(row, ReceiveState.LATE, 0)
+
+    def _move(self, row: Received, state: ReceiveState, run: int) -> None:
+        self._unlist(self.values[row.label])
+        self._context.put(row := replace(row, state=state, run=run, order=self.next_order()))
+        self._hold(row)
+        self._trim(row)
+
+    def _hold(self, row: Received) -> None:
+        self._labels[row.peer, row.attempt] = label = row.label
+        self.values[label] = row
+        if row.state is not ReceiveState.READY:
+            self._expendable[row.state][label] = None
+            self._by_name.setdefault((row.state, *label[:2]), []).append(label)
+
+    def _unlist(self, row: Received) -> None:
+        if row.state is not ReceiveState.READY:
+            label = row.label
+            del self._expendable[row.state][label]
+            (alike := self._by_name[row.state, *label[:2]]).remove(label)
+            if not alike:
+                del self._by_name[row.state, *label[:2]]
+
+    def _trim(self, newest: Received) -> None:
+        alike = self._by_name[newest.state, newest.peer, newest.name or ""]
+        for label in alike[: max(0, len(alike) - self._keep_tags)]:
+            if label not in self.claimed:
+                self._release(label)
+        if len(self._expendable[newest.state]) > _MOST_EXPENDABLE:
+            self._release_oldest()
+
+    def _release_oldest(self) -> bool:
+        labels = (label for state in self._expendable.values() for label in state if label not in self.claimed)
+        if oldest := next(labels, None):
+            self._release(oldest)
+        return oldest is not None
+
+    def _release(self, label: Label) -> None:
+        self._unlist(row := self.values.pop(label))
+        del self._labels[row.peer, row.attempt]
+        self._context.put(replace(row, state=ReceiveState.RELEASED))
+        self.used -= row.space
+        if not row.is_inline:
+            self._context.pending.removals.append(row)
+            self.free += row.space

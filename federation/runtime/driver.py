@@ -1,0 +1,99 @@
+"""Gives the core one event at a time, and performs its commits."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar, TypeVarTuple
+
+from federation.audit.log import AuditLog
+from federation.errors import FederationError
+from federation.protocol.core import Core
+from federation.runtime import log
+from federation.runtime.system import System
+from federation.staging.area import StagingArea
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Driver:
+    def __init__(self, core: Core, area: StagingArea, audit: AuditLog, system: System) -> None:
+        self.core, self.area, self.system = core, area, system
+        self._context, self._audit = core.context, audit
+        self._lock, self._committing = system.lock(), system.lock()
+        self._may_commit = True
+
+    def apply(self, event: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+        context = self._context
+        try:
+            with self._lock:
+                context.now = self.system.now()
+                try:
+                    return event(*arguments)
+                except FederationError:
+                    raise
+                except BaseException as error:
+                    self.distrust_core(error)
+                    raise
+        finally:
+            if context.woken or context.logs:
+                self._announce()
+
+    def distrust_core(self, error: BaseException) -> None:
+        """An event stopped halfway, as on Ctrl-C. What is on disk is sound, so the next process can go on from it."""
+        self._may_commit = self.core.is_receiving = False
+        self.core.fail(error)
+
+    def commit(self) -> bool:
+        """True once all that the core has asked for so far is on disk. Threads that wait here share one append."""
+        context = self._context
+        with self._committing:
+            if not self._may_commit:
+                return False
+            if context.is_committed() or (commit := self.apply(context.take_commit)) is None:
+                return True
+            try:
+                if commit.audit:
+                    self._audit.write(commit.audit, self.system.now())
+                    commit.audit = []
+                if commit.rows:
+                    self.area.journal.append(commit.rows, commit.bodies)
+            except FederationError as error:
+                self.apply(context.on_commit_failed, commit, error)
+                return False
+            if commit.removals:
+                self.area.values.remove(commit.removals)
+            self.apply(context.on_committed, commit)
+            return True
+
+    def tidy(self) -> None:
+        """For background threads, which Ctrl-C cannot interrupt."""
+        if self.area.journal.is_untidy():
+            with self._committing, suppress(FederationError):  # The next commit reports a disk that fails.
+                if self._may_commit and self.area.journal.is_untidy():
+                    self.area.journal.tidy()
+
+    def close(self) -> FederationError | None:
+        """The last commit. Returns why it failed, if it did."""
+        if self.core.is_closed:
+            return None
+        self.apply(self.core.close)
+        try:
+            if not self._may_commit:
+                with self._committing, suppress(FederationError):
+                    self._audit.write([("close", {})], self.system.now())
+            elif not self.commit() and (fault := self._context.disk_faults.get("commit")):
+                return fault[0]
+            return None
+        finally:
+            with self._committing:
+                self._may_commit = False
+                self._audit.close()
+
+    def _announce(self) -> None:
+        context = self._context
+        with self._lock:
+            woken, logs, context.woken, context.logs = context.woken, context.logs, [], []
+        for level, text in logs:
+            log.log(level, "%s", text)
+        for wake in woken:
+            wake()

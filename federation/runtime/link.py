@@ -1,0 +1,105 @@
+"""The connection to our own broker, opened again whenever it fails."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from federation.config import Config
+from federation.errors import BrokerError, ConfigError
+from federation.party import Party
+from federation.runtime.addressing import Topics, settings_of
+from federation.runtime.system import System
+from federation.wire.frames import Lane
+from mq_backends import Backend, BackendError, TopicBusyError
+from mq_backends.settings import redact
+
+_BUSY_PATIENCE_SECONDS = 3.0  # The broker needs a moment to notice that our last process died.
+
+OnMessage = Callable[[Lane, Callable[[], bool], bytes], bool]
+"""Its second argument says whether the connection that brought the message is still in use."""
+
+
+class Link:
+    def __init__(self, config: Config, system: System, on_message: OnMessage) -> None:
+        self._config, self._system, self._on_message = config, system, on_message
+        self.address = redact(config.broker.url)
+        self.topics = Topics(config.session)
+        self.backend: Backend | None = None
+        self.data_prefetch: int | None = None
+        self._wants_data = self._has_data = True
+        self._newest: Backend | None = None
+        self._subscribing = system.lock()
+        self._is_closed = False
+
+    def open(self) -> None:
+        """The first connection fails promptly, since a mistake in the settings is the likely cause."""
+        patience = self._system.now() + _BUSY_PATIENCE_SECONDS
+        while self.backend is None:
+            try:
+                self.connect()
+            except TopicBusyError:
+                if self._system.now() > patience:
+                    party, session = self._config.party, self._config.session
+                    raise ConfigError(f"{party} is already connected to session {session!r}") from None
+                self._system.signal().sleep(0.2)
+            except BackendError as error:
+                raise BrokerError(f"cannot use the broker at {self.address}: {error}") from None
+
+    def connect(self) -> None:
+        backend = self._newest = self._system.open_backend(settings_of(self._config))
+        with self._subscribing:
+            try:
+                self._subscribe(backend, Lane.DTYPE)
+                if self._wants_data:
+                    self._subscribe(backend, Lane.DATA)
+            except BaseException:
+                self._newest = None
+                backend.close()
+                raise
+            self.backend, self._has_data = backend, self._wants_data
+        if self._is_closed:
+            self.disconnect()
+
+    def disconnect(self) -> None:
+        backend, self.backend, self._newest = self.backend, None, None
+        if backend:
+            backend.close()
+
+    def read_data(self, wanted: bool) -> None:
+        """Lend the data topic to another process, or take it back. A reconnection keeps to this."""
+        with self._subscribing:
+            self._wants_data = wanted
+            if (backend := self.backend) and self._has_data != wanted and not self._is_closed:
+                if wanted:
+                    self._subscribe(backend, Lane.DATA)
+                else:
+                    backend.release(self.topics[self._config.party, Lane.DATA])
+                self._has_data = wanted
+                if backend is not self.backend:  # It was closed meanwhile, perhaps before the new reader joined it.
+                    backend.close()
+
+    def diagnose(self, party: Party) -> str | None:
+        """May ask the broker."""
+        backend = self.backend
+        return backend.diagnose(self.topics[party, Lane.DTYPE]) if backend else None
+
+    def remove(self, *, links: bool) -> None:
+        """Only `close` may follow."""
+        with suppress(BackendError):  # On some brokers only its reader can remove a topic.
+            self.read_data(True)
+        self._is_closed = True
+        try:
+            if (backend := self.backend) is None:
+                raise BackendError("it is away")
+            backend.remove([self.topics[self._config.party, lane] for lane in Lane], links=links)
+        except BackendError as error:
+            raise BrokerError(f"cannot remove our topics from {self.address}: {error}") from None
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.disconnect()
+
+    def _subscribe(self, backend: Backend, lane: Lane) -> None:
+        handler = partial(self._on_message, lane, lambda: backend is self._newest)
+        prefetch = self.data_prefetch if lane is Lane.DATA else None
+        backend.subscribe(self.topics[self._config.party, lane], handler, prefetch=prefetch)

@@ -1,0 +1,131 @@
+"""Tries a party's broker and asks after its peers, reading no topic but the one kept for that."""
+
+import queue
+import secrets
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+
+from federation.config import Config
+from federation.config.key_file import load_keys
+from federation.errors import BrokerError, ConfigError, CorruptDataError
+from federation.party import Party
+from federation.runtime.addressing import Topics, open_backend, settings_of
+from federation.wire.envelope import Envelopes, message_capacity
+from federation.wire.frames import Lane, Probe, Profile, as_reason, encode_frame
+from mq_backends import Backend, BackendError, Settings, Topic, TopicBusyError
+from mq_backends.settings import redact
+
+_ASKING_SECONDS = 0.5
+_ECHO_SECONDS = 15.0
+
+
+@dataclass
+class PeerFinding:
+    settings: dict[str, str] | None = None
+    """Its `shared_settings`, if it answered."""
+    mismatch: str | None = None
+    """Why its answer could not be opened, if it could not."""
+    link: str | None = None
+    """What the broker says of the way to a peer that did not answer."""
+
+
+@dataclass
+class Findings:
+    round_trip_seconds: float
+    size_problem: str | None = None
+    peers: dict[Party, PeerFinding] = field(default_factory=dict)
+
+
+def probe(config: Config, seconds: float) -> Findings:
+    """Waits that long for the peers. Raises `BrokerError` if we cannot log in, link, publish or consume."""
+    try:
+        with closing(open_backend(_settings(config))) as backend:
+            return _Prober(config, backend).run(seconds)
+    except TopicBusyError:
+        raise ConfigError(f"another check of {config.party} is running in this session") from None
+    except BackendError as error:
+        raise BrokerError(f"cannot use the broker at {redact(config.broker.url)}: {error}") from None
+
+
+def _settings(config: Config) -> Settings:
+    """We make links of our own, since removing the job's could cut it off."""
+    settings = settings_of(config)
+    if not (replication := settings.replication) or not replication.manage_links:
+        return settings
+    asked = {Topics(config.session)[party, Lane.DTYPE] for party in config.everyone}
+    far_topics = [replace(topic, is_occasional=True) for topic in replication.far_topics if topic in asked]
+    return replace(
+        settings, replication=replace(replication, owner=f"{replication.owner}-probe", far_topics=far_topics)
+    )
+
+
+class _Prober:
+    def __init__(self, config: Config, backend: Backend) -> None:
+        self._config, self._backend, self._topics = config, backend, Topics(config.session)
+        self._own = self._topics[config.party, Lane.PROBE]
+        incarnation = secrets.token_bytes(16)
+        self._envelopes = Envelopes(config.session, config.party, config.everyone, incarnation, load_keys(config))
+        self._received: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def run(self, seconds: float) -> Findings:
+        self._backend.subscribe(self._own, self._take)
+        try:
+            self._echo(16)  # The first opens the way.
+            findings = Findings(self._echo(16), peers=self._ask_peers(seconds))
+            try:
+                self._echo(message_capacity(self._config.max_message_size))
+            except BackendError as error:
+                findings.size_problem = str(error)
+            return findings
+        finally:
+            with suppress(BackendError):
+                self._backend.remove([self._own])
+
+    def _take(self, message: bytes) -> bool:
+        self._received.put(message)
+        return True
+
+    def _echo(self, size: int) -> float:
+        message, began = secrets.token_bytes(size), time.monotonic()
+        self._backend.publish(self._own, message, keep=True)
+        while time.monotonic() - began < _ECHO_SECONDS:
+            if message in self._arrivals():
+                return time.monotonic() - began
+        raise BackendError(self._backend.diagnose(self._own) or f"a message of {size:,} bytes did not come back")
+
+    def _ask_peers(self, seconds: float) -> dict[Party, PeerFinding]:
+        peers = [party for party in self._config.everyone if party != self._config.party]
+        found: dict[Party, PeerFinding] = {}
+        began, asked_at = time.monotonic(), -_ASKING_SECONDS
+        while (silent := [party for party in peers if party not in found]) and time.monotonic() - began < seconds:
+            if time.monotonic() - asked_at >= _ASKING_SECONDS:
+                asked_at = time.monotonic()
+                for party in silent:
+                    question = self._envelopes.wrap(party, [encode_frame(Probe())])
+                    self._backend.publish(self._way_to(party), question, keep=False)
+            for message in self._arrivals():
+                found |= self._read(message)
+        found |= {party: PeerFinding(link=self._backend.diagnose(self._way_to(party))) for party in silent}
+        return {party: found[party] for party in peers}
+
+    def _way_to(self, party: Party) -> Topic:
+        return replace(self._topics[party, Lane.DTYPE], is_occasional=True)
+
+    def _read(self, raw: bytes) -> dict[Party, PeerFinding]:
+        try:
+            message = self._envelopes.unwrap(raw)
+        except (ConfigError, CorruptDataError) as error:
+            return {error.peer: PeerFinding(mismatch=error.args[0])} if error.peer else {}
+        match message.frames:
+            case [(Profile(settings), _), *_]:
+                return {message.sender: PeerFinding({as_reason(key): as_reason(settings[key]) for key in settings})}
+        return {}
+
+    def _arrivals(self) -> Iterable[bytes]:
+        self._backend.check()
+        try:
+            return [self._received.get(timeout=0.1)]
+        except queue.Empty:
+            return []

@@ -1,0 +1,151 @@
+"""Hands the core's messages to the broker. Its thread also keeps the core's time, and reconnects.
+
+A thread that has just made a small message publishes it itself when it can, since waking another costs more.
+"""
+
+import math
+from collections.abc import Callable
+
+from federation.errors import BrokerError
+from federation.protocol.effects import Publish
+from federation.runtime import log
+from federation.runtime.driver import Driver
+from federation.runtime.link import Link
+from federation.runtime.packing import Packer
+from federation.wire.frames import MAX_MESSAGE_BYTES
+from mq_backends import Backend, BackendError, RefusedError
+
+_CONFIRM_SECONDS = 0.02
+_LEEWAY_SECONDS = 0.002
+"""A batch is left this much longer to the thread that is filling it."""
+
+
+class Publisher:
+    def __init__(self, driver: Driver, link: Link, packer: Packer, on_tick: Callable[[], None]) -> None:
+        self._driver, self._core, self._system = driver, driver.core, driver.system
+        self._link, self._packer, self._on_tick = link, packer, on_tick
+        self._publishing = self._system.lock()
+        self._signal = self._system.signal()
+        self._wakes_at = math.inf
+        self._ticks_at = self._system.now() + self._core.tick_seconds
+        self._fault: BackendError | None = None
+        """One that another thread met."""
+        self._is_stopping = False
+        self.join: Callable[[float], None] = lambda seconds: None
+
+    def start(self) -> None:
+        self._driver.apply(self._core.on_connected)
+        self.join = self._system.spawn("fedbus-publisher", self._run)
+
+    def stop(self) -> None:
+        """Publishes nothing more, but for a call that is blocked until the link is closed."""
+        self._is_stopping = True
+        self._signal.set()
+
+    def dispatch(self) -> None:
+        """Call it after events that may have made a message."""
+        context, broker = self._core.context, self._core.broker
+        if (context.urgent or context.ready) and self._publishing.acquire(blocking=False):
+            try:
+                backend = self._link.backend
+                while backend and (context.urgent or context.ready) and broker.is_connected and backend.is_prompt():
+                    if self._is_stopping or not self._publish_next(backend, small_only=True):
+                        break
+            except BaseException as error:
+                self._fault = error if isinstance(error, BackendError) else BackendError("a publish was interrupted")
+                if error is not self._fault:
+                    raise
+            finally:
+                self._publishing.release()
+        if self._fault or self._core.draining or self._core.scheduler.due_at() + _LEEWAY_SECONDS < self._wakes_at:
+            self._signal.set()
+
+    def _run(self) -> None:
+        # glibc gives freed memory back to the kernel in blocks as large as the largest it has seen. Having seen
+        # this one, it keeps the buffers of one message for the next, which spares a page fault for every 2 KiB sent.
+        bytes(2 * MAX_MESSAGE_BYTES)
+        try:
+            while not self._is_stopping and (backend := self._link.backend):
+                try:
+                    self._turn(backend)
+                except BackendError as fault:
+                    if not self._is_stopping:
+                        self._reconnect(fault)
+        except RefusedError as error:
+            self._driver.apply(self._core.fail, BrokerError(f"the broker at {self._link.address} refuses us: {error}"))
+        except Exception as error:
+            log.exception("the publisher failed")
+            self._driver.apply(self._core.fail, error)
+
+    def _turn(self, backend: Backend) -> None:
+        core, apply = self._core, self._driver.apply
+        if self._fault:
+            raise self._fault
+        backend.check()
+        if self._system.now() >= self._ticks_at:
+            if not apply(core.on_tick):
+                raise BackendError("messages no longer come back from it")
+            self._keep_house()
+        with self._publishing:
+            if self._publish_next(backend, small_only=False):
+                return
+            handed = core.broker.handed
+        if core.broker.flushed < core.broker.flush_wanted or (core.context.ready and not core.broker.pace.has_room()):
+            if backend.flush(_CONFIRM_SECONDS):
+                apply(core.on_flushed, handed)
+            return
+        if core.draining and handed > core.broker.flushed:
+            apply(core.on_idle)
+        self._wakes_at = math.inf
+        self._wakes_at = min(self._ticks_at, core.scheduler.due_at() + _LEEWAY_SECONDS)
+        self._signal.sleep(self._wakes_at - self._system.now())
+        self._wakes_at = math.inf
+
+    def _publish_next(self, backend: Backend, *, small_only: bool) -> bool:
+        if (publish := self._driver.apply(self._next, backend.unconfirmed(), small_only)) is None:
+            return False
+        topic = self._link.topics[publish.receiver, publish.lane]
+        for message in self._packer.pack(publish):
+            publish.stats.bytes_sent += len(message)
+            backend.publish(topic, message, keep=publish.keep)
+        return True
+
+    def _next(self, unconfirmed: int, small_only: bool) -> Publish | None:
+        self._core.broker.on_confirms(unconfirmed)
+        return self._core.scheduler.next_message(small_only=small_only)
+
+    def _keep_house(self) -> None:
+        self._ticks_at = self._system.now() + self._core.tick_seconds
+        self._driver.commit()
+        self._driver.tidy()
+        self._on_tick()
+
+    def _reconnect(self, fault: BackendError) -> None:
+        """Returns once connected or stopped. Raises `RefusedError` when trying again cannot help."""
+        core, apply, began = self._core, self._driver.apply, self._system.now()
+        with self._publishing:
+            apply(core.on_fault, str(fault))
+            self._fault = None
+        self._link.disconnect()
+        if isinstance(fault, RefusedError):
+            raise fault
+        log.warning("lost the broker at %s (%s); reconnecting", self._link.address, fault)
+        while self._pause(apply(core.broker.retry_pause) * (0.5 + self._system.random_bytes(1)[0] / 512)):
+            try:
+                self._link.connect()
+            except BackendError as error:
+                # Even a refused login may pass: a restarting broker loads its users after it listens.
+                apply(core.on_fault, str(error))
+            else:
+                log.info("reconnected to %s after %.1f s", self._link.address, self._system.now() - began)
+                return apply(core.on_connected)
+
+    def _pause(self, seconds: float) -> bool:
+        """False once stopped."""
+        until = self._system.now() + seconds
+        while not self._is_stopping and (now := self._system.now()) < until:
+            if now >= self._ticks_at:
+                self._keep_house()
+            self._wakes_at = -math.inf
+            self._signal.sleep(min(until, self._ticks_at) - now)
+        return not self._is_stopping

@@ -1,0 +1,136 @@
+"""What a party's job is doing, seen from another process.
+
+Transfers are read from the journal. What only the connection knows, it posts in a small file beside that.
+"""
+
+import math
+from collections import Counter
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+
+from federation.config import Config
+from federation.errors import ConfigError, CorruptDataError
+from federation.protocol.context import NEVER
+from federation.protocol.peers import Peer
+from federation.protocol.rows import Received, ReceiveState, Row, SendState, Sent, StoredSlice
+from federation.runtime.driver import Driver
+from federation.staging.area import is_held, look_at, staging_folder
+from federation.staging.store import Store
+from federation.wire.frames import Abort, as_reason
+
+_STATUS = "status.json"
+_POSTING_SECONDS = 0.5
+
+
+class PeerStatus(msgspec.Struct):
+    party: str
+    state: str
+    """One of `not seen`, `online`, `quiet`, `left` and `aborted`. Only a peer that we wait for is pinged."""
+    heard_at: datetime | None
+    note: str | None
+
+
+class Waiting(msgspec.Struct):
+    what: str
+    name: str | None
+    tag: str | None
+    peers: list[str]
+    since: datetime
+
+
+class Transfer(msgspec.Struct):
+    peer: str
+    name: str | None
+    tag: str | None
+    bytes: int
+    """Unacknowledged, when sending; otherwise staged."""
+    total: int | None = None
+
+
+class JobStatus(msgspec.Struct, kw_only=True):
+    is_running: bool = False
+    has_state: bool = False
+    broker_fault: str | None = None
+    peers: list[PeerStatus] = []
+    waits: list[Waiting] = []
+    sending: list[Transfer] = []
+    receiving: list[Transfer] = []
+    unfetched: list[Transfer] = []
+
+
+def read_status(config: Config, *, may_be_damaged: bool = False) -> JobStatus:
+    """Peers and waits are known only while the job runs. With `may_be_damaged`, unreadable transfers are left out."""
+    folder = staging_folder(config)
+    try:
+        status = JobStatus(is_running=is_held(folder))
+        if status.is_running:
+            with suppress(FileNotFoundError, msgspec.DecodeError):  # A power loss may have left it empty.
+                status = msgspec.json.decode((folder / _STATUS).read_bytes(), type=JobStatus)
+            known = {peer.party: peer for peer in status.peers}
+            others = [str(party) for party in config.everyone if party != config.party]
+            status.peers = [known.get(party) or PeerStatus(party, "not seen", None, None) for party in others]
+        rows = look_at(folder)
+    except CorruptDataError:
+        if not may_be_damaged:
+            raise
+        rows = []
+    except OSError as error:
+        raise ConfigError(f"state_dir: cannot read {folder}: {error}") from None
+    status.has_state = rows is not None
+    _add_transfers(status, rows or [])
+    return status
+
+
+def _add_transfers(status: JobStatus, rows: list[Row]) -> None:
+    held: Counter[bytes] = Counter()
+    for row in rows:
+        if isinstance(row, StoredSlice):
+            held[row.frame.attempt] += row.length
+    for row in rows:
+        if isinstance(row, Sent) and row.state is not SendState.CANCELLED:
+            status.sending.append(Transfer(*row.label, held[row.header.attempt]))
+        elif isinstance(row, Received) and row.state is ReceiveState.PARTIAL:
+            status.receiving.append(Transfer(row.peer, row.name, row.tag, *row.bytes_staged()))
+        elif isinstance(row, Received) and row.state is ReceiveState.READY:
+            status.unfetched.append(Transfer(row.peer, row.name, row.tag, row.extent, row.extent))
+
+
+class StatusFile:
+    """The connection's side."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._core = driver, driver.core
+        self._file = Store(driver.area.folder, disk=driver.system.disk).file(_STATUS)
+        self._epoch = datetime.now(UTC) - timedelta(seconds=driver.system.now())
+        self._posted, self._posted_at = b"", -math.inf
+
+    def update(self) -> None:
+        if (now := self._driver.system.now()) - self._posted_at < _POSTING_SECONDS:
+            return
+        self._posted_at = now
+        if (content := msgspec.json.encode(self._driver.apply(self._compose))) != self._posted:
+            with suppress(OSError):  # A full disk must not fail the job here.
+                self._file.replace_with(content)
+                self._posted = content
+
+    def _compose(self) -> JobStatus:
+        core = self._core
+        waits = [
+            Waiting(wait.what, wait.name, wait.tag, [peer.name for peer in wait.peers], self._date(wait.began))
+            for wait in core.waits
+        ]
+        peers = [self._describe(peer) for peer in core.peers]
+        return JobStatus(is_running=True, has_state=True, broker_fault=core.broker.fault, peers=peers, waits=waits)
+
+    def _describe(self, peer: Peer) -> PeerStatus:
+        if peer.heard_at == NEVER:
+            return PeerStatus(peer.name, "not seen", None, peer.mismatch)
+        if isinstance(peer.farewell, Abort):
+            return PeerStatus(peer.name, "aborted", self._date(peer.heard_at), as_reason(peer.farewell.reason))
+        state = "online" if peer.is_online() else "left" if peer.farewell else "quiet"
+        return PeerStatus(peer.name, state, self._date(peer.heard_at), peer.mismatch)
+
+    def _date(self, moment: float) -> datetime:
+        return (self._epoch + timedelta(seconds=moment)).replace(microsecond=0)

@@ -1,0 +1,54 @@
+"""All that a connection asks of the machine. The simulation puts one of its own in its place."""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from federation.runtime.addressing import open_backend
+from federation.staging.disk import DISK, Disk
+from federation.staging.journal import Thresholds
+
+
+class Lock(Protocol):
+    def acquire(self, blocking: bool = ..., timeout: float = ...) -> bool: ...
+
+    def release(self) -> None: ...
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, kind: None, error: None, traceback: None, /) -> None: ...
+
+
+class Signal:
+    """Ends one thread's next sleep. It costs a tenth of a `threading.Event`."""
+
+    def __init__(self) -> None:
+        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        if self._tokens.empty():
+            self._tokens.put(None)
+
+    def sleep(self, seconds: float) -> None:
+        try:  # noqa: SIM105
+            self._tokens.get(timeout=max(0, seconds))
+        except queue.Empty:
+            pass
+
+
+class System:
+    def __init__(self, disk: Disk = DISK) -> None:
+        self.disk, self.thresholds = disk, Thresholds()
+        self.now: Callable[[], float] = time.monotonic
+        self.random_bytes: Callable[[int], bytes] = os.urandom
+        self.lock: Callable[[], Lock] = threading.Lock
+        self.signal: Callable[[], Signal] = Signal
+        self.open_backend = open_backend
+
+    def spawn(self, name: str, work: Callable[[], None]) -> Callable[[float], None]:
+        """Returns what waits, for some seconds at most, until the work has ended."""
+        (thread := threading.Thread(target=work, name=name, daemon=True)).start()
+        return thread.join

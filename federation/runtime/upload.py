@@ -1,0 +1,183 @@
+"""`remote`: encodes a value once, into the outbox, as fast as its receivers' windows allow."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+from crc32c import crc32c
+
+from federation.codec.values import encode
+from federation.errors import BrokerError, EncodingError, FederationError, LimitError, PeerLostError
+from federation.party import Party
+from federation.progress import Progress
+from federation.protocol.delivering import DiskRoom, Stored, WindowRoom
+from federation.protocol.outbox import SLICE_FRAME_BYTES
+from federation.protocol.rows import INLINE_BYTES, StoredSlice
+from federation.protocol.sending import Phase
+from federation.runtime.calls import Call, Waiter
+from federation.staging.disk import typed_errors
+from federation.staging.values import store_slice
+from federation.tables import Table
+from federation.wire.envelope import message_capacity
+from federation.wire.frames import Buffer, Dtype, Header, Slice
+from federation.wire.slicing import CLOSING_BYTES, Slicer, StreamDigest
+
+_Result = TypeVar("_Result")
+_LIKELY_RETRIED = BrokerError | EncodingError | LimitError | KeyboardInterrupt
+
+
+class Upload:
+    """One try at sending one value. It is the codec's sink."""
+
+    def __init__(self, waiter: Waiter, call: Call, parties: list[Party], *, may_repeat: bool = False) -> None:
+        """With `may_repeat`, peers that this process has already sent it to are skipped."""
+        driver = self.driver = waiter.driver
+        self._waiter, self._call, self._sending = waiter, call, driver.core.sending
+        self._scratch: ExitStack | None = None
+        self._is_barrier = may_repeat
+        attempt = driver.system.random_bytes(16)
+        self.send = driver.apply(driver.core.begin_send, attempt, call.name, call.tag, parties, may_repeat)
+
+    def run(self, value: Any) -> None:
+        send, apply = self.send, self.driver.apply
+        try:
+            if send.peers:
+                self._encode(value)
+        except _NobodyLeftError:
+            pass
+        except BaseException as error:
+            # When the caller is likely to try again, the receiver is left waiting rather than failed.
+            is_ours = isinstance(error, _LIKELY_RETRIED) or send.phase is Phase.STORING
+            cause = (
+                f"its source raised {type(error).__name__}" if not is_ours else f"the sender met {type(error).__name__}"
+            )
+            apply(self._sending.withdraw, send, cause, not is_ours)
+            self.driver.commit()
+            if isinstance(error, FederationError) and error.name is None:
+                error._about(error.peer, send.name, send.tag)
+            raise
+        finally:
+            apply(self._sending.end, send)
+            self._waiter.dispatch()
+            if self._scratch:
+                self._scratch.close()
+        if send.repeats:
+            self._compare_repeats(value)
+        if send.errors:
+            self.driver.commit()
+            raise (
+                self._waiter.diagnosed(send.errors[0]) if isinstance(send.errors[0], PeerLostError) else send.errors[0]
+            )
+
+    @property
+    def stride(self) -> int:
+        return self.slicer.stride
+
+    def expect(self, size: int) -> None:
+        self.slicer.expect(size)
+
+    def write(self, data: Buffer) -> None:
+        self.slicer.write(data)
+
+    def scratch_folder(self) -> Path:
+        self._scratch = self._scratch or ExitStack()
+        return self._scratch.enter_context(self.driver.area.scratch_folder())
+
+    def await_room(self, size: int, *, is_announced: bool = False) -> None:
+        """With `is_announced`, also until bytes of the value may leave."""
+        driver, send = self.driver, self.send
+        if driver.apply(self._sending.blockers, send, size):
+            self._waiter.wait(driver.apply(WindowRoom, driver.core, send, size, self._call.deadline))
+        if not send.peers:
+            raise FederationError("the connection is closed") if send.phase is Phase.WITHDRAWN else _NobodyLeftError
+        if is_announced:
+            driver.apply(self._sending.announce, send)
+            self._await_commit()
+
+    def open(self) -> None:
+        """The value is more than one message."""
+        if not self.send.deliveries:
+            self.driver.apply(self._sending.open, self.send, self.slicer.header, self.stride)
+
+    def report_so_far(self) -> None:
+        if self._call.is_report_due(self.driver.system.now()):
+            done, expected = self.slicer.slices * self.stride, self.slicer.header.at_least
+            self._report(done, expected if expected > done else None)
+
+    def _encode(self, value: Any) -> None:
+        send = self.send
+        dtype, partitions = (Dtype.TABLE, value._known_partitions) if isinstance(value, Table) else (Dtype.OBJECT, 0)
+        capacity = message_capacity(self.driver.core.context.config.max_message_size)
+        slicer = self.slicer = Slicer(Header(send.attempt, send.name, send.tag, dtype, partitions), capacity, self._put)
+        last, closing, is_whole = slicer.finish(rows=encode(value, self))
+        whole = body = None
+        if last and is_whole:
+            frame, payload = last
+            self.await_room(SLICE_FRAME_BYTES + len(payload) + CLOSING_BYTES)
+            if len(payload) <= INLINE_BYTES:
+                whole, body = StoredSlice(frame, len(payload), crc32c(payload), is_inline=True), payload
+            else:
+                whole = self._store(frame, payload)
+        elif last:
+            self._put(*last, is_last=True)
+        self.driver.apply(self._sending.finish, send, slicer.header, slicer.stride, closing, whole, body)
+        self._await_commit()
+        if self._call.callback:
+            self._report(slicer.size, slicer.size)
+
+    def _put(self, frame: Slice, payload: Buffer, *, is_last: bool = False) -> None:
+        self.open()
+        self.await_room(SLICE_FRAME_BYTES + len(payload))
+        self.driver.apply(self._sending.add, self.send, self._store(frame, payload))
+        if not self.driver.core.context.is_committed():
+            self.driver.commit()
+        self._waiter.dispatch()
+        if not is_last:
+            self.report_so_far()
+
+    def _store(self, frame: Slice, payload: Buffer) -> StoredSlice:
+        driver, outbox = self.driver, self.driver.area.values.outbox
+        failing_since = None
+        while True:
+            try:
+                with typed_errors(f"write in {outbox.folder}"):
+                    if len(payload) > outbox.free_bytes():
+                        raise LimitError("the disk under state_dir is full")
+                return store_slice(outbox, frame, payload)
+            except FederationError as error:
+                failing_since = failing_since or driver.system.now()
+                self._waiter.wait(
+                    driver.apply(DiskRoom, driver.core, self.send, error, failing_since, self._call.deadline)
+                )
+                driver.commit()
+
+    def _await_commit(self) -> None:
+        if not self.driver.commit():
+            self._waiter.wait(self.driver.apply(Stored, self.driver.core, self.send, self._call.deadline))
+
+    def _compare_repeats(self, value: Any) -> None:
+        """The repeat does nothing either way, but a job that computed something else this time should be told."""
+        digests: dict[int, bytes | None] = {}
+        for row in self.send.repeats:
+            if row.closing and row.stride and not self._is_barrier:
+                if row.stride not in digests:
+                    digests[row.stride] = _digest_of(value, row.stride)
+                if digests[row.stride] != row.closing.digest:
+                    self.driver.apply(self._sending.note_different_repeat, row, digests[row.stride])
+        self.driver.commit()
+
+    def _report(self, done: int, total: int | None) -> None:
+        send = self.send
+        self._call.report(Progress(peer.party, send.name, send.tag, done, total) for peer in list(send.peers))
+
+
+def _digest_of(value: Any, stride: int) -> bytes | None:
+    try:
+        encode(value, stream := StreamDigest(stride))
+    except Exception:  # The value is not needed, so whatever is wrong with it is no reason to fail.
+        return None
+    return stream.digest()
+
+
+class _NobodyLeftError(Exception):
+    pass

@@ -1,0 +1,202 @@
+"""The rows of one party in one session, and the payloads of its small values, as one file of checked records.
+
+The first record is a `_Head`. Each other is one commit, and so counts wholly or not at all: `u32 length of the changes
+| the changes as MessagePack | the payloads that they name`. When most of the file is out of date, the live rows are
+written to a new one. Finished rows go to the archive.
+
+One thread at a time writes. Any may `find` and `read_body` meanwhile.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from federation.errors import CorruptDataError
+from federation.protocol.rows import Key, Row
+from federation.staging.appending import AppendFile, read_intact
+from federation.staging.archive import Archive
+from federation.staging.disk import Disk, disk_error, typed_errors
+from federation.wire.frames import Buffer
+
+VERSION = 2
+JOURNAL = "journal"
+
+_ROW_BYTES = 256
+_RECORD_BYTES = 4 << 20
+
+_Bodies = dict[Key, tuple[int, int]]
+"""The offset and size of each."""
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    stale_bytes: int = 4 << 20
+    recent_names: int = 4096
+    buckets: int = 1 << 18
+
+
+class _Head(msgspec.Struct):
+    version: int
+    archive_bytes: int = 0
+
+
+class _Changes(msgspec.Struct, array_like=True):
+    rows: list[Row]
+    dropped: list[tuple[Any, ...]]
+    bodies: list[tuple[int, int]]
+    """Each as the index of its row, and its size."""
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_changes = msgspec.msgpack.Decoder(_Changes)
+
+
+class _Contents:
+    def __init__(self) -> None:
+        self.live: dict[Key, Row] = {}
+        self.bodies: _Bodies = {}
+        self.body_bytes = 0
+        self.recent: dict[Key, Row] = {}
+        """The finished rows that are not yet in the archive, by name."""
+
+    def replay(self, path: str, records: Iterator[tuple[int, bytes]]) -> _Head:
+        try:
+            head = msgspec.msgpack.decode(next(records, (0, b""))[1], type=_Head)
+            if head.version > VERSION:
+                raise CorruptDataError(f"{path} is of version {head.version}; this fedbus reads up to {VERSION}")
+            for offset, record in records:
+                length = int.from_bytes(record[:4], "little")
+                self.apply(_changes.decode(memoryview(record)[4 : 4 + length]), offset + 4 + length)
+        except msgspec.DecodeError:
+            raise CorruptDataError(f"{path} is damaged") from None
+        return head
+
+    def apply(self, changes: _Changes, bodies_at: int) -> None:
+        for key in changes.dropped:
+            self._drop(key)
+        for row in changes.rows:
+            if names := row.names():
+                for name in names:
+                    self.recent[name] = row
+                self._drop(row.key())
+            else:
+                self.live[row.key()] = row
+        for index, size in changes.bodies:
+            self.bodies[changes.rows[index].key()] = bodies_at, size
+            bodies_at, self.body_bytes = bodies_at + size, self.body_bytes + size
+
+    def _drop(self, key: Key) -> None:
+        self.live.pop(key, None)
+        self.body_bytes -= self.bodies.pop(key, (0, 0))[1]
+
+
+class Journal:
+    def __init__(self, disk: Disk, folder: str, thresholds: Thresholds, *, fsync: bool) -> None:
+        self._disk, self._folder, self._thresholds, self._fsync = disk, folder, thresholds, fsync
+        self._log, self._contents = AppendFile(disk, f"{folder}/{JOURNAL}", fsync=fsync), _Contents()
+        head = self._contents.replay(self._log.path, self._log.replay())
+        self._archive = Archive(disk, f"{folder}/archive", head.archive_bytes, thresholds.buckets, fsync=fsync)
+        self._readable = self._log.file, self._contents.bodies
+        """Replaced together, so that a reader never has one file's offsets for another."""
+        self._is_name_unsynced = False
+
+    def rows(self) -> list[Row]:
+        """The live ones."""
+        return list(self._contents.live.values())
+
+    def find(self, name: Key) -> Row | None:
+        try:
+            return self._contents.recent.get(name) or self._archive.find(name)
+        except OSError as error:
+            raise disk_error(error, f"read the archive in {self._folder}") from None
+
+    def read_body(self, key: Key) -> bytes:
+        file, bodies = self._readable
+        return file.read(*bodies.get(key, (0, 0)))
+
+    def append(self, rows: Mapping[Key, Row | None], bodies: Mapping[Key, Buffer]) -> None:
+        try:
+            if self._is_name_unsynced:
+                self._disk.sync_folder(self._folder)
+                self._is_name_unsynced = False
+            _append(self._log, self._contents, rows, bodies)
+        except OSError as error:
+            raise disk_error(error, f"write {self._log.path}") from None
+
+    def is_untidy(self) -> bool:
+        return len(self._contents.recent) >= self._thresholds.recent_names or self._is_stale()
+
+    def tidy(self) -> None:
+        """A failure changes nothing."""
+        with typed_errors(f"compact {self._log.path}"):
+            if recent := self._contents.recent:
+                self._archive.add(recent)
+                self._contents.recent = {}
+            if self._is_stale():
+                self._compact()
+
+    def close(self) -> None:
+        self._log.file.close()
+        self._archive.close()
+
+    def _is_stale(self) -> bool:
+        live_bytes = self._contents.body_bytes + _ROW_BYTES * len(self._contents.live)
+        return self._log.end > self._thresholds.stale_bytes + 2 * live_bytes
+
+    def _compact(self) -> None:
+        bodies = self._contents.bodies
+        rows = ((row, self.read_body(key) if key in bodies else None) for key, row in self._contents.live.items())
+        self._log, self._contents = write_journal(self._disk, self._folder, rows, self._archive.size, fsync=self._fsync)
+        self._readable = self._log.file, self._contents.bodies
+        self._is_name_unsynced = self._fsync
+
+
+def write_journal(
+    disk: Disk, folder: str, rows: Iterable[tuple[Row, Buffer | None]], archive_bytes: int = 0, *, fsync: bool
+) -> tuple[AppendFile, _Contents]:
+    """It takes its name only when whole. The caller syncs the folder."""
+    path, contents = f"{folder}/{JOURNAL}", _Contents()
+    log = AppendFile(disk, f"{path}.draft", fsync=fsync)
+    try:
+        log.append([_encode(_Head(VERSION, archive_bytes))])
+        batch: dict[Key, Row | None] = {}
+        bodies: dict[Key, Buffer] = {}
+        size = 0
+        for row, body in rows:
+            batch[row.key()], size = row, size + _ROW_BYTES + len(body or b"")
+            if body is not None:
+                bodies[row.key()] = body
+            if size >= _RECORD_BYTES:
+                _append(log, contents, batch, bodies)
+                batch, bodies, size = {}, {}, 0
+        _append(log, contents, batch, bodies)
+        disk.move(log.path, path)
+    except OSError:
+        disk.remove(log.path)
+        raise
+    log.path = path
+    return log, contents
+
+
+def read_rows(disk: Disk, folder: str) -> list[Row]:
+    """The live ones, for another process to look at."""
+    contents, path = _Contents(), f"{folder}/{JOURNAL}"
+    contents.replay(path, read_intact(disk, path))
+    return list(contents.live.values())
+
+
+def _append(log: AppendFile, contents: _Contents, rows: Mapping[Key, Row | None], bodies: Mapping[Key, Buffer]) -> None:
+    changes, payloads = _Changes([], [], []), []
+    for key, row in rows.items():
+        if row is None:
+            changes.dropped.append(key)
+            continue
+        if key in bodies and not row.names():
+            changes.bodies.append((len(changes.rows), len(bodies[key])))
+            payloads.append(bodies[key])
+        changes.rows.append(row)
+    encoded = _encode(changes)
+    offset = log.append([b"".join([len(encoded).to_bytes(4, "little"), encoded, *payloads])])
+    contents.apply(changes, offset + 4 + len(encoded))

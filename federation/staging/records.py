@@ -1,0 +1,122 @@
+"""Files of length-prefixed records, little-endian and with no file header.
+
+checked (TFRecord):  u64 length | u32 masked CRC of the length | data | u32 masked CRC of the data
+plain (VisualDL):    u64 length | data
+"""
+
+import io
+import os
+from collections.abc import Iterator
+from typing import BinaryIO, Self
+
+from crc32c import crc32c
+
+from federation.errors import CorruptDataError, LimitError
+
+MAX_RECORD_BYTES = 256 << 20
+
+_LENGTH_BYTES, _CRC_BYTES = 8, 4
+HEAD_BYTES, FRAMING_BYTES = _LENGTH_BYTES + _CRC_BYTES, _LENGTH_BYTES + 2 * _CRC_BYTES
+"""Of a checked record: what lies before its data, and all that is not its data."""
+
+FilePath = str | os.PathLike[str]
+
+
+class TornTailError(CorruptDataError):
+    """The file ends within a record, as it does when its writer was killed."""
+
+    intact_bytes = 0
+
+
+class RecordWriter:
+    """Appends records to a file, for one thread at a time. Each is with the operating system on return."""
+
+    def __init__(self, path: FilePath, *, checked: bool = True) -> None:
+        self._checked = checked
+        self._file = io.FileIO(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+    def write(self, *records: bytes) -> None:
+        """If this raises, the file is left without any of the records."""
+        content = memoryview(b"".join(map(self._framed, records)))
+        written = 0
+        try:
+            while written < len(content):
+                written += self._file.write(content[written:])
+        except OSError:
+            if written:
+                self._file.truncate(self._file.tell() - written)
+            raise
+
+    def sync(self) -> None:
+        """Make what was written survive a power loss."""
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _framed(self, record: bytes) -> bytes:
+        check_size(record)
+        return frame_record(record) if self._checked else len(record).to_bytes(_LENGTH_BYTES, "little") + record
+
+
+def read_records(path: FilePath, *, checked: bool = True) -> Iterator[bytes]:
+    """Yields the records before any damage, then raises `CorruptDataError`, which may be a `TornTailError`."""
+    with open(path, "rb") as file:
+        yield from parse_records(file, path, checked=checked)
+
+
+def parse_records(file: BinaryIO, path: FilePath, *, checked: bool = True) -> Iterator[bytes]:
+    crc_bytes, offset, number, file_size = _CRC_BYTES * checked, 0, 0, 0
+
+    def failure(problem: str, *, is_torn: bool) -> CorruptDataError:
+        where = f"{path}: record {number}, at byte {offset},"
+        if not is_torn:
+            return CorruptDataError(f"{where} {problem}")
+        torn = TornTailError(f"{where} is cut short")
+        torn.intact_bytes = offset
+        return torn
+
+    while head := file.read(_LENGTH_BYTES + crc_bytes):
+        length, crc = head[:_LENGTH_BYTES], head[_LENGTH_BYTES:]
+        size = int.from_bytes(length, "little")
+        if len(head) == _LENGTH_BYTES + crc_bytes and (
+            (checked and crc != masked_crc(length)) or size > MAX_RECORD_BYTES
+        ):
+            raise failure("has a damaged length, or the other framing", is_torn=checked and _is_blank(crc, file))
+        end = offset + _LENGTH_BYTES + size + 2 * crc_bytes
+        if end > file_size:
+            file_size = file.seek(0, os.SEEK_END)
+            file.seek(offset + len(head))
+            if end > file_size:
+                raise failure("", is_torn=True)
+        record = file.read(size)
+        if checked and (crc := file.read(_CRC_BYTES)) != masked_crc(record):
+            raise failure("fails its checksum", is_torn=_is_blank(crc, file))
+        yield record
+        offset, number = end, number + 1
+
+
+def _is_blank(crc: bytes, rest: BinaryIO) -> bool:
+    """After a power loss, a file may have its new length, and zeros in place of its last bytes."""
+    return not any(crc) and not any(block.strip(b"\0") for block in iter(lambda: rest.read(1 << 16), b""))
+
+
+def frame_record(record: bytes) -> bytes:
+    length = len(record).to_bytes(_LENGTH_BYTES, "little")
+    return b"".join((length, masked_crc(length), record, masked_crc(record)))
+
+
+def check_size(record: bytes) -> None:
+    if len(record) > MAX_RECORD_BYTES:
+        raise LimitError(f"a record holds at most {MAX_RECORD_BYTES >> 20} MiB")
+
+
+def masked_crc(data: bytes) -> bytes:
+    crc = crc32c(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(_CRC_BYTES, "little")

@@ -1,0 +1,117 @@
+"""The bytes of values: slices that wait to be acknowledged, and what was received. Reading checks them."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from blake3 import blake3
+from crc32c import crc32c
+
+from federation.codec.values import Views
+from federation.errors import CorruptDataError
+from federation.protocol.rows import Received, Row, StoredSlice, add_checksum
+from federation.staging.assembly import Assembly, assemblies_in
+from federation.staging.disk import disk_error, typed_errors
+from federation.staging.journal import Journal
+from federation.staging.store import StagedFile, Store
+from federation.wire.compression import decompress
+from federation.wire.envelope import fingerprint
+from federation.wire.frames import Buffer, Slice
+
+
+class InMemory(NamedTuple):
+    readable: memoryview
+    writable: memoryview
+
+
+def slice_file(outbox: Store, frame: Slice) -> StagedFile:
+    return outbox.file(f"{frame.attempt.hex()}.{frame.position}")
+
+
+def store_slice(outbox: Store, frame: Slice, payload: Buffer) -> StoredSlice:
+    file = slice_file(outbox, frame)
+    try:
+        file.write(0, payload)
+    except OSError as error:
+        with suppress(OSError):
+            file.remove()
+        raise disk_error(error, f"write in {outbox.folder}") from None
+    return StoredSlice(frame, len(payload), crc32c(payload))
+
+
+def value_file(inbox: Store, peer: str, attempt: bytes) -> StagedFile:
+    """The peer is part of its name, so that one peer cannot write into another's value by reusing its attempt id."""
+    return inbox.file(fingerprint(peer, attempt.hex())[:16].hex())
+
+
+def checksum_of(stream: memoryview, stride: int) -> int:
+    total = 0
+    for position, start in enumerate(range(0, len(stream), stride or 1), 1):
+        total = add_checksum(total, position, crc32c(stream[start : start + stride]))
+    return total
+
+
+class Values:
+    def __init__(self, journal: Journal, inbox: Store, outbox: Store) -> None:
+        self._journal, self.inbox, self.outbox = journal, inbox, outbox
+
+    def read_slice(self, stored: StoredSlice) -> bytes:
+        try:
+            if stored.is_inline:
+                payload = self._journal.read_body(stored.key())
+            else:
+                payload = slice_file(self.outbox, stored.frame).read(0, stored.length)
+        except OSError as error:
+            raise disk_error(error, "read a slice in the sender's state_dir") from None
+        if len(payload) != stored.length or crc32c(payload) != stored.checksum:
+            raise CorruptDataError("a slice in the sender's state_dir is damaged")
+        return payload
+
+    def assembly(self, peer: str, attempt: bytes) -> Assembly:
+        return Assembly(value_file(self.inbox, peer, attempt))
+
+    def digest_of(self, row: Received) -> tuple[bytes, int]:
+        """Of a value that has all its slices. With its checksum."""
+        assembly, digest, checksum = self.assembly(row.peer, row.attempt), blake3(), 0
+        with typed_errors("read the value in state_dir"):
+            for position, offset in enumerate(range(0, row.extent, row.stride), 1):
+                data = assembly.read(offset, min(row.stride, row.extent - offset))
+                digest.update(blake3(data).digest())
+                checksum = add_checksum(checksum, position, crc32c(data))
+        return digest.digest(), checksum
+
+    def open(self, row: Received) -> Views:
+        """A received value's stream. One that has pieces must have been put together."""
+        try:
+            if row.is_inline:
+                if crc32c(body := self._journal.read_body(row.key())) == row.checksum:
+                    view = memoryview(bytearray(decompress(memoryview(body), row.extent)))
+                    return InMemory(view, view)
+            else:
+                views = value_file(self.inbox, row.peer, row.attempt).map()
+                if len(views.readable) == row.extent and checksum_of(views.readable, row.stride) == row.checksum:
+                    return views
+        except FileNotFoundError:
+            raise CorruptDataError("the staged value was deleted from state_dir") from None
+        except OSError as error:
+            raise disk_error(error, "read the staged value") from None
+        raise CorruptDataError("the staged value was damaged in state_dir after it had arrived")
+
+    def remove(self, rows: Iterable[StoredSlice | Received]) -> None:
+        for row in rows:
+            with suppress(OSError):  # The next process sweeps it.
+                if isinstance(row, StoredSlice):
+                    slice_file(self.outbox, row.frame).remove()
+                else:
+                    self.assembly(row.peer, row.attempt).remove()
+
+    def sweep(self, rows: list[Row]) -> None:
+        """Remove the files that no live row names."""
+        wanted = {slice_file(self.outbox, row.frame).path for row in rows if isinstance(row, StoredSlice)}
+        wanted |= {value_file(self.inbox, row.peer, row.attempt).path for row in rows if isinstance(row, Received)}
+        for file in [
+            *map(self.outbox.file, self.outbox.names()),
+            *map(self.inbox.file, sorted(assemblies_in(self.inbox))),
+        ]:
+            if file.path not in wanted:
+                Assembly(file).remove()

@@ -1,0 +1,80 @@
+"""Slices that other processes publish for a connection. tests/tables/test_spark.py has Spark do it."""
+
+import pyarrow as pa
+import pytest
+
+from federation import PeerAbortedError, Table
+from federation.codec.layout import ColumnsEntry
+from federation.integrations.spark import publishing
+from federation.tables.columnar import HeldColumns
+from federation.wire.frames import Slice
+from mq_backends import BackendError
+from tests.deployments import on
+from tests.faults import Tap
+from tests.jobs import GUEST, HOST, MIB, Workers, noise
+
+COLUMNS = pa.table({"x": noise(7 * MIB)})
+
+
+class Spliced(HeldColumns):
+    def __init__(self, workers):
+        super().__init__(COLUMNS)
+        self._workers = workers
+
+    def write_to(self, stream, span, partitioner):
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), self.schema) as writer:
+            writer.write(COLUMNS)
+        content, folder = sink.getvalue().to_pybytes(), publishing.upload_of(stream).scratch_folder()
+        files = [folder / name for name in "abcd"]
+        for file, part in zip(files, [content[:100], b"", content[100 : 3 * MIB], content[3 * MIB :]], strict=True):
+            file.write_bytes(part)
+        return ColumnsEntry(partitioner(self.count()), publishing.splice(stream, files, self._workers))
+
+
+def exchange(job, workers):
+    guest, host = job.connect(GUEST, window=4 * MIB), job.connect(HOST)
+    guest.remote({"before": 1, "table": Table(Spliced(workers), 3), "after": noise(100)}, "value", 0, HOST)
+    assert host.get("value", 0, GUEST)[0]["table"].to_arrow() == COLUMNS
+    guest.flush()
+    assert job.staged_bytes(GUEST, "out") == job.staged_bytes(GUEST, "scratch") == 0
+    return guest.stats()[host.party]
+
+
+def test_workers_publish_the_bulk_and_the_connection_next_to_nothing(job, monkeypatch):
+    tap = Tap().install(monkeypatch.setattr)
+    assert exchange(job, Workers()).bytes_sent > 7 * MIB
+    assert sum(tap.sizes) < MIB
+
+
+@on("local")
+def test_the_connection_sends_what_workers_could_not(job, monkeypatch):
+    def refuse(settings):
+        raise BackendError("away")
+
+    monkeypatch.setattr(publishing, "open_task_backend", refuse)
+    assert exchange(job, Workers()).resends == 0
+
+
+@on("local")
+def test_the_connection_repairs_what_workers_sent_and_the_broker_lost(job, monkeypatch):
+    slices = []
+    Tap(lambda message, kinds: slices.extend(kind for kind in kinds if kind is Slice) or [message]).install(
+        monkeypatch.setattr
+    )
+    monkeypatch.setattr(publishing, "_publish", lambda *_: True)
+    assert exchange(job, Workers()).resends == 8
+    assert len(slices) == 10
+
+
+@on("local")
+def test_workers_that_fail_leave_an_error_and_no_slices(job):
+    def fail_after(function, task):
+        function(task)
+        raise RuntimeError
+
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    with pytest.raises(RuntimeError):
+        guest.remote(Table(Spliced(Workers(fail_after)), 3), "value", 0, HOST)
+    with pytest.raises(PeerAbortedError, match="RuntimeError"):
+        host.get("value", 0, GUEST)
+    assert job.staged_bytes(GUEST, "out") == 0

@@ -1,0 +1,170 @@
+"""Slices that other processes receive for a connection. tests/tables/test_spark.py has Spark do it."""
+
+import os
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+
+from federation import LimitError
+from federation.integrations.spark import receiving
+from federation.integrations.spark.receiving import ExecutorReceiving
+from federation.integrations.spark.spool import CONTROL_BYTES, collect
+from federation.staging.store import StagedFile
+from testbed.servers import wait_until
+from tests.deployments import SHARED, on
+from tests.faults import Tap, watch_opened_slices
+from tests.jobs import GUEST, HOST, MIB, Workers, in_background, noise, processes
+
+VALUE = np.concatenate([noise(7 * MIB), np.zeros(MIB // 2, np.uint64)])
+
+
+def run_apart(function, *arguments):
+    process = processes.Process(target=function, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+@pytest.fixture(autouse=True)
+def _workers_as_engine(monkeypatch):
+    monkeypatch.setattr("federation.integrations.spark.receiving.executors_of", lambda engine: engine)
+
+
+@pytest.fixture
+def opened_here(monkeypatch):
+    return watch_opened_slices(monkeypatch)
+
+
+def exchange(job, workers, **options):
+    guest, host = job.connect(GUEST, window=4 * MIB), job.connect(HOST, workers, **options)
+    sending = in_background(guest.remote, VALUE, "value", 0, HOST)
+    assert np.array_equal(host.get("value", 0, GUEST)[0], VALUE)
+    sending.result(60)
+    guest.flush()
+    return guest, host
+
+
+def test_workers_receive_the_slices_and_the_connection_opens_none(job, opened_here):
+    for ended in [in_background(fed.destroy) for fed in exchange(job, Workers(run_apart))]:
+        ended.result(120)
+    assert opened_here == []
+    assert job.deployment.topics(job.session) == []
+
+
+@on("local")
+def test_the_connection_neither_reads_nor_writes_a_slice(job, monkeypatch):
+    with job.connect(GUEST) as guest:
+        guest.remote(VALUE, "value", 0, HOST)
+    sizes, read, write = [], StagedFile.read, StagedFile.write
+    monkeypatch.setattr(StagedFile, "write", lambda *place: sizes.append(sum(map(len, place[2:]))) or write(*place))
+    monkeypatch.setattr(StagedFile, "read", lambda *place: sizes.append(len(content := read(*place))) or content)
+    assert np.array_equal(job.connect(HOST, Workers(run_apart)).get("value", 0, GUEST)[0], VALUE)
+    assert 0 < max(sizes) < CONTROL_BYTES
+    assert VALUE.nbytes < job.staged_bytes(HOST, "in") < VALUE.nbytes + MIB
+
+
+def die_at_second(method, marker, function, task):
+    calls, original = [], getattr(StagedFile, method)
+
+    def dying(*arguments):
+        calls.append(original(*arguments))
+        if len(calls) == 2 and not marker.exists():
+            marker.touch()
+            os._exit(1)
+
+    setattr(StagedFile, method, dying)
+    function(task)
+
+
+@on(*SHARED)
+@pytest.mark.parametrize("method", ["write", "move_to"], ids=["before its note", "before the acknowledgement"])
+def test_a_killed_worker_loses_nothing(job, tmp_path, opened_here, method):
+    exchange(job, Workers(partial(run_apart, die_at_second, method, tmp_path / "killed")))
+    assert (tmp_path / "killed").exists()
+    assert opened_here == []
+    wait_until(lambda: job.staged_bytes(HOST, "spool") == 0, "an empty spool")
+
+
+@on("local", "rabbitmq")
+def test_tasks_that_run_twice_at_once_or_late_mix_nothing(job):
+    tasks = []
+
+    def speculate(function, task):
+        tasks.append((function, task))
+        return [run.result(60) for run in [in_background(run_apart, function, task) for _ in range(2)]]
+
+    guest, host = exchange(job, Workers(speculate))
+    assert [run_apart(*task) for task in tasks[:1] + tasks[-1:]] == [0, 0]
+    guest.remote(VALUE[::-1], "value", 1, HOST)
+    assert np.array_equal(host.get("value", 1, GUEST)[0], VALUE[::-1])
+
+
+@on("local")
+def test_the_connection_receives_what_workers_cannot(job, caplog, opened_here):
+    def fail(function, task):
+        raise RuntimeError("patient 1234")
+
+    exchange(job, Workers(fail))
+    assert sum(opened_here) > 7 * MIB
+    assert "the executors receive nothing, so the driver does" in caplog.text
+    assert "patient" not in caplog.text
+
+
+@on("local")
+def test_a_damaged_slice_is_dropped_and_repaired(job, monkeypatch, caplog):
+    damaged = []
+
+    def damage_one(message, _):
+        if len(message) > MIB // 2 and not damaged:
+            damaged.append(message := message[:-1] + bytes([message[-1] ^ 1]))
+        return [message]
+
+    Tap(damage_one).install(monkeypatch.setattr)
+    exchange(job, Workers(run_apart))
+    assert "it was forged or altered" in caplog.text
+
+
+@on("local")
+def test_workers_keep_to_the_staging_limit(job):
+    with pytest.raises(LimitError, match="staging.limit"):
+        exchange(job, Workers(run_apart), staging={"limit": 4 * MIB})
+    wait_until(lambda: job.staged_bytes(HOST, "spool") == job.staged_bytes(HOST, "in") == 0, "empty staging")
+
+
+@on("local")
+def test_workers_leave_to_the_connection_what_would_overfill_the_spool(job, monkeypatch):
+    spooled, deliver, zeros = [], ExecutorReceiving._deliver, np.zeros(40 * MIB, np.uint8)
+    monkeypatch.setattr(
+        ExecutorReceiving, "_deliver", lambda ferry: spooled.append(job.staged_bytes(HOST, "spool")) or deliver(ferry)
+    )
+    # Holding the publisher back packs all in one message.
+    with job.connect(GUEST) as guest, guest._endpoint._publisher._publishing:
+        guest.remote(zeros, "value", 0, HOST)
+    assert np.array_equal(job.connect(HOST, Workers(run_apart), window=4 * MIB).get("value", 0, GUEST)[0], zeros)
+    assert 0 < max(spooled) < 4 * MIB
+
+
+def spool_and_die(fed):
+    receiving.executors_of = lambda engine: engine
+    ExecutorReceiving._deliver = lambda _: os._exit(1) if threading.current_thread().name == "has collected" else 0
+
+    def run(function, task):
+        threading.current_thread().name = "has collected"
+        collect(task)
+
+    fed._endpoint.use_engine(Workers(run))
+    fed.remote(None, "ready", 0, GUEST)
+    fed.get("never", 0, GUEST)
+
+
+@on("local")
+def test_a_restarted_connection_takes_in_what_the_workers_of_the_last_one_received(job):
+    guest, host = job.connect(GUEST), job.spawn(spool_and_die, HOST)
+    guest.get("ready", 0, HOST)
+    guest.remote(VALUE, "value", 0, HOST)
+    host.process.join(60)
+    assert job.staged_bytes(HOST, "spool") > MIB
+    guest.abort("nobody is left to repair it")
+    assert np.array_equal(job.connect(HOST).get("value", 0, GUEST)[0], VALUE)
