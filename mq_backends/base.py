@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 
 from mq_backends.settings import Settings, Topic
 
+PROMPT_BYTES = 128 << 10
+
 Handler = Callable[[bytes], bool]
 
 
@@ -77,7 +79,7 @@ class Backend(ABC):
         return 0
 
     def is_prompt(self) -> bool:
-        """Whether publishing a small message now would return at once, so that a user's own thread may do it."""
+        """Whether publishing up to `PROMPT_BYTES` now would return at once, so that a user's thread may do it."""
         return False
 
     def check(self) -> None:

@@ -1,5 +1,6 @@
 """Writes one party's audit log for one session. Callers serialise access."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -57,22 +58,27 @@ class AuditLog:
             raise CorruptDataError(f"cannot continue the audit log {self._path}; move it aside: {error}") from None
         keys = {str(party): str(key) for party, key in config.public_keys.items()}
         facts = {"session": config.session, "party": str(config.party), "public_keys": keys, "torn_bytes": torn_bytes}
-        self.write([("connect", facts)], now)
+        self.write([("connect", now, facts)], now)
 
     def write(self, notes: Sequence[AuditNote], now: float) -> None:
         """All are in the file on return, or none."""
         if self._log is None:
             return
         end, number, previous, signed_at, shared = self._chain
-        records, time = [], datetime.now(UTC)
-        for kind, facts in notes:
+        records, skew = [], time.time() - now
+        for kind, moment, facts in notes:
             if proof := facts.get("proof"):
                 facts = {**facts, "peer_signature": proof.signature or None}
                 del facts["proof"]
                 if proof.batch:
                     facts["batch"], shared = b"" if proof.signature == shared else proof.batch, proof.signature
             entry = Entry(
-                version=version_for(kind, facts), number=number, previous=previous, time=time, kind=kind, **facts
+                version=version_for(kind, facts),
+                number=number,
+                previous=previous,
+                time=datetime.fromtimestamp(moment + skew, UTC),
+                kind=kind,
+                **facts,
             )
             is_due = number % _CHECKPOINT_EVERY_RECORDS == 0 or now - signed_at > _CHECKPOINT_EVERY_SECONDS
             if is_checkpoint := is_due or kind in ("connect", "close"):
@@ -85,6 +91,10 @@ class AuditLog:
         except OSError as error:
             raise disk_error(error, f"write the audit log {self._path}") from None
         self._chain = _Chain(self._log.end, number, previous, signed_at, shared)
+
+    def look_for_deletion(self) -> None:
+        if log := self._log:
+            log.look_for_deletion()
 
     def close(self) -> None:
         if log := self._log:

@@ -8,6 +8,7 @@ from federation.wire.ranges import Ranges
 from federation.wire.statement import Proof
 
 _EARLY_DIGESTS = 4096
+_UNSIGNED = Proof()
 
 
 class RefusalError(Exception):
@@ -22,7 +23,7 @@ class Arrival:
         self.tag: str | None = None
         self.header: Header | None = None
         self.closing: Closing | None = None
-        self.proof = Proof()
+        self.proof = _UNSIGNED
         self.stride = self.extent = self.checksum = self.bytes_staged = 0
         self.staged = Ranges()
         self.body: Buffer | None = None
@@ -43,7 +44,7 @@ class Arrival:
         arrival = cls(row.peer, row.attempt, now)
         arrival.name, arrival.tag, arrival.header, arrival.closing = row.name, row.tag, row.header, row.closing
         arrival.stride, arrival.extent, arrival.staged = row.stride, row.extent, Ranges(row.staged)
-        arrival.proof, arrival.bytes_staged = row.proof or Proof(), row.bytes_staged()[0]
+        arrival.proof, arrival.bytes_staged = row.proof or _UNSIGNED, row.bytes_staged()[0]
         arrival.wanted = max(row.space, row.header.at_least if row.header else 0)
         arrival.reserved = row.space
         if row.extent:
@@ -82,11 +83,10 @@ class Arrival:
         # Room is taken only when slices come, or a later value could hold it while they queue behind this one.
         self.wanted = max(self.wanted, header.at_least)
 
-    def add_slice(self, frame: Slice, digest: bytes | None, crc: int | None) -> None:
-        self.admit(frame)
+    def add_slice(self, frame: Slice, digest: bytes, crc: int | None) -> None:
         self.staged.add(frame.position)
         self.extent, self.bytes_staged = max(self.extent, frame.offset + frame.size), self.bytes_staged + frame.size
-        if self._early is None or digest is None or crc is None or len(self._early) > _EARLY_DIGESTS:
+        if self._early is None or crc is None or len(self._early) > _EARLY_DIGESTS:
             self._early = None
             return
         self.checksum = add_checksum(self.checksum, frame.position, crc)
@@ -94,6 +94,10 @@ class Arrival:
         while self._hashed + 1 in self._early:
             self._hashed += 1
             self._hash.update(self._early.pop(self._hashed))
+
+    def add_whole(self, only: Slice, body: Buffer, closing: Closing, proof: Proof) -> None:
+        self.stride, self.extent, self.bytes_staged, self.body = only.stride, only.size, only.size, body
+        self.staged, self.closing, self.proof, self._early = Ranges([(0, 3)]), closing, proof, None
 
     def add_closing(self, closing: Closing, proof: Proof) -> None:
         if self.closing is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
-from federation.protocol.effects import AuditKind, Commit
+from federation.protocol.effects import AuditKind, AuditNote, Commit
 from federation.protocol.rows import History, Key, Row
 from federation.wire.frames import Buffer
 
@@ -38,6 +38,7 @@ class Context:
         self.disk_faults: dict[str, tuple[FederationError, float]] = {}
         """By the work that fails, with the time of its first failure."""
         self._history = history
+        self._unhurried: list[AuditNote] = []
         self._writing: Commit | None = None
         self._unwritten: dict[Key, Row] = {}
         """Finished rows that the history has yet to get."""
@@ -56,7 +57,17 @@ class Context:
         return self._unwritten.get(name) or self._history.find(name)
 
     def audit(self, kind: AuditKind, **facts: Any) -> None:
-        self.pending.audit.append((kind, facts))
+        if self._unhurried:
+            self.hurry_audit()
+        self.pending.audit.append((kind, self.now, facts))
+
+    def audit_soon(self, kind: AuditKind, **facts: Any) -> None:
+        """For a record on which nothing depends. It goes with the next one, or at the next tick."""
+        self._unhurried.append((kind, self.now, facts))
+
+    def hurry_audit(self) -> None:
+        self.pending.audit += self._unhurried
+        self._unhurried = []
 
     def warn(self, text: str) -> None:
         self.logs.append((logging.WARNING, text))

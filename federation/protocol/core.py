@@ -132,6 +132,7 @@ class Core:
         self.is_closed, self.is_receiving = True, False
         self.inbox.audit_unfinished("the connection was closed before it was whole")
         self._record_drops()
+        self.space.trim()
         self.context.audit("close")
         self.context.put(Run(self.context.run, self.is_handed_over, is_closed=True))
         self._wake_all()
@@ -260,6 +261,8 @@ class Core:
         context, broker, me = self.context, self.broker, self.peers.me
         for peer in self.peers:
             peer.tick()
+        context.hurry_audit()
+        self.space.trim()
         waiting_since = min((wait.began for wait in self.waits), default=context.now)
         is_busy = self._heard_at > me.pinged_at or context.now - waiting_since >= context.ping_interval
         is_behind = broker.is_deaf

@@ -24,7 +24,8 @@ from federation.wire.statement import Claim, Proof, Statement
 AuditKind = Literal[
     "connect", "begin", "send", "receipt", "receive", "incomplete", "repeat", "fetch", "refusal", "abort", "close"
 ]
-AuditNote = tuple[AuditKind, dict[str, Any]]
+AuditNote = tuple[AuditKind, float, dict[str, Any]]
+"""With the time at which it was made."""
 
 
 @dataclass(slots=True)

@@ -142,7 +142,9 @@ class Watch(Wait):
 
     def _audit(self, peer: Peer, until: float, error: FederationError | None) -> None:
         seconds, reason = round(until - self._called_at, 6), type(error).__name__ if error else None
-        self._context.audit("fetch", peer=peer.name, name=self._name, tag=self._tag, seconds=seconds, reason=reason)
+        self._context.audit_soon(
+            "fetch", peer=peer.name, name=self._name, tag=self._tag, seconds=seconds, reason=reason
+        )
 
     def _why_not_again(self, row: Received) -> str | None:
         config = self._context.config

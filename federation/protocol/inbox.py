@@ -153,9 +153,8 @@ class Inbox:
         if not self.arrivals.make_room(arrival):
             self._hold_back(peer, arrival, intake)
             return True
-        arrival.body = payload
-        self._add_slice(peer, arrival, only, None, None)
-        arrival.add_closing(closing, _proof(signature, batch))
+        self._count_slice(peer, arrival, only)
+        arrival.add_whole(only, payload, closing, _proof(signature, batch))
         self._check(arrival, intake)
         return True
 
@@ -183,11 +182,15 @@ class Inbox:
             return intake.writes.append(write)
         self._hold_back(peer, arrival, intake)
 
-    def _add_slice(self, peer: Peer, arrival: Arrival, frame: Slice, digest: bytes | None, crc: int | None) -> None:
+    def _count_slice(self, peer: Peer, arrival: Arrival, frame: Slice) -> None:
         self._space.unwritten -= min(frame.size, arrival.unwritten)
-        arrival.add_slice(frame, digest, crc)
         peer.stats.slices_received += 1
         self.progress[peer.name] += 1
+
+    def _add_slice(self, peer: Peer, arrival: Arrival, frame: Slice, digest: bytes, crc: int | None) -> None:
+        arrival.admit(frame)
+        self._count_slice(peer, arrival, frame)
+        arrival.add_slice(frame, digest, crc)
         if arrival.bytes_staged >= UNLOGGED_BYTES and not arrival.is_logged:
             arrival.is_logged = True
             self._audit("begin", arrival, None)

@@ -18,8 +18,9 @@ from federation.wire.frames import Abort, Feature, Frame, Goodbye, Lane, Ping, P
 from federation.wire.statement import Statement
 
 _FEATURES = int(Feature.SIGNATURE | Feature.FRAGMENT)
-_RECEIPT_DELAY_SECONDS = 0.1
-"""At least this long, a receipt waits for a message to ride on. A sender that is held up by its lack asks for it."""
+_RIPE_SECONDS, _RECEIPT_DELAY_SECONDS = 0.05, 0.1
+"""Receipts are cheaper in bulk. After the first time they ride on other traffic, and after the second they go alone.
+A sender that is held up by their lack asks for them."""
 _MOST_OWED_RECEIPTS = 512
 _FIRST_PING_SECONDS = 0.4
 _QUERY_SECONDS, _SLOWEST_QUERY_SECONDS = 0.5, 3.0
@@ -183,6 +184,9 @@ class Peer:
         # Our own window is the best guess at the peer's, which must not run dry.
         if receipt.answers or self._owed_bytes >= self.window.limit // 8 or len(self.receipts) >= _MOST_OWED_RECEIPTS:
             self._context.urgent[self.name] = None
+
+    def has_ripe_receipts(self) -> bool:
+        return bool(self.receipts) and self._context.now - self._owed_since >= _RIPE_SECONDS
 
     def on_window_changed(self) -> None:
         self._context.ready[self.name] = None

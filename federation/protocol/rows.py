@@ -145,7 +145,9 @@ class Received(_Row, frozen=True, tag=4):
     def bytes_staged(self) -> tuple[int, int | None]:
         """With the stream's size, or a close lower bound, if one is known."""
         slices = -(-self.extent // (self.stride or 1))
-        done = self.extent - self.stride * (slices - sum(max(0, min(b, slices + 1) - max(a, 1)) for a, b in self.staged))
+        done = self.extent - self.stride * (
+            slices - sum(max(0, min(b, slices + 1) - max(a, 1)) for a, b in self.staged)
+        )
         expected = self.closing.size if self.closing else self.header.at_least if self.header else 0
         return done, expected if expected > done else None
 

@@ -1,13 +1,16 @@
 """Chooses the next message. Control frames go first, and then the peers take turns, a message each."""
 
+from itertools import islice
+
 from federation.protocol.broker import Broker
 from federation.protocol.context import NEVER, Context
 from federation.protocol.effects import Parcel, Publish
 from federation.protocol.peers import Peer, Peers
 from federation.protocol.window import Delivery
-from federation.wire.envelope import message_capacity
+from federation.wire.envelope import OVERHEAD_BYTES, message_capacity
 from federation.wire.frames import Frame, Lane, Receipt, encode_frame
 from federation.wire.statement import MAX_BATCH_CLAIMS, Statement
+from mq_backends.base import PROMPT_BYTES
 
 _RECEIPT_BYTES, _RANGE_BYTES = 160, 12
 _SIGNATURE_FRAME_BYTES = 32
@@ -19,6 +22,7 @@ class Scheduler:
     def __init__(self, context: Context, peers: Peers, broker: Broker) -> None:
         self._context, self._peers, self._broker = context, peers, broker
         self._capacity = message_capacity(context.config.max_message_size)
+        self._small_capacity = min(self._capacity, PROMPT_BYTES - OVERHEAD_BYTES)
         self._had_small_turn: set[str] = set()
         self._paused_until = NEVER
 
@@ -70,7 +74,7 @@ class Scheduler:
             message = self._large_message(peer, large)
         elif small:
             self._had_small_turn.add(peer.name)
-            message = self._small_message(peer, [], self._capacity)
+            message = self._small_message(peer, [], self._small_capacity, peer.has_ripe_receipts())
         else:
             peer.hurry()
         if message and (peer.window.next_small() or peer.window.next_large()):
@@ -79,15 +83,15 @@ class Scheduler:
 
     def _control_message(self, peer: Peer) -> Publish | None:
         lane = next((lane for lane, frames in peer.control.items() if frames), Lane.DTYPE)
-        queue, room, frames = peer.control[lane], self._capacity, list[Frame]()
+        queue, room, frames = peer.control[lane], self._small_capacity, list[Frame]()
         while queue and ((size := len(encode_frame(queue[0]))) <= room or not frames):
             frames.append(queue.popleft())
             room -= size
         if lane is Lane.DTYPE:
-            return self._small_message(peer, frames, room)
-        return self._message(peer, lane, self._capacity - room, frames, [], [])
+            return self._small_message(peer, frames, room, True)
+        return self._message(peer, lane, self._small_capacity - room, frames, [], [])
 
-    def _small_message(self, peer: Peer, control: list[Frame], room: int) -> Publish | None:
+    def _small_message(self, peer: Peer, control: list[Frame], room: int, has_receipts: bool) -> Publish | None:
         window, receipts = peer.window, []
         parcels: list[tuple[Parcel, Statement | None]] = []
         room -= _SIGNATURE_FRAME_BYTES
@@ -96,7 +100,9 @@ class Scheduler:
                 break
             parcels.append((parcel, delivery.statement))
             room -= parcel.size
-        for key, (receipt, statement) in list(peer.receipts.items())[: MAX_BATCH_CLAIMS - len(parcels)]:
+        for key, (receipt, statement) in (
+            list(islice(peer.receipts.items(), MAX_BATCH_CLAIMS - len(parcels))) if has_receipts else ()
+        ):
             if (size := _size_of(receipt)) > room:
                 break
             receipts.append((receipt, statement))
@@ -104,7 +110,7 @@ class Scheduler:
             room -= size
         if not (control or parcels or receipts):
             return None
-        return self._message(peer, Lane.DTYPE, self._capacity - room, control, parcels, receipts)
+        return self._message(peer, Lane.DTYPE, self._small_capacity - room, control, parcels, receipts)
 
     def _large_message(self, peer: Peer, delivery: Delivery) -> Publish:
         first = self._take(peer, delivery, None)

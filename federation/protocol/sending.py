@@ -19,7 +19,7 @@ from federation.protocol.rows import Label, SendState, Sent, StoredSlice
 from federation.protocol.window import Delivery
 from federation.wire.frames import Buffer, Closing, Dtype, Header
 
-_BURST_SECONDS, _BATCHING_SECONDS = 0.001, 0.004
+_BURST_SECONDS, _BATCHING_SECONDS = 0.002, 0.005
 
 
 class Phase(Enum):
@@ -236,7 +236,7 @@ class Sending:
         for peer, delivery in send.deliveries.items():
             self._outbox.release(peer, delivery)
         if context.now >= context.batching_until:
-            begins_batch = context.batching_until == NEVER and context.now - context.made_at < _BURST_SECONDS
+            begins_batch = context.batching_until == NEVER and send.began - context.made_at < _BURST_SECONDS
             context.batching_until = context.now + _BATCHING_SECONDS if begins_batch else NEVER
         context.made_at = context.now
 

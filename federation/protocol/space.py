@@ -38,11 +38,25 @@ class Space:
             state: OrderedDict() for state in (ReceiveState.LATE, ReceiveState.FETCHED)
         }
         self._by_name: dict[tuple[ReceiveState, str, str], list[Label]] = {}
+        self._untrimmed: dict[tuple[ReceiveState, str, str], None] = {}
 
     def restore(self, rows: Iterable[Received]) -> None:
         for row in sorted(rows, key=lambda row: row.order):
             self.used, self._order = self.used + row.space, max(self._order, row.order)
             self._hold(row)
+        self._untrimmed = dict.fromkeys(self._by_name)
+        self.trim()
+
+    def trim(self) -> None:
+        """Release all but the last `keep_tags` of each name."""
+        untrimmed, self._untrimmed = self._untrimmed, {}
+        for key in untrimmed:
+            alike = self._by_name.get(key, [])
+            for label in alike[: max(0, len(alike) - self._keep_tags)]:
+                if label not in self.claimed:
+                    self._release(label)
+        while sum(map(len, self._expendable.values())) > _MOST_EXPENDABLE and self._release_oldest():
+            pass
 
     def find(self, peer: str, attempt: bytes) -> Received | None:
         label = self._labels.get((peer, attempt))
@@ -69,7 +83,7 @@ class Space:
         self._context.put(row, body)
         self._hold(row)
         if row.state is ReceiveState.LATE:
-            self._trim(row)
+            self._trim_after(row)
 
     def note_fetched(self, row: Received) -> None:
         self._move(row, ReceiveState.FETCHED, self._context.run)
@@ -82,7 +96,7 @@ class Space:
         self._unlist(self.values[row.label])
         self._context.put(row := replace(row, state=state, run=run, order=self.next_order()))
         self._hold(row)
-        self._trim(row)
+        self._trim_after(row)
 
     def _hold(self, row: Received) -> None:
         self._labels[row.peer, row.attempt] = label = row.label
@@ -99,13 +113,11 @@ class Space:
             if not alike:
                 del self._by_name[row.state, *label[:2]]
 
-    def _trim(self, newest: Received) -> None:
-        alike = self._by_name[newest.state, newest.peer, newest.name or ""]
-        for label in alike[: max(0, len(alike) - self._keep_tags)]:
-            if label not in self.claimed:
-                self._release(label)
-        if len(self._expendable[newest.state]) > _MOST_EXPENDABLE:
-            self._release_oldest()
+    def _trim_after(self, newest: Received) -> None:
+        """Small values are left for the next tick, which costs less and keeps it out of a reply's way."""
+        self._untrimmed[newest.state, newest.peer, newest.name or ""] = None
+        if not newest.is_inline or newest.state is ReceiveState.LATE:
+            self.trim()
 
     def _release_oldest(self) -> bool:
         labels = (label for state in self._expendable.values() for label in state if label not in self.claimed)

@@ -65,6 +65,10 @@ class Driver:
             self.apply(context.on_committed, commit)
             return True
 
+    def look_for_deletion(self) -> None:
+        self._audit.look_for_deletion()
+        self.area.journal.look_for_deletion()
+
     def tidy(self) -> None:
         """For background threads, which Ctrl-C cannot interrupt."""
         if self.area.journal.is_untidy():
@@ -77,10 +81,11 @@ class Driver:
         if self.core.is_closed:
             return None
         self.apply(self.core.close)
+        self.look_for_deletion()
         try:
             if not self._may_commit:
                 with self._committing, suppress(FederationError):
-                    self._audit.write([("close", {})], self.system.now())
+                    self._audit.write([("close", self._context.now, {})], self.system.now())
             elif not self.commit() and (fault := self._context.disk_faults.get("commit")):
                 return fault[0]
             return None

@@ -1,6 +1,5 @@
 """Turns what the core wants published into messages: reads its slices, signs its claims and seals it."""
 
-
 from msgspec.structs import replace
 
 from federation.errors import FederationError

@@ -116,6 +116,7 @@ class Publisher:
 
     def _keep_house(self) -> None:
         self._ticks_at = self._system.now() + self._core.tick_seconds
+        self._driver.look_for_deletion()
         self._driver.commit()
         self._driver.tidy()
         self._on_tick()

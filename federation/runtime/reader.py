@@ -20,6 +20,7 @@ from federation.wire.keys import Keys
 from federation.wire.statement import is_proven
 
 _RETRY_SECONDS = 0.2
+_LOOK_BYTES = 16 << 10
 _LANES = Lane.DTYPE, Lane.DATA
 
 
@@ -31,6 +32,7 @@ class Reader:
         self._busy = {lane: driver.system.lock() for lane in _LANES}
         """A failed connection's thread may still be at work when the next one's begins."""
         self._signals = {lane: driver.system.signal() for lane in _LANES}
+        self._last_look = 0.0, 0, _LOOK_BYTES
         self.dispatch: Callable[[], None] = lambda: None
         self.divert: Callable[[bytes], bool] | None = None
         """Says whether a message on the data topic is to be left there, for another process to take."""
@@ -79,7 +81,7 @@ class Reader:
 
     def _stage(self, lane: Lane, is_connected: Callable[[], bool], message: Message) -> bool:
         driver, core = self._driver, self._core
-        intake = driver.apply(core.on_message, message, self._free_bytes())
+        intake = driver.apply(core.on_message, message, self._free_bytes(lane, message))
         while intake:
             self._perform(intake, lane)
             # Receipts and pings can be asked for again, so only a value is worth a wait for the disk.
@@ -92,7 +94,7 @@ class Reader:
                 return True
             if not self._stall(lane, is_connected):
                 return False
-            intake = driver.apply(core.on_message, message, self._free_bytes(), True)
+            intake = driver.apply(core.on_message, message, self._free_bytes(lane, message), True)
         return False
 
     def _stall(self, lane: Lane, is_connected: Callable[[], bool]) -> bool:
@@ -105,11 +107,17 @@ class Reader:
         self._driver.apply(self._core.on_stalled, lane, False)
         return False
 
-    def _free_bytes(self) -> int:
-        try:
-            return self._values.inbox.free_bytes()
-        except OSError:  # The write that follows names the cause.
-            return 1 << 62
+    def _free_bytes(self, lane: Lane, message: Message) -> int:
+        """For small messages that come close together, it is worked out from the last look."""
+        looked_at, free, taken = self._last_look
+        now, taken = self._driver.system.now(), taken + (message.size if lane is Lane.DTYPE else _LOOK_BYTES)
+        if taken >= _LOOK_BYTES or now - looked_at > _RETRY_SECONDS:
+            try:
+                looked_at, free, taken = now, self._values.inbox.free_bytes(), 0
+            except OSError:  # The write that follows names the cause.
+                free = 1 << 62
+        self._last_look = looked_at, free, taken
+        return free - taken
 
     def _perform(self, intake: Intake, lane: Lane) -> None:
         if intake.writes:

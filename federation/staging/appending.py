@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from federation.errors import CorruptDataError
 from federation.staging.disk import Disk
@@ -18,6 +19,7 @@ class AppendFile:
         self.end = 0
         """Of the records that count. Whatever lies beyond is cut off by the next append."""
         self._size: int | None = None
+        self._is_deleted = False
         if fsync:
             disk.sync_folder(os.path.dirname(path))
 
@@ -36,10 +38,15 @@ class AppendFile:
         self.file.write(start, content)
         if self._fsync:
             self.file.sync()
-        if self.file.is_deleted():
+        if self._is_deleted:
             raise FileNotFoundError(errno.ENOENT, "it was deleted")
         self._size = self.end = start + len(content)
         return start + HEAD_BYTES
+
+    def look_for_deletion(self) -> None:
+        """A deleted file would go on taking appends that nobody can read. Looking costs as much as an append."""
+        with suppress(OSError):
+            self._is_deleted = self.file.is_deleted()
 
     def record_at(self, offset: int) -> bytes:
         content = self.file.read(offset - HEAD_BYTES, _USUAL_RECORD_BYTES)

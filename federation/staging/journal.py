@@ -125,6 +125,9 @@ class Journal:
         except OSError as error:
             raise disk_error(error, f"write {self._log.path}") from None
 
+    def look_for_deletion(self) -> None:
+        self._log.look_for_deletion()
+
     def is_untidy(self) -> bool:
         return len(self._contents.recent) >= self._thresholds.recent_names or self._is_stale()
 

@@ -11,7 +11,8 @@ import hashlib
 import re
 import struct
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -22,14 +23,16 @@ from federation.party import Party
 from federation.wire.frames import MAX_MESSAGE_BYTES, Buffer, Frame, Payload, decode_frames
 from federation.wire.keys import Keys
 from federation.wire.ranges import Ranges
-from federation.wire.sealing import Checksums, Protection, Route, Seals
+from federation.wire.sealing import Checksums, Guard, Protection, Route, Seals
 
 VERSION = 1
 OVERHEAD_BYTES = 256
 """Kept free in each message for the envelope and the broker's own headers."""
 
 _MAGIC = b"FB"
-_HEAD = struct.Struct("<2sBB8s8s8s16sQ")
+_ADDRESS, _COUNTER_BYTES = struct.Struct("<2sBB8s8s8s16s"), 8
+_HEAD_BYTES = _ADDRESS.size + _COUNTER_BYTES
+_CACHED_ROUTES = 1024
 _REMEMBERED_INCARNATIONS = 4096
 _REMEMBERED_GAPS = 1024
 
@@ -67,30 +70,42 @@ class Envelopes:
         self._session, self._me, self._incarnation = fingerprint(session)[:8], me, incarnation
         self._marks = {party: fingerprint(session, party.role, party.party_id)[:8] for party in everyone}
         self._parties = {mark: party for party, mark in self._marks.items()}
-        self._counters = {party: count() for party in self._marks}
-        self._guard = Seals(session, me, keys) if keys else Checksums()
+        self._guards = Seals(session, me, keys) if keys else Checksums()
+        self._outgoing: dict[Party, tuple[bytes, Iterator[int], Guard]] = {}
+        self._incoming = lru_cache(_CACHED_ROUTES)(self._route_from)
 
     def wrap(self, receiver: Party, chunks: Sequence[Buffer]) -> bytes:
-        counter, marks = next(self._counters[receiver]), (self._marks[self._me], self._marks[receiver])
-        head = _HEAD.pack(_MAGIC, VERSION, self._guard.protection, self._session, *marks, self._incarnation, counter)
-        return self._guard.protect(Route(self._me, receiver, self._incarnation), counter, head, chunks)
+        address, counters, guard = self._outgoing.get(receiver) or self._route_to(receiver)
+        counter = next(counters)
+        return guard.protect(counter, address + counter.to_bytes(_COUNTER_BYTES, "little"), chunks)
 
     def unwrap(self, message: bytes) -> Message:
         """Raises `CorruptDataError`, or a `ConfigError` naming the peer if its settings seem to be the cause."""
-        if not (_HEAD.size < len(message) <= MAX_MESSAGE_BYTES and message[:2] == _MAGIC):
+        if not (_HEAD_BYTES < len(message) <= MAX_MESSAGE_BYTES and message.startswith(_MAGIC)):
             raise CorruptDataError("not a fedbus message")
-        head = message[: _HEAD.size]
-        _, version, protection, session, sender_mark, receiver_mark, incarnation, counter = _HEAD.unpack(head)
+        head = message[:_HEAD_BYTES]
+        sender, incarnation, guard = self._incoming(head[:-_COUNTER_BYTES])
+        counter = int.from_bytes(head[-_COUNTER_BYTES:], "little")
+        body = guard.open(counter, head, memoryview(message)[_HEAD_BYTES:])
+        return Message(sender, incarnation, counter, len(message), list(decode_frames(body)))
+
+    def _route_to(self, receiver: Party) -> tuple[bytes, Iterator[int], Guard]:
+        marks = self._marks[self._me], self._marks[receiver]
+        address = _ADDRESS.pack(_MAGIC, VERSION, self._guards.protection, self._session, *marks, self._incarnation)
+        guard = self._guards.guard(Route(self._me, receiver, self._incarnation))
+        return self._outgoing.setdefault(receiver, (address, count(), guard))
+
+    def _route_from(self, address: bytes) -> tuple[Party, bytes, Guard]:
+        _, version, protection, session, sender_mark, receiver_mark, incarnation = _ADDRESS.unpack(address)
         sender = self._parties.get(sender_mark)
         if sender is None or (session, receiver_mark) != (self._session, self._marks[self._me]):
             raise CorruptDataError("it is from an unknown party, or meant for another")
         if version != VERSION:
             raise ConfigError(f"its wire format is version {version}, and ours is {VERSION}", sender)
-        if protection != self._guard.protection:
-            lacking = "it has" if self._guard.protection is Protection.SEAL else "we have"
+        if protection != self._guards.protection:
+            lacking = "it has" if self._guards.protection is Protection.SEAL else "we have"
             raise ConfigError(f"the keys do not match: {lacking} no public_key for the parties", sender)
-        body = self._guard.open(Route(sender, self._me, incarnation), counter, head, memoryview(message)[_HEAD.size :])
-        return Message(sender, incarnation, counter, len(message), list(decode_frames(body)))
+        return sender, incarnation, self._guards.guard(Route(sender, self._me, incarnation))
 
 
 class SeenMessages:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from nacl.bindings import crypto_sign, crypto_sign_open, crypto_sign_seed_keypair
 from nacl.exceptions import CryptoError
-from nacl.signing import SigningKey, VerifyKey
 
 from federation.errors import ConfigError
 from federation.party import Party
@@ -25,7 +25,7 @@ class PublicKey:
         self.hint = hashlib.sha256(raw).digest()[:4]
         """Enough to tell that two parties mean different keys."""
         self._exchange = X25519PublicKey.from_public_bytes(raw[:_HALF])
-        self._signing = VerifyKey(raw[_HALF:])  # libsodium takes half of the time that OpenSSL does.
+        self._signing = raw[_HALF:]
 
     @classmethod
     def parse(cls, text: str) -> "PublicKey":
@@ -33,10 +33,10 @@ class PublicKey:
 
     def has_signed(self, content: bytes, signature: bytes) -> bool:
         try:
-            self._signing.verify(content, signature)
+            crypto_sign_open(signature + content, self._signing)  # libsodium takes half of the time that OpenSSL does.
         except CryptoError:
             return False
-        return True
+        return len(signature) == SIGNATURE_BYTES
 
     def __reduce__(self) -> tuple[type["PublicKey"], tuple[bytes]]:
         return PublicKey, (self.raw,)
@@ -49,8 +49,8 @@ class PrivateKey:
     def __init__(self, raw: bytes) -> None:
         self._raw = raw
         self._exchange = X25519PrivateKey.from_private_bytes(raw[:_HALF])
-        self._signing = SigningKey(raw[_HALF:])
-        halves = self._exchange.public_key().public_bytes_raw(), bytes(self._signing.verify_key)
+        verifying, self._signing = crypto_sign_seed_keypair(raw[_HALF:])
+        halves = self._exchange.public_key().public_bytes_raw(), verifying
         self.public = PublicKey(b"".join(halves))
 
     @classmethod
@@ -65,7 +65,7 @@ class PrivateKey:
         return _to_text("private", self._raw)
 
     def sign(self, content: bytes) -> bytes:
-        return self._signing.sign(content).signature
+        return crypto_sign(content, self._signing)[:SIGNATURE_BYTES]
 
     def agree_with(self, other: PublicKey) -> bytes:
         try:

@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from itertools import chain
 
 
 class Ranges:
     def __init__(self, pairs: Iterable[tuple[int, int]] = ()) -> None:
         """`pairs` are half-open, sorted and apart, as `pairs()` gives them."""
-        self._edges = [edge for pair in pairs for edge in pair]
+        self._edges = list(chain.from_iterable(pairs))
 
     def __contains__(self, number: int) -> bool:
         return bisect_right(self._edges, number) % 2 == 1

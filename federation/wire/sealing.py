@@ -8,8 +8,8 @@ a counter never repeats within one, so no restart, repair or parallel sender can
 
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import cache, lru_cache
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, Protocol
 
 import msgspec
 from crc32c import crc32c
@@ -25,7 +25,6 @@ from federation.wire.keys import Keys
 
 _CHECKSUM_BYTES = 4
 _HINTS_BYTES = 8
-_CACHED_CIPHERS = 1024
 
 
 class Protection(IntEnum):
@@ -39,18 +38,29 @@ class Route(NamedTuple):
     incarnation: bytes
 
 
+class Guard(Protocol):
+    """For the messages of one route."""
+
+    def protect(self, counter: int, head: bytes, chunks: Sequence[Buffer]) -> bytes: ...
+
+    def open(self, counter: int, head: bytes, body: memoryview) -> Buffer: ...
+
+
 class Checksums:
     """For parties without keys: shows damage, and nothing more."""
 
     protection = Protection.CHECKSUM
 
-    def protect(self, route: Route, counter: int, head: bytes, chunks: Sequence[Buffer]) -> bytes:
+    def guard(self, route: Route) -> Guard:
+        return self
+
+    def protect(self, counter: int, head: bytes, chunks: Sequence[Buffer]) -> bytes:
         checksum = crc32c(head)
         for chunk in chunks:
             checksum = crc32c(chunk, checksum)
         return b"".join([head, *chunks, checksum.to_bytes(_CHECKSUM_BYTES, "little")])
 
-    def open(self, route: Route, counter: int, head: bytes, body: memoryview) -> Buffer:
+    def open(self, counter: int, head: bytes, body: memoryview) -> Buffer:
         frames, checksum = body[:-_CHECKSUM_BYTES], body[-_CHECKSUM_BYTES:]
         if crc32c(frames, crc32c(head)).to_bytes(_CHECKSUM_BYTES, "little") != checksum:
             raise CorruptDataError("its checksum is wrong")
@@ -63,24 +73,31 @@ class Seals:
     def __init__(self, session: str, me: Party, keys: Keys) -> None:
         self._session, self._me, self._public = session, me, keys.public
         self._secret = cache(lambda party: keys.mine.agree_with(keys.public[party]))
-        self._cipher = lru_cache(_CACHED_CIPHERS)(self._derive)
 
-    def protect(self, route: Route, counter: int, head: bytes, chunks: Sequence[Buffer]) -> bytes:
-        clear = head + self._public[route.sender].hint + self._public[route.receiver].hint
-        return clear + self._cipher(route).encrypt(counter.to_bytes(12), b"".join(chunks), clear)
-
-    def open(self, route: Route, counter: int, head: bytes, body: memoryview) -> Buffer:
-        hints, (sender, receiver, _) = bytes(body[:_HINTS_BYTES]), route
-        for party, hint in [(sender, hints[:4]), (receiver, hints[4:])]:
-            if hint != self._public[party].hint:
-                raise ConfigError(f"the keys do not match: its public_key for {party} is not the one we have", sender)
-        try:
-            return self._cipher(route).decrypt(counter.to_bytes(12), body[_HINTS_BYTES:], head + hints)
-        except InvalidTag:
-            raise CorruptDataError("it was forged or altered") from None
-
-    def _derive(self, route: Route) -> AESGCM:
-        ends = [(str(party), self._public[party].raw) for party in (route.sender, route.receiver)]
+    def guard(self, route: Route) -> Guard:
+        sender, receiver = self._public[route.sender], self._public[route.receiver]
+        ends = [(str(route.sender), sender.raw), (str(route.receiver), receiver.raw)]
         context = msgspec.msgpack.encode(["fedbus message key 1", self._session, *ends])
         secret = self._secret(route.receiver if route.sender == self._me else route.sender)
-        return AESGCM(HKDF(SHA256(), 32, salt=route.incarnation, info=context).derive(secret))
+        key = HKDF(SHA256(), 32, salt=route.incarnation, info=context).derive(secret)
+        return _Seal(route, sender.hint + receiver.hint, AESGCM(key))
+
+
+class _Seal(NamedTuple):
+    route: Route
+    hints: bytes
+    cipher: AESGCM
+
+    def protect(self, counter: int, head: bytes, chunks: Sequence[Buffer]) -> bytes:
+        clear = head + self.hints
+        return clear + self.cipher.encrypt(counter.to_bytes(12), b"".join(chunks), clear)
+
+    def open(self, counter: int, head: bytes, body: memoryview) -> Buffer:
+        if body[:_HINTS_BYTES] != self.hints:
+            party = self.route.sender if body[:4] != self.hints[:4] else self.route.receiver
+            problem = f"the keys do not match: its public_key for {party} is not the one we have"
+            raise ConfigError(problem, self.route.sender)
+        try:
+            return self.cipher.decrypt(counter.to_bytes(12), body[_HINTS_BYTES:], head + self.hints)
+        except InvalidTag:
+            raise CorruptDataError("it was forged or altered") from None

@@ -1,4 +1,4 @@
-"""RabbitMQ, through pika."""
+"""RabbitMQ. pika reads the URL and encodes AMQP's methods, and `connection` moves the frames."""
 
 from mq_backends.rabbitmq.backend import RabbitBackend
 

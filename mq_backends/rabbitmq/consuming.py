@@ -1,49 +1,52 @@
-"""Hands a queue's messages to a handler, and acknowledges them several at a time."""
+"""Reads one queue on a connection and a thread of its own, and acknowledges several messages at a time."""
 
 import threading
+import time
 from contextlib import suppress
-from typing import Any
 
-import pika
-from pika.adapters.thread_safe_connection import Channel
-from pika.exceptions import AMQPError
+from pika import spec
 
-from mq_backends.base import Handler
+from mq_backends.base import BackendError, Handler
+from mq_backends.rabbitmq.connection import Connection
 
-_ACK_DELAY_SECONDS = 0.2
-"""An immediate acknowledgement would take the interpreter from the thread that is waiting for the message."""
+_IDLE_SECONDS = 1
 
 
 class Consumer:
-    def __init__(self, connection: pika.Connection, channel: Channel, handler: Handler, prefetch: int) -> None:
-        self._connection, self._channel, self._handler = connection, channel, handler
-        self._batch = max(1, prefetch // 4)
-        self._lock = threading.Lock()
+    def __init__(self, connection: Connection, queue: str, handler: Handler, prefetch: int) -> None:
+        self.connection, self._handler = connection, handler
+        self._batch = max(1, prefetch // 2)
+        self._handling, self._acknowledging = threading.Lock(), threading.Lock()
         self._is_taking = True
         self._taken = self._acknowledged = 0
-
-    def on_message(self, _channel: Channel, delivery: Any, _properties: Any, message: bytes) -> None:
-        self._is_taking = self._is_taking and self._handler(message)
-        if self._is_taking and self._channel.is_open:
-            with self._lock:
-                self._taken = delivery.delivery_tag
-                owed = self._taken - self._acknowledged
-            if owed >= self._batch:
-                self.acknowledge()
-            elif owed == 1:
-                self._connection.add_callback_threadsafe(self._start_timer)
+        connection.call(spec.Basic.Qos(prefetch_count=prefetch))
+        connection.call(spec.Basic.Consume(queue=queue, exclusive=True))
+        threading.Thread(target=self._run, name="fedbus-rabbitmq-reader", daemon=True).start()
 
     def acknowledge(self) -> None:
-        with self._lock:
-            if self._taken > self._acknowledged and self._channel.is_open:
+        with self._acknowledging:
+            if self._taken > self._acknowledged:
                 self._acknowledged = self._taken
-                with suppress(AMQPError):  # The connection has just failed, which the backend reports.
-                    self._channel.basic_ack(self._taken, multiple=True)
+                self.connection.tell(spec.Basic.Ack(self._acknowledged, multiple=True))
 
-    def close(self, timeout: float) -> None:
+    def stop(self, deadline: float) -> None:
         self._is_taking = False
-        self.acknowledge()
-        self._channel.close(timeout=timeout)
+        if self._handling.acquire(timeout=max(0, deadline - time.monotonic())):
+            self._handling.release()
+        with suppress(BackendError):
+            self.acknowledge()
 
-    def _start_timer(self) -> None:
-        self._connection._connection.ioloop.call_later(_ACK_DELAY_SECONDS, self.acknowledge)
+    def _run(self) -> None:
+        deliveries = self.connection.deliveries
+        with suppress(BackendError):  # The connection has reported it.
+            while self._is_taking and not self.connection.fault:
+                if not deliveries:
+                    self.connection.read(_IDLE_SECONDS, unless=deliveries)
+                    continue
+                tag, message = deliveries.popleft()
+                with self._handling:
+                    if not (self._is_taking and self._handler(message)):
+                        return
+                    self._taken = tag
+                if tag - self._acknowledged >= self._batch:
+                    self.acknowledge()

@@ -1,0 +1,75 @@
+"""A socket to the broker, with or without TLS, on which one thread can send while another receives."""
+
+import select
+import socket
+import ssl
+import threading
+from contextlib import suppress
+
+import pika
+
+from mq_backends.base import BackendError, RefusedError
+from mq_backends.settings import Settings
+
+CONNECT_SECONDS = 8
+_NOT_READY = BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError
+
+
+def parameters_of(settings: Settings) -> pika.URLParameters:
+    try:
+        return pika.URLParameters(settings.url)
+    except (ValueError, TypeError, SyntaxError):
+        raise RefusedError("pika does not accept the options in the URL") from None
+
+
+class Socket:
+    def __init__(self, settings: Settings, parameters: pika.URLParameters) -> None:
+        try:
+            tls = settings.tls.context() if parameters.ssl_options else None
+        except OSError as error:
+            raise RefusedError(f"cannot load the files in broker.tls: {error}") from None
+        try:
+            plain = socket.create_connection((parameters.host, parameters.port), CONNECT_SECONDS)
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._socket = tls.wrap_socket(plain, server_hostname=parameters.host) if tls else plain
+        except (OSError, UnicodeError) as error:
+            raise BackendError(str(error)) from None
+        self._socket.setblocking(False)
+        self._in_use = threading.Lock()
+        """TLS keeps one state for both directions."""
+        self._readable, self._writable = select.poll(), select.poll()
+        self._readable.register(self._socket, select.POLLIN)
+        self._writable.register(self._socket, select.POLLOUT)
+
+    def send(self, data: memoryview, seconds: float) -> int:
+        """As much as it takes now. If that is nothing, it first waits up to `seconds` for the next try."""
+        try:
+            with self._in_use:
+                return self._socket.send(data)
+        except _NOT_READY:
+            self._writable.poll(seconds * 1000)
+            return 0
+        except OSError as error:
+            raise BackendError(str(error)) from None
+
+    def receive_into(self, buffer: memoryview, seconds: float) -> int:
+        """0 if nothing came in that time."""
+        try:
+            if seconds and not (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
+                self._readable.poll(seconds * 1000)
+            with self._in_use:
+                size = self._socket.recv_into(buffer)
+        except _NOT_READY:
+            return 0
+        except OSError as error:
+            raise BackendError(str(error)) from None
+        if not size:
+            raise BackendError("the broker closed the connection")
+        return size
+
+    def close(self) -> None:
+        """Also ends the waits of other threads."""
+        with self._in_use:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            self._socket.close()
