@@ -12,18 +12,21 @@ from pathlib import Path
 
 import click
 
+from benchmarks import sites
 from benchmarks.chart import draw
 from benchmarks.setups import SETUPS, Brokers
 from testbed.fate import fate_python, fedbus_dependencies
 from testbed.flare import flare_python
 
-REFERENCE = ["ping", "array", "pairs", "arrow"]
-WORKLOADS = [*REFERENCE, "tensors", "burst", "huge"]
+REFERENCE = ["ping", "burst", "array", "pairs", "arrow"]
+WORKLOADS = [*REFERENCE, "tensors", "huge"]
+_ON_RABBITMQ_ONLY = ["huge", "stragglers", "scale"]
+"""Unless they are asked for by name."""
 _CAN_RUN = {
     "fedbus": WORKLOADS,
     "fate": ["ping", "array", "pairs", "tensors"],
     "flare": ["ping", "array"],
-    "bare": ["ping", "array"],
+    "bare": ["ping", "burst", "array"],
 }
 _LABELS = {"fedbus": "fedbus", "fate": "FATE", "flare": "FLARE", "bare": "bare client"}
 
@@ -32,13 +35,15 @@ Results = dict[tuple[str, str], list[dict[str, float]]]
 
 @click.command()
 @click.option("--setup", "setups", multiple=True, default=list(SETUPS), type=click.Choice(list(SETUPS)))
-@click.option("--workload", "workloads", multiple=True, default=REFERENCE, type=click.Choice(WORKLOADS))
+@click.option("--workload", "named", multiple=True, type=click.Choice([*WORKLOADS, *sites.WORKLOADS]))
 @click.option("--contender", "contenders", multiple=True, default=list(_CAN_RUN), type=click.Choice(list(_CAN_RUN)))
 @click.option("--runs", default=3, show_default=True)
 @click.option("--chart", type=click.Path(path_type=Path), help="Draw the figures on RabbitMQ into this SVG file.")
-def main(setups: list[str], workloads: list[str], contenders: list[str], runs: int, chart: Path | None) -> None:
+def main(setups: list[str], named: list[str], contenders: list[str], runs: int, chart: Path | None) -> None:
     for setup in setups:
         results: Results = defaultdict(list)
+        chosen = named or REFERENCE + _ON_RABBITMQ_ONLY * (setup == "rabbitmq")
+        workloads = [name for name in chosen if name in WORKLOADS]
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             brokers = SETUPS[setup](Path(folder), stack)
             for workload in workloads * runs:
@@ -46,10 +51,13 @@ def main(setups: list[str], workloads: list[str], contenders: list[str], runs: i
                     if workload in _CAN_RUN[contender] and _runs_on(contender, setup):
                         results[workload, contender].append(_run(contender, workload, brokers))
                         click.echo(f"{setup} {workload} {contender} {results[workload, contender][-1]}", err=True)
-        medians = {workload: _medians(workload, results) for workload in workloads}
-        _report(setup, medians, results)
+            medians = {workload: _medians(workload, results) for workload in workloads}
+            _report(setup, medians, results)
+            for name in [name for name in chosen if name in sites.WORKLOADS]:
+                for line in sites.WORKLOADS[name](brokers["guest"]["broker"], runs):
+                    click.echo(line)
         if chart and setup == "rabbitmq":
-            chart.write_text(draw(medians))
+            chart.write_text(draw({name: medians[name] for name in medians if name in REFERENCE}))
 
 
 def _runs_on(contender: str, setup: str) -> bool:
@@ -82,6 +90,8 @@ def _medians(workload: str, results: Results) -> dict[str, float]:
 
 
 def _report(setup: str, medians: dict[str, dict[str, float]], results: Results) -> None:
+    if not medians:
+        return
     labels = [label for label in _LABELS.values() if any(label in seconds for seconds in medians.values())]
     click.echo(f"\n| {setup} | {' | '.join(labels)} | MiB, sender / receiver |\n{'|---' * (len(labels) + 2)}|")
     for workload, seconds in medians.items():
@@ -89,6 +99,8 @@ def _report(setup: str, medians: dict[str, dict[str, float]], results: Results) 
         runs = [run for run in results[workload, "fedbus"] if "sender_mib" in run]
         peaks = [f"{max(run[side] for run in runs):.0f}" for side in ("sender_mib", "receiver_mib") if runs]
         click.echo(f"| `{workload}` | {' | '.join(cells)} | {' / '.join(peaks)} |")
+    if all("fedbus" in medians.get(name, ()) for name in ("array", "huge")):
+        click.echo(f"`huge` takes {medians['huge']['fedbus'] / medians['array']['fedbus']:.1f}x the time of `array`.")
 
 
 def _cell(label: str, seconds: dict[str, float]) -> str:

@@ -17,10 +17,7 @@ from typing import Any
 import pandas as pd
 from fate.arch import Context
 from fate.arch.computing.backends.standalone import CSession
-from fate.arch.dataframe import PandasReader
 from fate.arch.federation.backends.rabbitmq import RabbitmqFederation
-from fate.arch.protocol.psi import psi_run
-from fate.ml.glm.hetero import coordinated_lr
 from sklearn.datasets import load_breast_cancer  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
 from federation.integrations.fate import open_federation
@@ -79,6 +76,10 @@ def _open_fates_own(settings: Any, computing: Any) -> Any:
 
 
 def _train(context: Any) -> dict[str, Any]:
+    # As in FATE's own components, the algorithms are imported once the federation is open.
+    from fate.arch.protocol.psi import psi_run
+    from fate.ml.glm.hetero import coordinated_lr
+
     if context.is_on_arbiter:
         coordinated_lr.CoordinatedLRModuleArbiter(early_stop="diff", tol=1e-9, **_TRAINING).fit(context.sub_ctx("lr"))
         return {}
@@ -91,6 +92,8 @@ def _train(context: Any) -> dict[str, Any]:
 
 def _read_share(context: Any) -> Any:
     """The guest has the label and 10 features of rows 0 to 519; the host, 20 features of rows 40 to 568."""
+    from fate.arch.dataframe import PandasReader
+
     features, label = load_breast_cancer(return_X_y=True)
     frame = pd.DataFrame((features - features.mean(0)) / features.std(0)).add_prefix("x")
     frame = frame.iloc[:520, :10].assign(y=label[:520]) if context.is_on_guest else frame.iloc[40:, 10:]

@@ -33,7 +33,7 @@ class Fate:
         return self._context.computing.parallelize(list(enumerate(rows)), include_key=True, partition=PARTITIONS)
 
     def measure(self, value: Any) -> int:
-        return int(value.size if isinstance(value, np.ndarray) else value.count())
+        return int(value.size if isinstance(value, np.ndarray) else sum(1 for _ in value.collect()))
 
     def close(self) -> None:
         if self._role == "guest":

@@ -1,6 +1,7 @@
 """The workloads over fedbus, sealed and audited, and otherwise with its default settings."""
 
 import hashlib
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ class Fedbus:
         members = [{"role": each, "id": IDS[each], "public_key": str(_key(session, each).public)} for each in IDS]
         config = {"session": session, "party": f"{role}:{IDS[role]}", "parties": members, "private_key": key_file}
         self._fed = federation.connect(config, state_dir=folder, broker=brokers[role]["broker"])
-        self._peer = self._fed.parties()
+        self._peer, self._is_columnar = self._fed.parties(), sys.argv[1:2] == ["arrow"]
 
     def put(self, name: str, step: int, value: Any) -> None:
         self._fed.remote(value, name, step, self._peer)
@@ -38,7 +39,9 @@ class Fedbus:
         return Table.from_arrow({"key": range(len(rows)), **columns}, PARTITIONS)
 
     def measure(self, value: Any) -> int:
-        return value.count() if isinstance(value, Table) else int(value.size)
+        if not isinstance(value, Table):
+            return int(value.size)
+        return int(value.to_arrow().num_rows) if self._is_columnar else sum(1 for _ in value.collect())
 
     def close(self) -> None:
         self._fed.destroy()

@@ -32,7 +32,7 @@ class Transport(Protocol):
     def table(self, rows: Any, *, columnar: bool) -> Any: ...
 
     def measure(self, value: Any) -> int:
-        """The elements of a received array, or the rows of a received table."""
+        """The elements of a received array, or the rows of a received table, each of which it reads."""
 
     def close(self) -> None: ...
 

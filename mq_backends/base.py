@@ -32,6 +32,8 @@ class TopicBusyError(BackendError):
 class Backend(ABC):
     can_replicate = False
     """Whether it honours `Settings.replication`, and sets up the links when it connects."""
+    is_fork_safe = False
+    """Whether a child that is forked while it is connected keeps none of its sockets and locks."""
 
     def __init__(self, settings: Settings) -> None:
         """Connect, or raise `BackendError` within seconds."""

@@ -24,6 +24,8 @@ _RESCAN_SECONDS = 1.0  # A publisher may die between the rename and the bell.
 
 
 class LocalBackend(Backend):
+    is_fork_safe = True
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         url = urlsplit(settings.url)

@@ -5,18 +5,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import federation
+from federation.protocol.scheduling import SMALL_MESSAGE_BYTES
+from mq_backends.base import PROMPT_BYTES
 
 ROOT = Path(__file__).parents[1]
 
-PACKAGES = "errors party progress wire config codec staging tables audit transfer base connection"
+PACKAGES = (
+    "errors party progress arguments wire config codec protocol staging engines tables audit runtime base connection"
+)
 LAYERS = ["mq_backends", *(f"federation.{name}" for name in PACKAGES.split())]
 LAYERS += ["federation", "federation.integrations", "federation.demo", "federation.cli"]
-UPWARD = {
-    ("federation/errors.py", "federation.party"),  # For an annotation.
-    ("federation/base.py", "federation.connection"),  # `from_conf` is part of the contract.
-    ("federation/staging/queue/items.py", "federation.tables"),  # A queue's items may hold tables.
-}
 
 
 def layer_of(module):
@@ -39,12 +40,22 @@ def test_imports_point_down():
         name = file.relative_to(ROOT)
         own = LAYERS.index(layer_of(".".join(name.with_suffix("").parts).removesuffix(".__init__")))
         upward |= {(str(name), layer) for layer in map(layer_of, imports_of(file)) if layer in LAYERS[own + 1 :]}
-    assert upward == UPWARD
+    assert upward == set()
 
 
-def test_the_wire_has_no_threads_clock_or_files():
-    used = {module for file in ROOT.glob("federation/wire/*.py") for module in imports_of(file)}
-    assert not used & {"threading", "time", "datetime", "os", "io", "pathlib", "socket", "mq_backends"}
+@pytest.mark.parametrize("package", ["wire", "protocol"])
+def test_the_wire_and_the_protocol_have_no_threads_clock_or_files(package):
+    used = {module.partition(".")[0] for file in ROOT.glob(f"federation/{package}/*.py") for module in imports_of(file)}
+    assert not used & {"threading", "asyncio", "time", "datetime", "os", "pathlib", "socket", "sqlite3", "mq_backends"}
+
+
+def test_only_its_integration_imports_spark():
+    for file in set(ROOT.glob("federation/**/*.py")) - set(ROOT.glob("federation/integrations/spark/*.py")):
+        assert not [module for module in imports_of(file) if "spark" in module], file
+
+
+def test_a_small_message_is_one_that_backends_take_promptly():
+    assert SMALL_MESSAGE_BYTES <= PROMPT_BYTES
 
 
 def test_drivers_and_large_libraries_are_imported_only_on_use():

@@ -1,8 +1,7 @@
 """Writes one party's audit log for one session. Callers serialise access."""
 
-import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +35,8 @@ def log_path(config: Config) -> Path:
 
 
 class AuditLog:
-    def __init__(self, config: Config, key: PrivateKey | None, disk: Disk) -> None:
+    def __init__(self, config: Config, key: PrivateKey | None, disk: Disk, wall_clock: Callable[[], float]) -> None:
+        self._wall_clock = wall_clock
         self._config, self._key, self._disk, self._path = config, key, disk, log_path(config)
         self._log: AppendFile | None = None
         self._chain = _Chain()
@@ -65,7 +65,7 @@ class AuditLog:
         if self._log is None:
             return
         end, number, previous, signed_at, shared = self._chain
-        records, skew = [], time.time() - now
+        records, skew = [], self._wall_clock() - now
         for kind, moment, facts in notes:
             if proof := facts.get("proof"):
                 facts = {**facts, "peer_signature": proof.signature or None}

@@ -18,8 +18,13 @@ class Tabular(ABC):
     @abstractmethod
     def _write_to(self, stream: StreamWriter) -> TableEntry: ...
 
+    @abstractmethod
+    def _opener(self) -> "Opener[Tabular]":
+        """The function that makes a table of what `_write_to` wrote."""
+
 
 _Table = TypeVar("_Table", bound=Tabular)
+Opener = Callable[[TableEntry, memoryview, Policy], _Table]
 
 
 class Views(Protocol):
@@ -30,8 +35,8 @@ class Views(Protocol):
     def writable(self) -> memoryview: ...
 
 
-def encode(value: Any, sink: Sink) -> int:
-    """Returns the number of rows in the value's tables."""
+def encode(value: Any, sink: Sink, *, is_own: bool = False) -> int:
+    """Returns the number of rows in the value's tables. A stream that `is_own` is for `decode_own`."""
     stream = StreamWriter(sink)
     tables: list[Tabular] = []
 
@@ -39,7 +44,7 @@ def encode(value: Any, sink: Sink) -> int:
         if not isinstance(obj, Tabular):
             return NotImplemented
         tables.append(obj)
-        return table_at, (len(tables) - 1,)
+        return table_at, (len(tables) - 1, obj._opener()) if is_own else (len(tables) - 1,)
 
     root = write_object(value, stream, set_table_aside)
     entries = [table._write_to(stream) for table in tables]
@@ -47,9 +52,7 @@ def encode(value: Any, sink: Sink) -> int:
     return sum(sum(entry.partition_rows) for entry in entries)
 
 
-def decode(
-    views: Views, policy: Policy, open_table: Callable[[TableEntry, memoryview, Policy], _Table]
-) -> tuple[Any, list[_Table]]:
+def decode(views: Views, policy: Policy, open_table: Opener[_Table]) -> tuple[Any, list[_Table]]:
     """Returns the value, and the tables in it."""
     with reported(policy):
         stream = views.readable
@@ -60,7 +63,15 @@ def decode(
         return read_object(section(stream, manifest.root.pickle), buffers, policy, provided), tables
 
 
-def table_at(index: int) -> Tabular:
+def decode_own(stream: memoryview) -> Any:
+    """For what our own processes wrote. It is trusted, and so can say itself how its tables are opened."""
+    manifest, policy = read_manifest(stream), Policy(trust_code=True)
+    provided = {(__name__, table_at.__name__): lambda index, opener: opener(manifest.tables[index], stream, policy)}
+    buffers = [section(stream, span) for span in manifest.root.buffers]
+    return read_object(section(stream, manifest.root.pickle), buffers, policy, provided)
+
+
+def table_at(index: int, opener: object = None) -> Tabular:
     """Stands for a table in a pickle. `decode` binds this name to the tables of the value at hand."""
     raise LookupError(f"table {index} exists only within its value")
 

@@ -11,6 +11,7 @@ from federation.config import values
 from federation.config.sources import Node
 from federation.party import Party
 from mq_backends import RefusedError, find_backend
+from mq_backends.settings import redact
 
 
 def default_state_dir() -> Path:
@@ -54,6 +55,11 @@ class Broker:
     cluster: Annotated[str | None, values.identifier] = None
     token: Annotated[str | None, values.text] = field(default=None, repr=False)
     options: Annotated[Mapping[str, str], values.mapping_of(values.text)] = field(default_factory=dict, repr=False)
+
+    @property
+    def address(self) -> str:
+        """The URL without its login, fit for a log or an error."""
+        return redact(self.url)
 
 
 def check_broker(broker: Broker, node: Node, me: Party, everyone: Sequence[Party]) -> None:

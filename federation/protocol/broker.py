@@ -10,7 +10,6 @@ from collections import deque
 from federation.protocol.context import GRACE_SECONDS, NEVER, Context
 from federation.protocol.pacing import Pace
 from federation.wire.frames import Lane
-from mq_backends.settings import redact
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.05, 3.0
 _SETTLING_SECONDS = 10.0
@@ -19,7 +18,6 @@ _SETTLING_SECONDS = 10.0
 class Broker:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.address = redact(context.config.broker.url)
         self.generation = 0
         """Counts connections and faults, so that a caller can tell whether the connection it used has failed since."""
         self.is_connected = False

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 
-from federation.errors import FederationError
+from federation.errors import FederationError, LimitError
 from federation.protocol.context import GRACE_SECONDS, NEVER
 from federation.protocol.core import Core
 from federation.protocol.outbox import unacknowledged
@@ -43,6 +43,15 @@ class LastReceipts(Wait):
             return False
         just_met = self._context.now - max(peer.met_at or NEVER, peer.heard_at) < GRACE_SECONDS
         return (peer.answered or just_met or window.used > window.limit) and bool(unacknowledged(peer))
+
+    def _trouble_with(self, peer: Peer) -> FederationError | None:
+        """Parties that close while each has no room for the next would wait for each other for ever."""
+        holds_others_back = peer.has_no_room and any(arrival.is_held for arrival in self._core.inbox.arrivals)
+        progress = peer.window.used if holds_others_back else object()
+        if self._has_stood(peer, progress, self._context.config.timeouts.peer):
+            peer.tell(Goodbye())  # So that it leaves with the broker what it has no room for.
+            return self._explained(LimitError, "neither side has room in its staging", [peer])
+        return super()._trouble_with(peer)
 
     def _on_trouble(self, peer: Peer, error: FederationError) -> None:
         self._context.warn(f"leaving unacknowledged values with the broker: {error}")

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Protocol
 
 from federation.config import Config
-from federation.errors import FederationError
+from federation.errors import CorruptDataError, FederationError
 from federation.party import Party
 from federation.protocol.broker import Broker
 from federation.protocol.context import NEVER, Context
@@ -109,15 +109,16 @@ class Core:
             raise FederationError("the connection is closed, or closing", None, name, tag)
         return self.sending.begin(attempt, name, tag, parties, may_repeat)
 
-    def note_unreadable(self, row: Received, error: FederationError) -> None:
+    def note_damaged(self, row: Received, error: CorruptDataError) -> None:
         if not self.is_closed:
             self.context.audit("refusal", peer=row.peer, name=row.name, tag=row.tag, reason=str(error))
+            self.space.note_damaged(row, str(error))
 
     def refuse_value(self, row: Received, error: FederationError) -> None:
         """It could not be decoded, which its sender is told."""
         if not self.is_closed:
             _, name, tag = row.label
-            self.note_unreadable(row, error)
+            self.context.audit("refusal", peer=row.peer, name=name, tag=tag, reason=str(error))
             self.peers.by_name[row.peer].tell(Refusal(row.attempt, name, tag, as_reason(str(error))))
 
     def begin_closing(self) -> None:

@@ -44,6 +44,7 @@ class Watch(Wait):
         self.answers: dict[Peer, Received] = {}
         self.arrived_at: dict[Peer, float] = {}
         self._pending: dict[Peer, None] = {}
+        self._unlooked: list[Peer] = []
         self._is_started = False
 
     def progress(self) -> list[Progress]:
@@ -78,6 +79,8 @@ class Watch(Wait):
             self._start()
             if not self._is_over():
                 self._wait_for(self._pending)
+        while self._unlooked:
+            self._look_for(self._unlooked.pop())
         return self._is_over()
 
     def _start(self) -> None:
@@ -90,6 +93,8 @@ class Watch(Wait):
         if row is None or label in inbox.uncommitted:
             self._pending[peer] = None
             inbox.watchers.setdefault(label, []).append(self._on_staged)
+        elif row.state is ReceiveState.RELEASED and row.reason and not row.run:
+            raise CorruptDataError(row.reason, peer.party, self._name, self._tag)
         elif row.state >= ReceiveState.FETCHED and (problem := self._why_not_again(row)):
             raise DuplicateTransferError(problem, peer.party, self._name, self._tag)
         else:
@@ -97,10 +102,11 @@ class Watch(Wait):
 
     def _on_staged(self, peer: Peer) -> None:
         self._stop_watching(peer)
-        label = self._label(peer)
-        row = self._core.space.values.get(label) or self._context.find("delivered", *label)
-        self.answers[peer], self.arrived_at[peer] = row, self._context.now
-        if self._is_over():
+        if row := self._core.space.values.get(self._label(peer)):
+            self.answers[peer], self.arrived_at[peer] = row, self._context.now
+        else:  # It was late, and released at once.
+            self._unlooked.append(peer)
+        if self._unlooked or self._is_over():
             self._context.woken.append(self.wake)
 
     def _stop_watching(self, peer: Peer) -> None:
@@ -122,7 +128,7 @@ class Watch(Wait):
             and self._context.now > self.began
         ):
             last = self._context.find("failed", *label)
-            if last and last.reason and self._has_stood(label, last.attempt, GRACE_SECONDS):
+            if last and self._has_stood(label, last.attempt, GRACE_SECONDS):
                 kind, problem = _FAILURES.get(last.status, _FAILURES[Status.CORRUPT])
                 return kind(f"{problem}: {last.reason}", peer.party, self._name, self._tag)
         return super()._trouble_with(peer)
@@ -130,14 +136,13 @@ class Watch(Wait):
     def _obstacle(self, peer: Peer) -> object:
         """Stays the same for as long as our full staging keeps the value away."""
         inbox, stalled_at = self._core.inbox, self._core.broker.stalled.get(Lane.DATA)
-        if awaited := inbox.arrivals.named.get(self._label(peer)):
-            if stalled_at is not None or all(arrival.is_held for arrival in awaited):
-                return stalled_at, *((arrival.attempt, arrival.reserved) for arrival in awaited)
+        awaited = inbox.arrivals.named.get(self._label(peer))
+        if awaited and (stalled_at is not None or all(arrival.is_held for arrival in awaited)):
+            return stalled_at, *((arrival.attempt, arrival.reserved) for arrival in awaited)
         # The peer cannot get round to this value while it waits to be rid of another.
-        elif others := inbox.arrivals.of(peer.name):
-            is_blocked = peer.is_online() and inbox.is_blocked.get(peer.name, True)
-            if is_blocked and (stalled_at is not None or any(arrival.is_held for arrival in others)):
-                return stalled_at, inbox.progress[peer.name]
+        is_blocked = peer.is_online() and inbox.is_blocked.get(peer.name, True)
+        if is_blocked and any(stalled_at is not None or each.is_held for each in inbox.arrivals.of(peer.name)):
+            return stalled_at, inbox.progress[peer.name]
         return object()
 
     def _audit(self, peer: Peer, until: float, error: FederationError | None) -> None:

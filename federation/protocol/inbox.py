@@ -74,7 +74,7 @@ class Inbox:
             if not self._take_small(peer, arrival, frames, batch, intake):
                 self._take(peer, arrival, frames, batch, intake)
         except RefusalError as refusal:
-            self._refuse(peer, arrival, refusal.status, refusal.reason)
+            self._on_refusal(peer, arrival, refusal)
 
     def on_written(self, peer: Peer, write: Write, intake: Intake) -> None:
         context = self._context
@@ -93,7 +93,7 @@ class Inbox:
                 raise RefusalError(Status.CORRUPT, str(write.error))
             self._on_disk_error(peer, arrival, write.error, intake)
         except RefusalError as refusal:
-            self._refuse(peer, arrival, refusal.status, refusal.reason)
+            self._on_refusal(peer, arrival, refusal)
 
     def on_checked(self, peer: Peer, check: Check, intake: Intake) -> None:
         if (arrival := self.arrivals.find(peer.name, check.attempt)) is None:
@@ -105,7 +105,7 @@ class Inbox:
             if check.error:
                 return self._on_disk_error(peer, arrival, check.error, intake)
         except RefusalError as refusal:
-            return self._refuse(peer, arrival, refusal.status, refusal.reason)
+            return self._on_refusal(peer, arrival, refusal)
         if check.content is not None:
             arrival.checksum = check.checksum
         self._complete(peer, arrival, check)
@@ -122,7 +122,7 @@ class Inbox:
         try:
             status = Status.NO_ROOM if arrival.is_held and not self.arrivals.make_room(arrival) else Status.PARTIAL
         except RefusalError as refusal:
-            return self._refuse(peer, arrival, refusal.status, refusal.reason)
+            return self._on_refusal(peer, arrival, refusal, query)
         self._send(peer, Receipt(query.attempt, status, arrival.acknowledged(), answers=query))
 
     def checks_left_undone(self) -> list[Intake]:
@@ -241,6 +241,8 @@ class Inbox:
             self.arrivals.name(arrival, frame.name, frame.tag)
             if label in self._space.values or self._context.find("delivered", *label):
                 raise RefusalError(Status.DUPLICATE, f"it already has a value under this name and tag; {RERUN_ADVICE}")
+            if arrival.refusal:
+                raise arrival.refusal
         elif (arrival.name, arrival.tag) != (frame.name, frame.tag):
             raise RefusalError(Status.CORRUPT, "the value has two names")
 
@@ -265,6 +267,13 @@ class Inbox:
         if peer := self._peers.by_name.get(arrival.peer):
             self._refuse(peer, arrival, Status.TOO_LARGE, reason)
         return peer is not None
+
+    def _on_refusal(self, peer: Peer, arrival: Arrival, refusal: RefusalError, query: Query | None = None) -> None:
+        """It waits for the header, or the `get` that is to fail could not be found."""
+        if arrival.name is not None:
+            return self._refuse(peer, arrival, refusal.status, refusal.reason)
+        arrival.refusal = refusal
+        self._send(peer, Receipt(arrival.attempt, Status.PARTIAL, arrival.acknowledged(), answers=query))
 
     def _refuse(self, peer: Peer, arrival: Arrival, status: Status, reason: str) -> None:
         context = self._context

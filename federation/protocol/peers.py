@@ -193,7 +193,7 @@ class Peer:
         self._context.woken += self.blocked
 
     def _query_pause(self) -> float:
-        return min(_QUERY_SECONDS * (1 << self._unanswered_queries), _SLOWEST_QUERY_SECONDS)
+        return min(_QUERY_SECONDS * (1 << max(0, self._unanswered_queries - 3)), _SLOWEST_QUERY_SECONDS)
 
     def _ask(self, queries: list[Query]) -> None:
         for query in queries:

@@ -139,8 +139,10 @@ class Received(_Row, frozen=True, tag=4):
     def names(self) -> tuple[Key, ...]:
         if self.state < ReceiveState.RELEASED:
             return ()
-        outcome = "delivered" if self.state is ReceiveState.RELEASED else "failed"
-        return (self.key(),) if self.name is None else (self.key(), (outcome, *self.label))
+        if self.state is ReceiveState.RELEASED:
+            return self.key(), ("delivered", *self.label)
+        # One that was withdrawn without a reason must not hide why another failed, whichever came first.
+        return (self.key(), ("failed", *self.label)) if self.name is not None and self.reason else (self.key(),)
 
     def bytes_staged(self) -> tuple[int, int | None]:
         """With the stream's size, or a close lower bound, if one is known."""

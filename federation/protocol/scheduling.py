@@ -10,8 +10,9 @@ from federation.protocol.window import Delivery
 from federation.wire.envelope import OVERHEAD_BYTES, message_capacity
 from federation.wire.frames import Frame, Lane, Receipt, encode_frame
 from federation.wire.statement import MAX_BATCH_CLAIMS, Statement
-from mq_backends.base import PROMPT_BYTES
 
+SMALL_MESSAGE_BYTES = 128 << 10
+"""Small values and control frames are packed up to this, which a backend can take without blocking."""
 _RECEIPT_BYTES, _RANGE_BYTES = 160, 12
 _SIGNATURE_FRAME_BYTES = 32
 """How much more a shared signature can take than those that it replaces."""
@@ -22,7 +23,7 @@ class Scheduler:
     def __init__(self, context: Context, peers: Peers, broker: Broker) -> None:
         self._context, self._peers, self._broker = context, peers, broker
         self._capacity = message_capacity(context.config.max_message_size)
-        self._small_capacity = min(self._capacity, PROMPT_BYTES - OVERHEAD_BYTES)
+        self._small_capacity = min(self._capacity, SMALL_MESSAGE_BYTES - OVERHEAD_BYTES)
         self._had_small_turn: set[str] = set()
         self._paused_until = NEVER
 

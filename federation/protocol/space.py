@@ -92,6 +92,11 @@ class Space:
         if (row := self.values.get(label)) and row.state is ReceiveState.READY:
             self._move(row, ReceiveState.LATE, 0)
 
+    def note_damaged(self, row: Received, reason: str) -> None:
+        """It stays while there is room, in case its file can be restored."""
+        if (row := self.values[row.label]).state is ReceiveState.READY:
+            self._move(replace(row, reason=reason), ReceiveState.LATE, 0)
+
     def _move(self, row: Received, state: ReceiveState, run: int) -> None:
         self._unlist(self.values[row.label])
         self._context.put(row := replace(row, state=state, run=run, order=self.next_order()))

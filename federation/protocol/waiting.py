@@ -147,14 +147,14 @@ class Wait(ABC):
         party = first.party if first else None
         for error, since in context.disk_faults.values():
             if context.is_hopeless(error, max(since, self.began)):
-                raise type(error)(error.args[0], party, self.name, self.tag)
+                raise type(error)(error.args[0], None, self.name, self.tag)
         if broker.is_deaf:
             self._since = context.now
             if self._has_stood(broker, broker.stalled[Lane.DTYPE], context.config.timeouts.peer):
                 raise self._staging_is_full(first)
         elif cause := broker.why_away(self._since):
             limit = context.config.timeouts.broker
-            problem = f"the broker at {broker.address} is away (timeouts.broker is {limit:g} s): {cause}"
+            problem = f"the broker at {context.config.broker.address} is away (timeouts.broker is {limit:g} s): {cause}"
             raise BrokerError(problem, party, self.name, self.tag)
 
     def _explained(self, kind: type[FederationError], problem: str, peers: list[Peer] | None = None) -> FederationError:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from federation.codec.policy import Policy
 from federation.codec.values import decode
 from federation.engines import Receiving
-from federation.errors import FederationError
+from federation.errors import CorruptDataError, FederationError
 from federation.party import Party
 from federation.protocol.fetching import Fetch, Watch, not_yet_met
 from federation.protocol.rows import Received
@@ -88,8 +88,8 @@ class Downloads:
         policy = Policy(self._allow, party in self._trusted, partial(self._on_decoding_error, party, row))
         try:
             views = values.open(row)
-        except FederationError as error:
-            self._driver.apply(self._core.note_unreadable, row, error)
+        except CorruptDataError as error:
+            self._driver.apply(self._core.note_damaged, row, error)
             raise
         try:
             fetched = Fetched(*decode(views, policy, open_received))

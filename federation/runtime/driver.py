@@ -21,6 +21,8 @@ class Driver:
         self._context, self._audit = core.context, audit
         self._lock, self._committing = system.lock(), system.lock()
         self._may_commit = True
+        self.fault = FederationError("the connection is closed")
+        """Why the latest commit that failed did so."""
 
     def apply(self, event: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         context = self._context
@@ -58,6 +60,7 @@ class Driver:
                 if commit.rows:
                     self.area.journal.append(commit.rows, commit.bodies)
             except FederationError as error:
+                self.fault = error
                 self.apply(context.on_commit_failed, commit, error)
                 return False
             if commit.removals:
@@ -86,8 +89,8 @@ class Driver:
             if not self._may_commit:
                 with self._committing, suppress(FederationError):
                     self._audit.write([("close", self._context.now, {})], self.system.now())
-            elif not self.commit() and (fault := self._context.disk_faults.get("commit")):
-                return fault[0]
+            elif not self.commit():
+                return self.fault
             return None
         finally:
             with self._committing:

@@ -40,7 +40,7 @@ class Endpoint:
         envelopes = Envelopes(config.session, config.party, config.everyone, incarnation, keys)
         with ExitStack() as undo:
             area = undo.enter_context(closing(StagingArea(config, system.disk, system.thresholds)))
-            audit = undo.enter_context(closing(AuditLog(config, key, system.disk)))
+            audit = undo.enter_context(closing(AuditLog(config, key, system.disk, system.wall_clock)))
             audit.open(system.now())
             with typed_errors(f"use {area.folder}"):
                 free_disk, is_spooled = area.top.free_bytes(), bool(area.spool.names())
@@ -57,7 +57,7 @@ class Endpoint:
             self._attaching = system.lock()
             self.reader.finish_checks()
             if not driver.commit():
-                raise core.context.disk_faults["commit"][0]
+                raise driver.fault
             undo.callback(self._stop_engine, 0)
             if engine is not None or is_spooled:  # The engine of an earlier process may have left slices.
                 self.use_engine(engine)

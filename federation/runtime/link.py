@@ -11,7 +11,6 @@ from federation.runtime.addressing import Topics, settings_of
 from federation.runtime.system import System
 from federation.wire.frames import Lane
 from mq_backends import Backend, BackendError, TopicBusyError
-from mq_backends.settings import redact
 
 _BUSY_PATIENCE_SECONDS = 3.0  # The broker needs a moment to notice that our last process died.
 
@@ -22,7 +21,7 @@ OnMessage = Callable[[Lane, Callable[[], bool], bytes], bool]
 class Link:
     def __init__(self, config: Config, system: System, on_message: OnMessage) -> None:
         self._config, self._system, self._on_message = config, system, on_message
-        self.address = redact(config.broker.url)
+        self.address = config.broker.address
         self.topics = Topics(config.session)
         self.backend: Backend | None = None
         self.data_prefetch: int | None = None

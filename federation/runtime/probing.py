@@ -15,7 +15,6 @@ from federation.runtime.addressing import Topics, open_backend, settings_of
 from federation.wire.envelope import Envelopes, message_capacity
 from federation.wire.frames import Lane, Probe, Profile, as_reason, encode_frame
 from mq_backends import Backend, BackendError, Settings, Topic, TopicBusyError
-from mq_backends.settings import redact
 
 _ASKING_SECONDS = 0.5
 _ECHO_SECONDS = 15.0
@@ -46,7 +45,7 @@ def probe(config: Config, seconds: float) -> Findings:
     except TopicBusyError:
         raise ConfigError(f"another check of {config.party} is running in this session") from None
     except BackendError as error:
-        raise BrokerError(f"cannot use the broker at {redact(config.broker.url)}: {error}") from None
+        raise BrokerError(f"cannot use the broker at {config.broker.address}: {error}") from None
 
 
 def _settings(config: Config) -> Settings:

@@ -121,10 +121,13 @@ class Reader:
 
     def _perform(self, intake: Intake, lane: Lane) -> None:
         if intake.writes:
-            if not self._core.context.is_committed():
-                self._driver.commit()  # It may free the space that the writes were given.
+            # The commit removes the files whose space the writes were given.
+            fault = None if self._core.context.is_committed() or self._driver.commit() else self._driver.fault
             for write in intake.writes:
-                self._write(intake.sender, write)
+                if fault:
+                    write.error = fault
+                else:
+                    self._write(intake.sender, write)
             self._driver.apply(self._core.on_written, intake)
         for check in intake.checks:
             self._check(intake.sender, check)

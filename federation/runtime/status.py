@@ -103,7 +103,7 @@ class StatusFile:
     def __init__(self, driver: Driver) -> None:
         self._driver, self._core = driver, driver.core
         self._file = Store(driver.area.folder, disk=driver.system.disk).file(_STATUS)
-        self._epoch = datetime.now(UTC) - timedelta(seconds=driver.system.now())
+        self._epoch = datetime.fromtimestamp(driver.system.wall_clock() - driver.system.now(), UTC)
         self._posted, self._posted_at = b"", -math.inf
 
     def update(self) -> None:

@@ -43,6 +43,8 @@ class System:
     def __init__(self, disk: Disk = DISK) -> None:
         self.disk, self.thresholds = disk, Thresholds()
         self.now: Callable[[], float] = time.monotonic
+        self.wall_clock: Callable[[], float] = time.time
+        """Only for labels."""
         self.random_bytes: Callable[[int], bytes] = os.urandom
         self.lock: Callable[[], Lock] = threading.Lock
         self.signal: Callable[[], Signal] = Signal

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from federation.errors import CorruptDataError
-from federation.staging.disk import Disk
+from federation.staging.disk import Disk, File
 from federation.staging.records import FRAMING_BYTES, HEAD_BYTES, TornTailError, frame_record, masked_crc, parse_records
+from mq_backends.forking import release_in_children
 
 _USUAL_RECORD_BYTES = 512
 
@@ -16,6 +17,7 @@ class AppendFile:
     def __init__(self, disk: Disk, path: str, *, fsync: bool) -> None:
         self.path, self._disk, self._fsync = path, disk, fsync
         self.file = disk.open(path, write=True)
+        release_in_children(self.file, File.close)
         self.end = 0
         """Of the records that count. Whatever lies beyond is cut off by the next append."""
         self._size: int | None = None
@@ -35,6 +37,8 @@ class AppendFile:
         size, self._size = self._size, None
         if size != start:
             self.file.truncate(start)
+            if self._fsync:  # Or a power loss could leave the new bytes mixed with the old.
+                self.file.sync()
         self.file.write(start, content)
         if self._fsync:
             self.file.sync()

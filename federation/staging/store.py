@@ -2,6 +2,7 @@
 
 import os
 from functools import cached_property
+from io import FileIO
 
 from federation.staging.disk import DISK, Disk
 from federation.wire.frames import Buffer
@@ -59,6 +60,9 @@ class StagedFile:
 
     def map(self) -> "Mapped":
         return Mapped(self)
+
+    def open(self) -> FileIO:
+        return FileIO(self.path)
 
     def move_to(self, other: "StagedFile") -> None:
         self.disk.move(self.path, other.path)

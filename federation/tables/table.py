@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from federation.codec.layout import PairsEntry, StreamWriter, TableEntry
 from federation.codec.policy import Policy
-from federation.codec.values import Tabular
+from federation.codec.values import Opener, Tabular
 from federation.engines import spark
 from federation.errors import ConfigError, CorruptDataError, FederationError
 from federation.tables.pairs import EncodedPairs, HeldPairs, PairSource, StreamedPairs
@@ -216,6 +216,9 @@ class Table(Tabular):
 
     def _write_to(self, stream: StreamWriter) -> TableEntry:
         return self._rows.write_to(stream, self._span, self._partition_rows)
+
+    def _opener(self) -> Opener[Table]:
+        return open_received
 
     def _attach(self, distribute: Distributor, on_release: Callable[[], None]) -> None:
         """Let an engine read this received table."""

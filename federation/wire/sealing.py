@@ -9,12 +9,16 @@ a counter never repeats within one, so no restart, repair or parallel sender can
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
+from io import BytesIO
 from typing import NamedTuple, Protocol
 
 import msgspec
 from crc32c import crc32c
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.ciphers.algorithms import AES
+from cryptography.hazmat.primitives.ciphers.modes import GCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
@@ -24,7 +28,9 @@ from federation.wire.frames import Buffer
 from federation.wire.keys import Keys
 
 _CHECKSUM_BYTES = 4
-_HINTS_BYTES = 8
+_HINTS_BYTES, _TAG_BYTES = 8, 16
+_STREAMED_BYTES = 256 << 10
+"""From here on, encrypting straight into the message saves more in copies than it costs to set up."""
 
 
 class Protection(IntEnum):
@@ -80,17 +86,31 @@ class Seals:
         context = msgspec.msgpack.encode(["fedbus message key 1", self._session, *ends])
         secret = self._secret(route.receiver if route.sender == self._me else route.sender)
         key = HKDF(SHA256(), 32, salt=route.incarnation, info=context).derive(secret)
-        return _Seal(route, sender.hint + receiver.hint, AESGCM(key))
+        return _Seal(route, sender.hint + receiver.hint, key, AESGCM(key))
 
 
 class _Seal(NamedTuple):
     route: Route
     hints: bytes
+    key: bytes
     cipher: AESGCM
 
     def protect(self, counter: int, head: bytes, chunks: Sequence[Buffer]) -> bytes:
-        clear = head + self.hints
-        return clear + self.cipher.encrypt(counter.to_bytes(12), b"".join(chunks), clear)
+        clear, nonce, size = head + self.hints, counter.to_bytes(12), sum(map(len, chunks))
+        if size < _STREAMED_BYTES:
+            return clear + self.cipher.encrypt(nonce, b"".join(chunks), clear)
+        encryptor, message = (
+            Cipher(AES(self.key), GCM(nonce)).encryptor(),
+            BytesIO(bytes(len(clear) + size + _TAG_BYTES)),
+        )
+        encryptor.authenticate_additional_data(clear)
+        with message.getbuffer() as view:
+            view[: (end := len(clear))] = clear
+            for chunk in chunks:
+                end += encryptor.update_into(chunk, view[end:])
+            encryptor.finalize()
+            view[end:] = encryptor.tag
+        return message.getvalue()
 
     def open(self, counter: int, head: bytes, body: memoryview) -> Buffer:
         if body[:_HINTS_BYTES] != self.hints:

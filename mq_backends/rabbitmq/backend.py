@@ -30,7 +30,7 @@ _QUEUE_ARGUMENTS: dict[str, dict[str, Any]] = {
 
 
 class RabbitBackend(Backend):
-    can_replicate = True
+    can_replicate = is_fork_safe = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

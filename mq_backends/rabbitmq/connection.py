@@ -26,6 +26,7 @@ _CHANNEL = 1
 _HEAD, _END = struct.Struct(">BHI"), bytes([spec.FRAME_END])
 _CONTENT = struct.Struct(">HHQ")
 _DELIVER = spec.Basic.Deliver.INDEX.to_bytes(4)
+_MOST_PARTS = 1024
 _BUFFER_BYTES = 4 * spec.FRAME_MAX_SIZE
 _PROPERTIES = {
     keep: b"".join(spec.BasicProperties(delivery_mode=2 if keep else None).encode()) for keep in (False, True)
@@ -44,7 +45,7 @@ class Connection:
         self.confirms = Confirms()
         self.deliveries: deque[tuple[int, bytes]] = deque()
         """Each with its tag."""
-        self.unsent = memoryview(b"")
+        self.unsent: list[bytes | memoryview] = []
         self._sending, self._reading = threading.Lock(), threading.Lock()
         self._buffer, self._start, self._stop = memoryview(bytearray(_BUFFER_BYTES)), 0, 0
         self._replies: deque[Any] = deque()
@@ -59,7 +60,7 @@ class Connection:
             raise
 
     def tell(self, method: Any, channel: int = _CHANNEL) -> None:
-        self._send(frame.Method(channel, method).marshal())
+        self._send([frame.Method(channel, method).marshal()])
 
     def call(self, method: Any, channel: int = _CHANNEL) -> Any:
         """For one thread at a time."""
@@ -79,7 +80,9 @@ class Connection:
             part = view[start : start + step]
             parts += _HEAD.pack(spec.FRAME_BODY, _CHANNEL, len(part)), part, _END
         self.confirms.issue()
-        self._send(b"".join(parts), is_finished=len(message) > PROMPT_BYTES)
+        is_large = len(message) > PROMPT_BYTES
+        may_gather = is_large and self._socket.can_gather and len(parts) <= _MOST_PARTS
+        self._send(parts if may_gather else [b"".join(parts)], is_finished=is_large)
 
     def read(self, seconds: float, unless: object = None) -> bool:
         """Take in what comes within that time, or has come. False if nothing did, or another thread is reading."""
@@ -126,7 +129,7 @@ class Connection:
                 pass
         now = time.monotonic()
         if now - self._sent_at > self._heartbeat / 4 and not self.unsent and not self._sending.locked():
-            self._send(frame.Heartbeat().marshal())
+            self._send([frame.Heartbeat().marshal()])
 
     def begin_closing(self) -> None:
         self._is_closing = True
@@ -144,7 +147,7 @@ class Connection:
         self._failed(BackendError("the connection is closed"))
 
     def _log_in(self, parameters: Any) -> None:
-        self._send(frame.ProtocolHeader().marshal())
+        self._send([frame.ProtocolHeader().marshal()])
         mechanism, response = parameters.credentials.response_for(self._reply(CONNECT_SECONDS))
         if not mechanism:
             raise RefusedError("the broker takes no login by user name and password")
@@ -166,13 +169,13 @@ class Connection:
             self.read(_STEP_SECONDS)
         return self._replies.popleft()
 
-    def _send(self, data: bytes, *, is_finished: bool = False) -> None:
+    def _send(self, parts: list[bytes | memoryview], *, is_finished: bool = False) -> None:
         with self._sending:
             try:
                 self._check()
                 while self.unsent:
                     self._push(_STEP_SECONDS)
-                self.unsent = memoryview(data)
+                self.unsent = parts
                 self._push(0)
                 while self.unsent and is_finished:
                     self._push(_STEP_SECONDS)
@@ -189,7 +192,11 @@ class Connection:
                     pass
             raise
         if size:
-            self.unsent, self._sent_at = self.unsent[size:], time.monotonic()
+            self._sent_at = time.monotonic()
+        while size and size >= len(self.unsent[0]):
+            size -= len(self.unsent.pop(0))
+        if size:
+            self.unsent[0] = memoryview(self.unsent[0])[size:]
 
     def _take_frames(self) -> None:
         buffer = self._buffer

@@ -4,11 +4,13 @@ import select
 import socket
 import ssl
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 
 import pika
 
 from mq_backends.base import BackendError, RefusedError
+from mq_backends.forking import release_in_children
 from mq_backends.settings import Settings
 
 CONNECT_SECONDS = 8
@@ -34,18 +36,21 @@ class Socket:
             self._socket = tls.wrap_socket(plain, server_hostname=parameters.host) if tls else plain
         except (OSError, UnicodeError) as error:
             raise BackendError(str(error)) from None
+        self.can_gather = tls is None
+        """Whether `send` takes more than one part."""
         self._socket.setblocking(False)
+        release_in_children(self._socket, socket.socket.close)
         self._in_use = threading.Lock()
         """TLS keeps one state for both directions."""
         self._readable, self._writable = select.poll(), select.poll()
         self._readable.register(self._socket, select.POLLIN)
         self._writable.register(self._socket, select.POLLOUT)
 
-    def send(self, data: memoryview, seconds: float) -> int:
+    def send(self, parts: Sequence[bytes | memoryview], seconds: float) -> int:
         """As much as it takes now. If that is nothing, it first waits up to `seconds` for the next try."""
         try:
             with self._in_use:
-                return self._socket.send(data)
+                return self._socket.send(parts[0]) if len(parts) == 1 else self._socket.sendmsg(parts)
         except _NOT_READY:
             self._writable.poll(seconds * 1000)
             return 0

@@ -1,32 +1,25 @@
-from federation.wire.frames import Dtype, Header, decode_frames
+from federation.wire.frames import Dtype, Header, decode_frames, encode_frame
 from federation.wire.slicing import Slicer
 
 ATTEMPT = bytes(range(16))
 
 
-class Memory:
-    def __init__(self):
-        self.data = bytearray()
-
-    def write(self, offset, *chunks):
-        data = b"".join(chunks)
-        self.data += bytes(max(0, offset + len(data) - len(self.data)))
-        self.data[offset : offset + len(data)] = data
-
-    def read(self, offset, size):
-        return bytes(self.data[offset : offset + size])
-
-
 def cut(pieces, capacity, attempt=ATTEMPT):
-    """The parcels of a stream, each with its bytes."""
-    parcels = []
-    header = Header(attempt, "name", "tag", Dtype.OBJECT)
-    slicer = Slicer(header, capacity, lambda parcel: parcels.append((parcel, b"".join(parcel.chunks))))
+    """The frames of a stream, as the bodies of the messages that carry them."""
+    slices = []
+
+    def keep(frame, payload):
+        slices.append(encode_frame(frame, len(payload)) + payload)
+
+    slicer = Slicer(Header(attempt, "name", "tag", Dtype.OBJECT), capacity, keep)
     for piece in pieces:
         slicer.write(piece)
-    slicer.finish()
-    return parcels
+    last, closing, is_whole = slicer.finish()
+    if last:
+        keep(*last)
+    bodies = [encode_frame(slicer.header), *slices, encode_frame(closing, 64) + bytes(64)]
+    return [b"".join(bodies)] if is_whole else bodies
 
 
-def frames_of(parcels):
-    return [pair for _, body in parcels for pair in decode_frames(body)]
+def frames_of(bodies):
+    return [pair for body in bodies for pair in decode_frames(body)]

@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from types import TracebackType
 from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
 
 from fate.arch.computing.api import KVTable, KVTableContext
 from fate.arch.federation.api import Federation
 
 from federation import ConfigError, CorruptDataError, FederationBase, FederationError, Party, connect
+from federation.config import load_config
 from federation.integrations.fate.tables import export_table, import_table, start_workers
+from mq_backends import find_backend
 
 T = TypeVar("T")
 FateParty = tuple[str, str]
@@ -24,8 +27,11 @@ def open_federation(
     """A federation for FATE's `Context`. `config` and `overrides` are those of `federation.connect`."""
     if not isinstance(computing, KVTableContext):
         raise ConfigError(f"computing must be one of FATE's computing sessions, not {type(computing).__name__}")
-    # Forked later, a worker would inherit our key, our broker's socket, and any lock that a thread of ours held.
-    start_workers(computing)
+    # FATE forks its workers for its first task, by when they need not import its algorithms again. Only a
+    # client library that would leave them its sockets and locks makes it worth forking them sooner.
+    broker = load_config(config, **{key: overrides[key] for key in overrides if key != "engine"}).broker
+    if not find_backend(urlsplit(broker.url).scheme).is_fork_safe:
+        start_workers(computing)
     return FedbusFederation(connect(config, **overrides), computing)
 
 

@@ -49,6 +49,7 @@ class ExecutorReceiving:
             from federation.integrations.spark.reading import distribute  # It imports pyspark.
 
             file = pin(stream, self._config.state_dir)
+            stream = StagedFile(str(file))
             table._attach(partial(distribute, engine=engine, file=file), partial(file.unlink, missing_ok=True))
 
     def assemble(self, value: Assembly) -> None:

@@ -3,10 +3,9 @@
 import os
 from contextlib import suppress
 from io import FileIO
-from typing import Any, NamedTuple
+from typing import Any
 
-from federation.codec.policy import Policy
-from federation.codec.values import decode
+from federation.codec.values import decode_own
 from federation.errors import CorruptDataError, LimitError
 from federation.staging.disk import is_disk_full
 from federation.staging.queue.mapping import private_view
@@ -14,7 +13,6 @@ from federation.staging.store import Store
 from federation.wire.frames import Buffer
 
 _GATHER_BYTES = 64 << 10
-_OUR_OWN = Policy(trust_code=True)
 
 
 class Draft:
@@ -71,7 +69,7 @@ def no_room() -> LimitError:
 def open_item(stores: list[Store], position: int) -> FileIO:
     for store in stores:
         with suppress(FileNotFoundError):
-            return FileIO(store.file(str(position)).path)
+            return store.file(str(position)).open()
     raise CorruptDataError("the queue's files were deleted while it was in use")
 
 
@@ -80,13 +78,5 @@ def remove_item(stores: list[Store], position: int) -> None:
         store.file(str(position)).remove()
 
 
-class _Views(NamedTuple):
-    readable: memoryview
-    writable: memoryview
-
-
 def read_item(file: FileIO) -> Any:
-    from federation.tables.table import open_received  # Tables use the queue in their turn.
-
-    view = private_view(file)
-    return decode(_Views(view, view), _OUR_OWN, open_received)[0]
+    return decode_own(private_view(file))

@@ -52,7 +52,7 @@ class PlasmaQueue:
         with self._state.when(has_room, deadline, Full):
             pass  # Only then is the item worth writing, which is done without the lock.
         try:
-            encode(obj, draft)
+            encode(obj, draft, is_own=True)
             draft.flush()
             with self._state.when(has_room, deadline, Full) as counts:
                 draft.publish(counts.tail)

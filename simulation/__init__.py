@@ -1,0 +1,5 @@
+"""`make simulate`: whole federations of the product's own connections, on a simulated machine, under faults.
+
+Only the `tasks` (threads and the clock), the `disk` and the `broker` are replaced. A `job` says what the parties send,
+each `site` plays one party's part, `faults` interferes, and `checks` judges. All chance comes from one seed.
+"""

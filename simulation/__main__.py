@@ -1,0 +1,39 @@
+"""Runs one seed after another, and prints the faults that were injected."""
+
+import time
+import traceback
+from collections import Counter
+from itertools import count
+
+import click
+
+from simulation.tasks import Violation
+from simulation.world import World
+
+
+@click.command()
+@click.option("--seed", default=0, show_default=True, help="The first.")
+@click.option("--runs", type=int, help="Stop after this many seeds. By default, once there were enough faults.")
+@click.option("--faults", default=100_000, show_default=True)
+@click.option("--trace", is_flag=True, help="Print each fault, error and log line as it happens.")
+def main(seed: int, runs: int | None, faults: int, trace: bool) -> None:
+    injected, began = Counter[str](), time.process_time()
+    for done, current in enumerate(count(seed), 1):
+        try:
+            injected += World(current, click.echo if trace else None).run()
+        except (Violation, Exception) as error:
+            click.echo(error if isinstance(error, Violation) else traceback.format_exc())
+            replay = f'make simulate ARGS="--seed {current} --runs 1 --trace"'
+            raise click.ClickException(
+                f"seed {current} failed after {time.process_time() - began:.1f} s: {replay}"
+            ) from None
+        if done == runs or (runs is None and injected.total() >= faults):
+            break
+    for kind, times in injected.most_common():
+        click.echo(f"{times:8,} {kind}")
+    click.echo(
+        f"{injected.total():,} faults in {done:,} runs and {time.process_time() - began:.0f} s, and no promise broken"
+    )
+
+
+main()

@@ -1,0 +1,216 @@
+"""What goes wrong. Some faults strike one message or one effect, and others last a while. All end when it is calm."""
+
+import errno
+import math
+import os
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from mq_backends import Topic
+from simulation import rogue
+from simulation.job import TIMEOUTS
+from simulation.site import Site
+from simulation.tasks import Process
+
+if TYPE_CHECKING:
+    from simulation.world import World
+
+_FAILING_OPERATIONS = {
+    errno.ENOSPC: ("write", "sync"),
+    errno.EFBIG: ("write",),
+    errno.EIO: ("write", "sync", "truncate", "move", "remove", "read"),
+    errno.EMFILE: ("open",),
+}
+
+
+class Faults:
+    def __init__(self, world: "World") -> None:
+        self._world, self._chance = world, world.chance
+        chance = world.chance
+        self.counts: Counter[str] = Counter()
+        self._message_rate, self._kill_rate = chance.choice([0, 0.1, 0.3, 0.5]), chance.choice([0, 0.0005, 0.003])
+        self._write_rate = chance.choice([0, 0.01, 0.05])
+        self._failing: dict[Site, tuple[int, str]] = {}
+        """The error of a disk that is failing, and the part of the paths that it concerns."""
+        self._kinds: list[Callable[[Site], None]] = [
+            *(self._kill, self._leave, self._reset, self._swallow, self._take_line_down, self._refuse),
+            *(self._slow_down, self._restart_broker, self._fail_disk, self._fill_disk, self._harm_outbox),
+            *(self._harm_staged, self._lose_power, self._send_nonsense),
+        ]
+        if world.may_lose_data:
+            self._kinds += [self._harm_records, self._wipe_state]
+        # Leaving some kinds out of each run gives the others room to pile up.
+        self._kinds = chance.sample(self._kinds, chance.randint(2, len(self._kinds)))
+
+    def count(self, kind: str, site: Site | None = None) -> None:
+        self.counts[kind] += 1
+        self._world.trace(f"FAULT {kind}" + (f" at {site.party}" if site else ""))
+
+    def strike(self) -> None:
+        """One of the larger faults, and the next a while later."""
+        if not self._world.is_calm():
+            self._chance.choice(self._kinds)(self._chance.choice(self._world.sites))
+            self._world.scheduler.later(self._chance.expovariate(0.7), self.strike)
+
+    def mangle(self, sender: str, topic: Topic, message: bytes) -> list[tuple[float, bytes]]:
+        chance = self._chance
+        if self._world.is_calm() or chance.random() >= self._message_rate:
+            return [(0, message)]
+        at = chance.randrange(len(message))
+        fates: dict[str, list[tuple[float, bytes]]] = {
+            "message dropped": [],
+            "message repeated": [(0, message), (chance.choice([0, 0.5, 6]), message)],
+            "message reordered": [(0.01, message)],
+            "message delayed": [(chance.random() * 3, message)],
+            "message damaged": [
+                (0, chance.choice([message[:at], message[:at] + b"%c" % (message[at] ^ 1) + message[at + 1 :]]))
+            ],
+        }
+        self.count(fate := chance.choice(list(fates)))
+        self._world.checks.note_interference(sender, topic)
+        return fates[fate]
+
+    def before_publish(self, site: Site, process: Process, topic: Topic, message: bytes) -> None:
+        self._between_effects(site, process)
+        self._world.checks.on_publish(site, topic, message)
+
+    def before_disk(self, site: Site, process: Process, operation: str, path: str) -> None:
+        if operation == "read" and path.endswith("/archive"):  # The core reads it under its lock, and cannot try again.
+            return process.check()
+        self._between_effects(site, process)
+        if operation == "written":
+            return self._world.checks.on_written(site, path)
+        error, part = self._failing.get(site, (0, ""))
+        if (
+            not error
+            and operation == "write"
+            and not self._world.is_calm()
+            and self._chance.random() < self._write_rate
+        ):
+            error = errno.ENOSPC
+        if error and operation in _FAILING_OPERATIONS[error] and part in path:
+            self.count("disk operation failed", site)
+            self._world.checks.note_disk_failure(site, operation)
+            raise OSError(error, os.strerror(error))
+
+    def _between_effects(self, site: Site, process: Process) -> None:
+        process.check()
+        if (draw := self._chance.random()) < 0.1:
+            process.sleep(draw / 50)  # Another thread gets its turn.
+        elif 1 - draw < self._kill_rate and not self._world.is_calm():
+            self._chance.choice([self._kill, self._lose_power])(site)
+            process.check()
+
+    def _for_a_while(self, undo: Callable[[], object], *, longest: float = 3 * TIMEOUTS.broker) -> float:
+        seconds = self._chance.choice([0.3, 1, 1, 3, longest / 4, longest])
+        self._world.scheduler.later(seconds, lambda: (undo(), None)[1])
+        self._world.recovered_at = max(self._world.recovered_at, self._world.scheduler.now + seconds)
+        return seconds
+
+    def _kill(self, site: Site) -> None:
+        if not site.process.is_dead:
+            self.count("party killed", site)
+            site.kill(self._for_a_while(lambda: None, longest=2 * TIMEOUTS.peer))
+
+    def _lose_power(self, site: Site) -> None:
+        self._kill(site)
+        if self._world.job.fsync or self._world.may_lose_data:
+            self.count("power lost", site)
+            site.volume.lose_power(self._chance)
+            self._world.is_unsound |= not self._world.job.fsync
+
+    def _leave(self, site: Site) -> None:
+        self.count("party restarted", site)
+        site.leave_by = site.leave_by or self._chance.choice(["close", "abort"])
+
+    def _reset(self, site: Site) -> None:
+        self.count("connection reset", site)
+        self._world.checks.note_line_trouble(site, 0)
+        site.line.cut()
+
+    def _swallow(self, site: Site) -> None:
+        self.count("connection black-holed", site)
+        is_noticed = self._chance.random() < 0.7
+        self._world.checks.note_line_trouble(site, 3 * TIMEOUTS.broker)
+        for connection in site.line.connections:
+            connection.swallow(is_noticed=is_noticed)
+            self._world.scheduler.later(3 * TIMEOUTS.broker, partial(connection.break_off, "it timed out"))
+
+    def _take_line_down(self, site: Site) -> None:
+        self.count("line down", site)
+        site.line.is_down = True
+        site.line.cut()
+        self._world.checks.note_line_trouble(site, self._for_a_while(partial(setattr, site.line, "is_down", False)))
+
+    def _refuse(self, site: Site) -> None:
+        if site.line.refuses_from == math.inf:
+            self.count("publishes refused", site)
+            site.line.refuses_from = self._chance.choice([0, 1000])
+            began = self._world.scheduler.now
+
+            def relent() -> None:
+                self._world.checks.on_refusals_ending(site, began)
+                site.line.refuses_from = math.inf
+
+            self._world.checks.note_line_trouble(site, self._for_a_while(relent, longest=5 * TIMEOUTS.broker))
+            if self._chance.random() < 0.5:
+                self._world.scheduler.later(1, partial(self._leave, site))
+
+    def _slow_down(self, site: Site) -> None:
+        """The largest message still crosses in a second, so this is no excuse for calling a peer lost."""
+        self.count("line slowed", site)
+        direction = self._chance.choice(["upload", "download"])
+        setattr(site.line, direction, 8192 * self._world.job.unit * self._chance.choice([1, 4]))
+        self._for_a_while(partial(setattr, site.line, direction, math.inf), longest=8 * TIMEOUTS.peer)
+
+    def _restart_broker(self, _: Site) -> None:
+        self.count("broker wiped" if (is_wiped := self._chance.random() < 0.5) else "broker restarted")
+        for site in self._world.sites:
+            self._world.checks.note_line_trouble(site, 0)
+            site.line.cut()
+        self._world.broker.restart(is_wiped=is_wiped)
+
+    def _fail_disk(self, site: Site) -> None:
+        if site not in self._failing:
+            parts = ["", "", "/audit/", "/journal", "/in/", "/out/"]
+            self._failing[site] = self._chance.choice(list(_FAILING_OPERATIONS)), self._chance.choice(parts)
+            self._for_a_while(partial(self._failing.pop, site), longest=2 * TIMEOUTS.peer)
+
+    def _fill_disk(self, site: Site) -> None:
+        self.count("disk filled", site)
+        site.volume.capacity = 0
+        self._for_a_while(partial(setattr, site.volume, "capacity", 1 << 40), longest=2 * TIMEOUTS.peer)
+
+    def _harm(self, site: Site, *parts: str) -> bool:
+        files = site.volume.files
+        if paths := [path for path in files if any(part in path for part in parts) and files[path].content]:
+            inode = files[path := self._chance.choice(paths)]
+            if self._chance.random() < 0.3:
+                self.count("file deleted", site)
+                del files[path]
+            else:
+                self.count("bit flipped", site)
+                inode.content[self._chance.randrange(len(inode.content))] ^= 1 << self._chance.randrange(8)
+        return bool(paths)
+
+    def _harm_outbox(self, site: Site) -> None:
+        self._harm(site, "/out/")
+
+    def _harm_staged(self, site: Site) -> None:
+        if self._harm(site, "/in/"):
+            self._world.checks.has_damaged_values.add(site)
+
+    def _harm_records(self, site: Site) -> None:
+        self._world.is_unsound |= self._harm(site, "/journal", "/archive", "/audit/", "/ledger.db")
+
+    def _wipe_state(self, site: Site) -> None:
+        self.count("state_dir removed", site)
+        self._world.is_unsound = True
+        site.volume.files.clear()
+        self._world.scheduler.later(2 * TIMEOUTS.peer, partial(self._leave, site))
+
+    def _send_nonsense(self, site: Site) -> None:
+        self.count("nonsense from a peer", site)
+        rogue.send_nonsense(self._world, site)

@@ -1,0 +1,60 @@
+"""Authentic messages that break the protocol, from a party of the session."""
+
+import random
+from typing import TYPE_CHECKING
+
+from blake3 import blake3
+
+from federation.protocol.arrivals import MOST_ARRIVALS
+from federation.runtime.addressing import Topics
+from federation.wire import frames
+from federation.wire.frames import Cancel, Closing, Dtype, Frame, Header, Lane, Query, Receipt, Slice, Status
+from simulation.job import ROGUE
+
+if TYPE_CHECKING:
+    from simulation.site import Site
+    from simulation.world import World
+
+
+def send_nonsense(world: "World", victim: "Site") -> None:
+    chance = world.chance
+    attempt, envelopes = chance.randbytes(16), world.envelopes_of(ROGUE, chance.randbytes(16))
+    bodies: list[list[tuple[Frame, bytes]]]
+    if chance.random() < 0.01:
+        bodies = [
+            [(Header(chance.randbytes(16), "flood", str(tag), Dtype.OBJECT), b"") for tag in range(MOST_ARRIVALS + 2)]
+        ]
+    else:
+        bodies = [_frames(chance, attempt) for _ in range(chance.randint(1, 4))]
+    for body in bodies:
+        chunks = [chunk for frame, payload in body for chunk in (frames.encode_frame(frame, len(payload)), payload)]
+        topic = Topics(victim.config.session)[victim.party, chance.choice([Lane.DTYPE, Lane.DATA])]
+        world.broker.put(topic.name, envelopes.wrap(victim.party, chunks), keep=False)
+
+
+def _frames(chance: random.Random, attempt: bytes) -> list[tuple[Frame, bytes]]:
+    """Each is nearly right, so that some get far before they are refused."""
+
+    def nearly(number: int) -> int:
+        return number + (chance.random() < 0.15)
+
+    digest = blake3(blake3(b"data").digest()).digest() if chance.random() < 0.7 else bytes(32)
+    value: list[tuple[Frame, bytes]] = [
+        (Header(attempt, "nonsense", str(nearly(0)), Dtype.OBJECT), b""),
+        (Slice(attempt, nearly(1), nearly(4), nearly(4)), b"data"),
+        (Closing(attempt, nearly(2), nearly(4), 0, digest), bytes(64)),
+    ]
+    others: list[Frame] = [
+        Cancel(attempt, 1, "nonsense", "0", chance.choice(["", "why"])),
+        Query(attempt, 1, Lane.DATA),
+        Receipt(attempt, chance.choice(list(Status))),
+        frames.Refusal(attempt, "model", "0", "no"),
+        frames.Probe(),
+        frames.Profile({}),
+        frames.Signature(bytes(64)),
+        frames.Fragment(chance.choice([0, 4]), 8),
+        frames.Pong(attempt, 1),
+    ]
+    if chance.random() < 0.3:
+        return value
+    return chance.sample(value + [(frame, b"data") for frame in chance.sample(others, 2)], chance.randint(1, 4))
