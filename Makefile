@@ -15,7 +15,7 @@ test: export FEDBUS_TEST_PULSAR_URL = pulsar://127.0.0.1:6650
 test: export FEDBUS_TEST_PULSAR_ADMIN_URL = http://127.0.0.1:8080
 endif
 
-.PHONY: soak demo test test-fate lint bench fuzz compose-brokers compose-demo compose-test compose-down
+.PHONY: simulate soak demo test test-fate lint bench fuzz compose-brokers compose-demo compose-test compose-down
 
 demo: .venv/ready
 	$(BIN)/fedbus demo
@@ -30,6 +30,9 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+simulate: .venv/ready
+	$(BIN)/python -m simulation $(ARGS)
 
 soak: .venv/ready
 	$(BIN)/python -m soak $(ARGS)

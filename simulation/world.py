@@ -63,7 +63,9 @@ class World:
             scheduler.later(self.chance.choice([0, 0, 0, 2, 9]), site.start)
         scheduler.later(self.chance.random(), self.faults.strike)
         try:
-            scheduler.run(lambda: self._has_ended() or scheduler.now > self.recovered_at + _SECONDS_TO_FINISH[self.is_unsound])
+            scheduler.run(
+                lambda: self._has_ended() or scheduler.now > self.recovered_at + _SECONDS_TO_FINISH[self.is_unsound]
+            )
             if not self._has_ended():
                 raise Violation(f"the job did not end after the faults had stopped: {self._describe_sites()}")
             self.checks.audit_logs()
@@ -116,10 +118,11 @@ class World:
         return self._is_job_done and all(site.is_finished and site.process.is_dead for site in self.sites)
 
     def _describe_sites(self) -> str:
-        return "; ".join(
-            f"{site.party} is in {site.calls}, has {'' if site.has_sent_all else 'not '}sent all, and lacks {[(str(each.sender), each.tag) for each in site.unfetched]}"
-            for site in self.sites
-        )
+        lines = []
+        for site in self.sites:
+            lacking = [(str(each.sender), each.tag) for each in site.unfetched]
+            lines.append(f"{site.party} is in {site.calls}, lacks {lacking}, and has sent all: {site.has_sent_all}")
+        return "; ".join(lines)
 
     def _unwind(self) -> None:
         self._on_trace = None

@@ -92,10 +92,10 @@ class Soak:
 
 @click.command()
 @click.option("--broker", type=click.Choice(["rabbitmq", "pulsar"]), default="rabbitmq", show_default=True)
-@click.option("--parties", type=click.IntRange(2), default=30, show_default=True)
-@click.option("--faults", default=200, show_default=True, help="With 0, check that nothing grows instead.")
+@click.option("--parties", type=click.IntRange(2), default=10, show_default=True)
+@click.option("--faults", default=1000, show_default=True, help="With 0, check that nothing grows instead.")
 @click.option("--rounds", default=1, show_default=True, help="The fewest rounds to run.")
-@click.option("--seconds", default=1800, show_default=True, help="Fail if the job takes longer.")
+@click.option("--seconds", default=3600, show_default=True, help="Fail if the job takes longer.")
 @click.option("--seed", default=0, show_default=True)
 def main(broker: str, parties: int, faults: int, rounds: int, seconds: int, seed: int) -> None:
     chance, began = random.Random(seed), time.monotonic()

@@ -60,7 +60,9 @@ def sample(round_: int, staging: Path) -> str:
             "descriptors": len(os.listdir("/proc/self/fd")),
             "threads": threading.active_count(),
             "staged files": len([*staging.glob("*/in/*"), *staging.glob("*/out/*")]),
-            "ledger MiB": round(sum(file.stat().st_size for file in staging.glob("*/ledger.db")) / 2**20, 1),
+            "journal and archive MiB": round(
+                sum(file.stat().st_size for file in [*staging.glob("*/journal"), *staging.glob("*/archive")]) / 2**20, 1
+            ),
         }
     )
 

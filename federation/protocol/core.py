@@ -42,10 +42,11 @@ from federation.wire.frames import (
 )
 from federation.wire.statement import Proof
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 1.0
 _PROFILE_SECONDS = 0.25
 _DROPS_RECORDED_SINGLY = 1000
 _LISTED_VALUES = 5
+_BUSY_BYTES = 8 << 10
 
 
 class Waiting(Protocol):
@@ -80,6 +81,7 @@ class Core:
         self.sending = Sending(context, self.peers, self.outbox, min(config.staging.backlog, max(0, free_disk) // 2))
         self.scheduler = Scheduler(context, self.peers, self.broker)
         self.tick_seconds = min(_TICK_SECONDS, context.ping_interval / 2)
+        self.idle_tick_seconds = min(_IDLE_TICK_SECONDS, context.ping_interval / 2)
         self.waits: dict[Waiting, None] = {}
         self.draining: Callable[[], None] | None = None
         """Wakes the call that waits for all to be published and confirmed."""
@@ -90,7 +92,9 @@ class Core:
         self._seen = SeenMessages()
         self._drops = self._last_echo = 0
         self._unrecorded_drops: Counter[tuple[str | None, str]] = Counter()
-        self._heard_at = self._shown_at = NEVER
+        self._shown_at = NEVER
+        self._traffic = 0
+        """Read since we last pinged ourselves. While it flows, that ping shows whether we are behind."""
         self._restore(rows, last)
 
     # Calls
@@ -158,11 +162,12 @@ class Core:
 
     # Messages
 
-    def on_message(self, message: Message, free_disk: int, is_retry: bool = False) -> Intake | None:
-        """None once we have stopped receiving. A message that was stuck is offered again with `is_retry`."""
+    def on_message(self, message: Message, free_disk: int, earlier: Intake | None = None) -> Intake | None:
+        """None once we have stopped receiving. A message that was stuck is offered again with its `earlier` intake."""
         if not self.is_receiving:
             return None
-        peer, intake = self.peers[message.sender], Intake(message.sender, message)
+        peer, is_retry = self.peers[message.sender], earlier is not None
+        intake = Intake(message.sender, message, is_retry=is_retry)
         if not (is_retry or self._admit(peer, message)):
             return intake
         self.space.free = free_disk
@@ -170,7 +175,8 @@ class Core:
         batch = _batch_of(message)
         for frame, payload in message.frames:
             if isinstance(frame, ValueFrame):
-                attempts.setdefault(frame.attempt, []).append((frame, payload))
+                if earlier is None or frame.attempt in earlier.stuck:
+                    attempts.setdefault(frame.attempt, []).append((frame, payload))
             elif is_retry:
                 continue
             elif isinstance(frame, Receipt):
@@ -187,7 +193,8 @@ class Core:
             self.broker.on_proof()
         for frames in attempts.values():
             self.inbox.on_frames(peer, frames, batch, intake)
-        peer.greet_back()
+        if not is_retry:
+            peer.greet_back()
         return intake
 
     def on_written(self, intake: Intake) -> None:
@@ -204,8 +211,9 @@ class Core:
             else:
                 self.outbox.on_checked(peer, check)
                 self.broker.on_progress()
-        intake.is_stuck &= not peer.is_online()
-        if intake.is_stuck:
+        if intake.stuck and peer.is_online():
+            intake.stuck.clear()
+        if intake.stuck:
             self.broker.stalled.setdefault(lane, self.context.now)
         elif intake.message:
             self.context.then(partial(self._on_taken, intake.message, lane))
@@ -250,12 +258,16 @@ class Core:
     def on_flushed(self, handed: int) -> None:
         """The broker has confirmed that many of the messages."""
         self.broker.flushed = handed
-        self.on_idle()
+        self.on_all_published()
 
-    def on_idle(self) -> None:
+    def on_all_published(self) -> None:
         """There is no message to publish for now."""
         if self.draining:
             self.context.woken.append(self.draining)
+
+    def is_idle(self) -> bool:
+        """Whether the next tick can wait, since nothing is owed either way."""
+        return self.context.is_committed() and not any(peer.receipts or peer.window.used for peer in self.peers)
 
     def on_tick(self) -> bool:
         """Ask after silent peers, unacknowledged parcels and the broker. False if its connection seems dead."""
@@ -265,10 +277,11 @@ class Core:
         context.hurry_audit()
         self.space.trim()
         waiting_since = min((wait.began for wait in self.waits), default=context.now)
-        is_busy = self._heard_at > me.pinged_at or context.now - waiting_since >= context.ping_interval
+        is_busy = self._traffic >= _BUSY_BYTES or context.now - waiting_since >= context.ping_interval
         is_behind = broker.is_deaf
         if is_busy and context.now - max(me.pinged_at, context.began) >= context.ping_interval:
             is_behind |= self._last_echo < me.last_ping
+            self._traffic = 0
             me.ping()
         # The peers' pings may be stuck in our topic, as our own is.
         if is_behind and context.now - self._shown_at >= context.ping_interval / 2:
@@ -300,8 +313,7 @@ class Core:
             self._show_profile(peer)
             return False
         peer.on_heard()
-        if peer is not self.peers.me:
-            self._heard_at = self.context.now
+        self._traffic += message.size
         return True
 
     def _on_taken(self, message: Message, lane: Lane) -> None:

@@ -4,7 +4,7 @@
    removals. One commit is under way at a time. One that failed is reported, and comes back within the next.
 2. The core holds back whatever depends on a commit until it hears that the commit is done. So a value is logged and
    stored before it is sent, fetched or acknowledged, and forgotten before its file is removed.
-3. An `Intake`'s writes come before its checks. The broker may forget the message only when the intake is not stuck,
+3. An `Intake`'s writes come before its checks. The broker may forget the message only when nothing of it is stuck,
    and a commit has succeeded since.
 4. Each `Publish` is handed to the broker before the next is asked for. It may then be lost like any message.
 """
@@ -119,5 +119,6 @@ class Intake:
     message: Message | None
     writes: list[Write] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    is_stuck: bool = False
-    """Part of it found no room, and nobody is there to send it again. The message must be offered again later."""
+    stuck: set[bytes] = field(default_factory=set)
+    """The attempts that found no room, if nobody is there to send them again. The message must be offered again."""
+    is_retry: bool = False

@@ -260,8 +260,9 @@ class Inbox:
         self._turn_away(peer, Receipt(arrival.attempt, Status.NO_ROOM, arrival.acknowledged()), intake)
 
     def _turn_away(self, peer: Peer, receipt: Receipt, intake: Intake) -> None:
-        intake.is_stuck = True
-        self._send(peer, receipt, size=peer.window.limit if peer.is_online() else 0)
+        intake.stuck.add(receipt.attempt)
+        if not intake.is_retry:
+            self._send(peer, receipt, size=peer.window.limit)
 
     def _evict(self, arrival: Arrival, reason: str) -> bool:
         if peer := self._peers.by_name.get(arrival.peer):

@@ -5,7 +5,7 @@ background thread answers. So an idle job costs nothing, and each party applies 
 message is a sign of life.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 
 from federation.party import Party
@@ -22,7 +22,6 @@ _RIPE_SECONDS, _RECEIPT_DELAY_SECONDS = 0.05, 0.1
 """Receipts are cheaper in bulk. After the first time they ride on other traffic, and after the second they go alone.
 A sender that is held up by their lack asks for them."""
 _MOST_OWED_RECEIPTS = 512
-_FIRST_PING_SECONDS = 0.4
 _QUERY_SECONDS, _SLOWEST_QUERY_SECONDS = 0.5, 3.0
 _NOBODY = bytes(16)
 
@@ -36,7 +35,7 @@ class Peer:
         self.stats = Stats()
         self.control: dict[Lane, deque[Frame]] = {lane: deque() for lane in Lane}
         """Sent once, and never stored."""
-        self.receipts: dict[tuple[bytes, Lane | None], tuple[Receipt, Statement | None]] = {}
+        self.receipts: OrderedDict[tuple[bytes, Lane | None], tuple[Receipt, Statement | None]] = OrderedDict()
         """By attempt, and by lane if it answers a query."""
         self.must_keep = False
         """Set for good by a farewell that should wait for a peer that has not started."""
@@ -44,7 +43,7 @@ class Peer:
         self.blocked: dict[Callable[[], None], None] = {}
         """Wakes each call that waits for this peer's receipts."""
         self.met_at: float | None = None
-        self.heard_at = self.pinged_at = self.profiled_at = NEVER
+        self.heard_at = self.pinged_at = self.profiled_at = self._ponged_at = NEVER
         self.unanswered_since: float | None = None
         """When we first pinged it after we last heard from it."""
         self.last_ping = self.had_receipts_at_ping = 0
@@ -60,6 +59,10 @@ class Peer:
         """For what we send."""
         self._queried_at = self._owed_since = context.now
         self._unanswered_queries = self._owed_bytes = 0
+        self._oldest: bytes | None = None
+        """The oldest unsettled attempt. While that keeps changing, there is nothing to ask after."""
+        self._round_trip = 0.0
+        self._asked_at: float | None = None
         self._past_incarnations: deque[bytes] = deque(maxlen=256)
 
     def is_online(self) -> bool:
@@ -99,7 +102,7 @@ class Peer:
         if self.answered and self.farewell is None and now - self.heard_at < interval:
             return
         asked_for = 0 if self.unanswered_since is None else self.pinged_at - self.unanswered_since
-        if now - self.pinged_at >= min(interval, max(_FIRST_PING_SECONDS, asked_for)):
+        if now - self.pinged_at >= min(interval, max(GRACE_SECONDS if self.farewell else interval / 4, asked_for)):
             self.ping()
 
     def show_life(self) -> None:
@@ -109,12 +112,13 @@ class Peer:
 
     def on_heard(self) -> None:
         self.heard_at, self.unanswered_since, self.mismatch = self._context.now, None, None
+        self._unanswered_queries = 0
         self.meet(greet=False)
 
     def greet_back(self) -> None:
         """After a message. Until the peer answers, we cannot tell whether it was left in the broker long ago."""
-        if not self.answered and self.farewell is None and self._context.now - self.pinged_at >= GRACE_SECONDS:
-            self.ping()
+        if not self.answered and self.farewell is None:
+            self.ping_if_unsure()
 
     def on_presence(self, frame: PresenceFrame, incarnation: bytes) -> None:
         context = self._context
@@ -127,7 +131,10 @@ class Peer:
             if isinstance(frame, Ping) or self._past_incarnations:
                 self.ping()
         if isinstance(frame, Ping):
-            self.tell(Pong(frame.asker, frame.serial, self.window.used > 0, _FEATURES))
+            # When two greetings cross, each is followed by a second ping, which the first pong answers.
+            if self.answered or context.now - self._ponged_at >= context.ping_interval / 4:
+                self._ponged_at = context.now
+                self.tell(Pong(frame.asker, frame.serial, self.window.used > 0, _FEATURES))
         elif isinstance(frame, Pong):
             if is_answer:
                 self._on_answer(frame)
@@ -135,6 +142,7 @@ class Peer:
             self.farewell = Goodbye()
         else:
             self.farewell = frame
+            context.woken += self.blocked
 
     def on_disconnected(self) -> None:
         self.window.doubt()
@@ -149,9 +157,10 @@ class Peer:
 
     def tick(self) -> None:
         now = self._context.now
-        if self.receipts and now - self._owed_since >= _RECEIPT_DELAY_SECONDS:
+        if self.receipts and now - self._owed_since >= _RECEIPT_DELAY_SECONDS + self._slack() / 2:
             self._context.urgent[self.name] = None
-        if not self.window.used:
+        oldest, self._oldest = self._oldest, next(iter(self.window.deliveries), None)
+        if self._oldest is None or (oldest != self._oldest and self._queried_at != NEVER):
             self._queried_at = now
         elif self.is_online() and now - self._queried_at >= self._query_pause():
             self.ask_after_oldest()
@@ -169,7 +178,8 @@ class Peer:
         self._ask(self.window.ask_after_oldest(is_blocked=bool(self.blocked)))
 
     def on_query_answered(self) -> None:
-        self._unanswered_queries = 0
+        if self._asked_at is not None:
+            self._round_trip, self._asked_at = self._context.now - self._asked_at, None
 
     def ask_again_soon(self) -> None:
         self._queried_at = NEVER
@@ -192,28 +202,37 @@ class Peer:
         self._context.ready[self.name] = None
         self._context.woken += self.blocked
 
+    def _slack(self) -> float:
+        """Timers are longer for a peer that is slow to answer, so that they do not add to an overload."""
+        return min(4 * self._round_trip, self._context.ping_interval)
+
     def _query_pause(self) -> float:
-        return min(_QUERY_SECONDS * (1 << max(0, self._unanswered_queries - 3)), _SLOWEST_QUERY_SECONDS)
+        backed_off = min(_QUERY_SECONDS * (1 << self._unanswered_queries), _SLOWEST_QUERY_SECONDS)
+        return backed_off + self._slack()
 
     def _ask(self, queries: list[Query]) -> None:
         for query in queries:
+            self._asked_at = self._context.now
             self.tell(query, query.lane)
 
     def _on_answer(self, pong: Pong) -> None:
         context = self._context
-        self.window.pace.note_round_trip(max(0.0, context.now - context.began - pong.serial / 1000))
+        self._round_trip = max(0.0, context.now - context.began - pong.serial / 1000)
+        self.window.pace.note_round_trip(self._round_trip)
         if not pong.lacks_receipts:
             self.had_receipts_at_ping = max(self.had_receipts_at_ping, pong.serial)
         if not self.answered:
             self.answered, self.features, self._unanswered_queries = True, pong.features, 0
             self.window.may_be_oversized = True  # In fragments if it can join them, and otherwise as they were cut.
-            self.ask_after_oldest()
+            if self._queried_at == NEVER or self._past_incarnations:
+                self.ask_after_oldest()
+            self.hurry()
         context.woken += self.blocked
 
     def _restart(self, incarnation: bytes) -> None:
         if self.incarnation is not None:
             self._past_incarnations.append(self.incarnation)
-        self.incarnation, self.answered, self.farewell = incarnation, False, None
+        self.incarnation, self.answered, self.farewell, self._ponged_at = incarnation, False, None, NEVER
 
 
 class Peers:

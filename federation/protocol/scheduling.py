@@ -1,7 +1,5 @@
 """Chooses the next message. Control frames go first, and then the peers take turns, a message each."""
 
-from itertools import islice
-
 from federation.protocol.broker import Broker
 from federation.protocol.context import NEVER, Context
 from federation.protocol.effects import Parcel, Publish
@@ -93,7 +91,8 @@ class Scheduler:
         return self._message(peer, lane, self._small_capacity - room, frames, [], [])
 
     def _small_message(self, peer: Peer, control: list[Frame], room: int, has_receipts: bool) -> Publish | None:
-        window, receipts = peer.window, []
+        window = peer.window
+        receipts: list[tuple[Receipt, Statement | None]] = []
         parcels: list[tuple[Parcel, Statement | None]] = []
         room -= _SIGNATURE_FRAME_BYTES
         while self._may_send_parcels() and len(parcels) < MAX_BATCH_CLAIMS and (delivery := window.next_small()):
@@ -101,13 +100,10 @@ class Scheduler:
                 break
             parcels.append((parcel, delivery.statement))
             room -= parcel.size
-        for key, (receipt, statement) in (
-            list(islice(peer.receipts.items(), MAX_BATCH_CLAIMS - len(parcels))) if has_receipts else ()
-        ):
-            if (size := _size_of(receipt)) > room:
+        while has_receipts and peer.receipts and len(parcels) + len(receipts) < MAX_BATCH_CLAIMS:
+            if (size := _size_of(next(iter(peer.receipts.values()))[0])) > room:
                 break
-            receipts.append((receipt, statement))
-            del peer.receipts[key]
+            receipts.append(peer.receipts.popitem(last=False)[1])
             room -= size
         if not (control or parcels or receipts):
             return None

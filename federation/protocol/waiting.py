@@ -1,6 +1,6 @@
 """Every call that blocks is a `Wait`, and ends with a reason when it has become hopeless.
 
-The driver calls `poll` until it is true or raises: when the wait is woken, and otherwise a few times a second. Then
+The driver calls `poll` until it is true or raises: when the wait is woken, and otherwise after a pause. Then
 it calls `end`.
 """
 
@@ -23,7 +23,7 @@ from federation.protocol.peers import Peer
 from federation.wire.frames import Abort, Lane, as_reason
 
 _FIRST_REPORT_SECONDS = 30.0
-_SUSPENDED_SECONDS = 2.0
+_SUSPENDED_SECONDS = 3.0
 _MISMATCH_SECONDS = 10.0
 _JUDGING_SECONDS = 0.05
 _DESCRIBED_PEERS = 5
@@ -43,6 +43,8 @@ class Wait(ABC):
         self.report: FederationError | None = None
         """For the driver to log, and to clear."""
         self._core, self._context = core, core.context
+        self.longest_pause = core.tick_seconds if self.needs_receipts else core.idle_tick_seconds
+        """Between polls."""
         self._judged_at = NEVER
         self._report_after = min(_FIRST_REPORT_SECONDS, core.context.config.timeouts.peer / 2)
         self._standing: dict[object, tuple[object, float]] = {}

@@ -50,7 +50,7 @@ class Waiter:
         driver, system = self.driver, self.driver.system
         signal = system.signal()
         wait.wake = signal.set
-        pause = _REPORT_SECONDS if call and call.callback else driver.core.tick_seconds
+        pause, longest = _REPORT_SECONDS, _REPORT_SECONDS if call and call.callback else wait.longest_pause
         try:
             while not driver.apply(wait.poll):
                 driver.commit()
@@ -61,6 +61,7 @@ class Waiter:
                 if call and call.is_report_due(system.now()):
                     call.report(driver.apply(progress))
                 signal.sleep(min(pause, wait.deadline - system.now()))
+                pause = min(2 * pause, longest)
         except (PeerLostError, TransferTimeoutError) as error:
             raise self.diagnosed(error) from None
         finally:

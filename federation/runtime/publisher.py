@@ -30,7 +30,7 @@ class Publisher:
         self._ticks_at = self._system.now() + self._core.tick_seconds
         self._fault: BackendError | None = None
         """One that another thread met."""
-        self._is_stopping = False
+        self._is_stopping = self._is_idle = False
         self.join: Callable[[float], None] = lambda seconds: None
 
     def start(self) -> None:
@@ -57,6 +57,9 @@ class Publisher:
                     raise
             finally:
                 self._publishing.release()
+        if self._is_idle and not self._driver.apply(self._core.is_idle):
+            self._is_idle, self._ticks_at = False, min(self._ticks_at, self._system.now() + self._core.tick_seconds)
+            self._signal.set()
         if self._fault or self._core.draining or self._core.scheduler.due_at() + _LEEWAY_SECONDS < self._wakes_at:
             self._signal.set()
 
@@ -95,7 +98,7 @@ class Publisher:
                 apply(core.on_flushed, handed)
             return
         if core.draining and handed > core.broker.flushed:
-            apply(core.on_idle)
+            apply(core.on_all_published)
         self._wakes_at = math.inf
         self._wakes_at = min(self._ticks_at, core.scheduler.due_at() + _LEEWAY_SECONDS)
         self._signal.sleep(self._wakes_at - self._system.now())
@@ -115,11 +118,13 @@ class Publisher:
         return self._core.scheduler.next_message(small_only=small_only)
 
     def _keep_house(self) -> None:
-        self._ticks_at = self._system.now() + self._core.tick_seconds
-        self._driver.look_for_deletion()
-        self._driver.commit()
-        self._driver.tidy()
+        driver, core = self._driver, self._core
+        driver.look_for_deletion()
+        driver.commit()
+        driver.tidy()
         self._on_tick()
+        self._is_idle = driver.apply(core.is_idle)
+        self._ticks_at = self._system.now() + (core.idle_tick_seconds if self._is_idle else core.tick_seconds)
 
     def _reconnect(self, fault: BackendError) -> None:
         """Returns once connected or stopped. Raises `RefusedError` when trying again cannot help."""

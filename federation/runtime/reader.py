@@ -88,13 +88,13 @@ class Reader:
             while not driver.commit() and any(isinstance(frame, ValueFrame) for frame, _ in message.frames):
                 if not self._stall(lane, is_connected):
                     return False
-            if not intake.is_stuck:
+            if not intake.stuck:
                 self.dispatch()
                 driver.tidy()
                 return True
             if not self._stall(lane, is_connected):
                 return False
-            intake = driver.apply(core.on_message, message, self._free_bytes(lane, message), True)
+            intake = driver.apply(core.on_message, message, self._free_bytes(lane, message), intake)
         return False
 
     def _stall(self, lane: Lane, is_connected: Callable[[], bool]) -> bool:

@@ -19,7 +19,7 @@ from mq_backends.rabbitmq.consuming import Consumer
 from mq_backends.rabbitmq.shovels import Shovels, outbound_queue
 from mq_backends.settings import Replication, Settings, Topic
 
-_CLOSE_SECONDS, _UPKEEP_SECONDS, _STEP_SECONDS = 2, 0.2, 0.01
+_CLOSE_SECONDS, _UPKEEP_SECONDS, _STEP_SECONDS = 2, 1.0, 0.01
 _UNREAD_BYTES = 32 << 10
 """Confirms are left in the socket until this much is published. Reading each at once would hold up a reply."""
 _QUEUE_ARGUMENTS: dict[str, dict[str, Any]] = {
@@ -128,12 +128,12 @@ class RabbitBackend(Backend):
 
     def _keep_up(self) -> None:
         """Does for each connection whatever its user is not there to do."""
-        writing = self._writing
+        writing, pause = self._writing, min(_UPKEEP_SECONDS, self.settings.heartbeat / 4)
         with suppress(BackendError):  # The connection has reported it.
             while True:
                 if writing.unsent:
-                    writing.push(_UPKEEP_SECONDS)
-                elif self._has_work.wait(_UPKEEP_SECONDS):
+                    writing.push(pause)
+                elif self._has_work.wait(pause):
                     self._has_work.clear()
                 writing.keep_alive(unread_seconds=0)
                 for consumer in list(self._consumers.values()):

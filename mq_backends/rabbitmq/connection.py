@@ -122,7 +122,7 @@ class Connection:
                 self._sending.release()
 
     def keep_alive(self, unread_seconds: float) -> None:
-        """Call it several times a second. It reads what nobody else has for that long."""
+        """Call it several times in each heartbeat. It reads what nobody else has for that long."""
         self._check()
         if time.monotonic() - self._read_at >= unread_seconds:
             while self.read(0):

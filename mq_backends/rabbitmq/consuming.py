@@ -9,7 +9,7 @@ from pika import spec
 from mq_backends.base import BackendError, Handler
 from mq_backends.rabbitmq.connection import Connection
 
-_IDLE_SECONDS = 1
+_IDLE_SECONDS = 3
 
 
 class Consumer:
