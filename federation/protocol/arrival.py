@@ -13,6 +13,7 @@ _UNSIGNED = Proof()
 
 class RefusalError(Exception):
     def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
         self.status, self.reason = status, reason
 
 

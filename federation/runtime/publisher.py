@@ -30,6 +30,7 @@ class Publisher:
         self._ticks_at = self._system.now() + self._core.tick_seconds
         self._fault: BackendError | None = None
         """One that another thread met."""
+        self._reported = 0
         self._is_stopping = self._is_idle = False
         self.join: Callable[[float], None] = lambda seconds: None
 
@@ -97,7 +98,8 @@ class Publisher:
             if backend.flush(_CONFIRM_SECONDS):
                 apply(core.on_flushed, handed)
             return
-        if core.draining and handed > core.broker.flushed:
+        if core.draining and handed != self._reported:
+            self._reported = handed
             apply(core.on_all_published)
         self._wakes_at = math.inf
         self._wakes_at = min(self._ticks_at, core.scheduler.due_at() + _LEEWAY_SECONDS)

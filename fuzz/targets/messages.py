@@ -1,20 +1,25 @@
-"""Envelopes, frames and reassembly, with and without keys."""
+"""Envelopes, frames and what the core makes of them, with and without keys."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
-from federation.wire.reassembly import Reassembly
+from blake3 import blake3
 
+from federation.config import load_config
 from federation.errors import ConfigError, CorruptDataError
 from federation.party import Party
+from federation.protocol.core import Core
+from federation.protocol.rows import Key
 from federation.wire import frames
-from federation.wire.envelope import Envelopes
-from federation.wire.frames import Buffer, Closing, Header, Payload, Slice
+from federation.wire.compression import decompress
+from federation.wire.envelope import Envelopes, Message
+from federation.wire.fragments import Joiner
 from federation.wire.keys import Keys, PrivateKey
 from tests.wire.helpers import ATTEMPT, cut
 
 GUEST, HOST = Party("guest", 1), Party("host", 2)
+_CONFIG = load_config({"session": "fuzz", "party": str(HOST), "parties": [str(GUEST), str(HOST)]})
+_FREE_BYTES = 1 << 40
 _PRIVATE = {GUEST: PrivateKey(bytes(range(64))), HOST: PrivateKey(bytes(range(1, 65)))}
 _PUBLIC = {party: key.public for party, key in _PRIVATE.items()}
 
@@ -26,25 +31,14 @@ def _envelopes(me: Party, sealed: bool) -> Envelopes:
 _LINKS = [(_envelopes(GUEST, sealed), _envelopes(HOST, sealed)) for sealed in (False, True)]
 
 
-class _Holes:
-    """Like the sparse file that it stands for, it takes a slice at any offset."""
-
-    def __init__(self) -> None:
-        self._slices: dict[int, bytes] = {}
-
-    def write(self, offset: int, *chunks: Buffer) -> None:
-        self._slices[offset] = b"".join(chunks)
-
-    def adopt(self, offset: int, spooled: str) -> None:
-        raise AssertionError("a message from the wire named a file")
-
-    def read(self, offset: int, size: int) -> Buffer:
-        return self._slices[offset][:size].ljust(size, b"\0")
+class _NoHistory:
+    def find(self, name: Key) -> None:
+        return None
 
 
 def seeds() -> Iterator[bytes]:
     for content, capacity in [(b"small", 1024), (bytes(range(256)) * 6, 1024), (bytes(9000), 4096)]:
-        bodies = [body for _, body in cut([content], capacity)]
+        bodies = cut([content], capacity)
         yield b"".join(bodies)
         yield b"".join(reversed(bodies))
         yield from (sender.wrap(HOST, bodies) for sender, _ in _LINKS)
@@ -60,12 +54,20 @@ def check(data: bytes) -> None:
             receiver.unwrap(data)
         # Also as a peer's own frames, since no mutation gets past a checksum or a seal.
         with suppress(CorruptDataError):
-            _reassemble(receiver.unwrap(sender.wrap(HOST, [data])).frames)
+            _take_in(Joiner().join(receiver.unwrap(sender.wrap(HOST, [data]))))
 
 
-def _reassemble(arrived: list[tuple[frames.Frame, Payload]]) -> None:
-    attempts: dict[bytes, Reassembly] = defaultdict(lambda: Reassembly(_Holes()))
-    for frame, payload in arrived:
-        if isinstance(frame, Header | Slice | Closing):
-            attempts[frame.attempt].add(frame, payload)
-            attempts[frame.attempt].is_complete()
+def _take_in(message: Message) -> None:
+    core = Core(_CONFIG, [], _NoHistory(), bytes(16), 0, _FREE_BYTES)
+    intake = core.on_message(message, _FREE_BYTES)
+    assert intake is not None
+    for write in intake.writes:
+        for frame, payload in write.slices:
+            assert isinstance(payload, memoryview), "a message from the wire named a file"
+            write.written.append((blake3(decompress(payload, frame.size)).digest(), 0))
+    core.on_written(intake)
+    core.on_checked(intake, frames.Lane.DTYPE)
+    if commit := core.context.take_commit():
+        core.context.on_committed(commit)
+    while core.scheduler.next_message():
+        pass

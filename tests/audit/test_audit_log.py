@@ -16,9 +16,10 @@ from federation.audit.log import log_path
 from federation.cli import main
 from federation.config import load_config
 from federation.config.key_file import read_key_file
+from testbed.servers import wait_until
 from tests.deployments import on
 from tests.faults import Failing, FaultyDisk
-from tests.jobs import GUEST, HOST, MIB, noise
+from tests.jobs import GUEST, HOST, MIB, noise, peer_of
 
 pytestmark = on("local")
 
@@ -202,3 +203,21 @@ def test_without_keys_the_log_is_chained_and_says_that_it_is_unsigned(job):
     assert (run.exit_code, "had no keys" in run.stdout) == (0, True)
     job.connect(HOST, audit=False).close()
     assert not log_of(job, HOST).exists()
+
+
+def test_a_shared_signature_proves_each_of_its_transfers_and_no_other(job):
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    guest.remote(None, "greeting", 0, HOST)
+    guest.flush()
+    wait_until(lambda: peer_of(guest, HOST).answered, "the host's answer")
+    with guest._endpoint._publisher._publishing:
+        for tag in range(3):
+            guest.remote(tag, "value", tag, HOST)
+    guest.close()
+    host.close()
+    entries, key = entries_of(job, HOST), read_key_file(job.key_file(HOST))
+    assert [len(entry.batch) for entry in entries if entry.batch is not None] == [3 * 32, 0, 0]
+    assert audit("verify", party_file(job, HOST)).exit_code == 0
+    entries[3].transfer = msgspec.structs.replace(entries[3].transfer, bytes=1)
+    rewrite(log_of(job, HOST), rechained(entries[:-1], key))
+    assert f"record 3 was changed: {GUEST!r} did not sign" in audit("verify", party_file(job, HOST)).stderr

@@ -27,19 +27,19 @@ def test_two_parties_each_send_500_mib_before_either_gets(job):
 
 
 def send_over_2_gib(fed):
-    # Zero pages that are only read cost no memory, and compress, which keeps this quick.
-    array = np.zeros((2 << 30) + 4096, np.uint8)
-    array[[0, 2**31 - 1, 2**31, -1]] = 1, 2, 3, 4
+    # The block's length is no multiple of a slice's, so no two slices are alike.
+    array = np.resize(noise(3 * MIB + 8).view(np.uint8), (2 << 30) + 4096)
     with PeakGrowth() as growth:
         fed.remote(array, "array", 0, HOST)
         fed.destroy()
-    return growth.mib
+    return growth.mib, zlib.crc32(array)
 
 
 def test_one_array_over_2_gib(job):
     host, guest = job.connect(HOST), job.spawn(send_over_2_gib, GUEST)
     [array] = host.get("array", 0, GUEST)
-    assert guest.result() < 128
+    growth, checksum = guest.result()
+    assert growth < 128
     host.destroy()
     assert array.shape == ((2 << 30) + 4096,)
-    assert (list(array[[0, 2**31 - 1, 2**31, -1]]), np.count_nonzero(array)) == ([1, 2, 3, 4], 4)
+    assert zlib.crc32(array) == checksum

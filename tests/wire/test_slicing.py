@@ -1,16 +1,15 @@
 import random
 from itertools import pairwise
 
-import msgspec
 import pytest
-from federation.wire.reassembly import Reassembly, Snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
-from federation import CorruptDataError, LimitError
-from federation.wire.frames import Closing, Dtype, Header, Lane, Slice
-from federation.wire.slicing import Slicer
-from tests.wire.helpers import ATTEMPT, Memory, cut, frames_of
+from federation import LimitError
+from federation.wire.compression import decompress
+from federation.wire.frames import Closing, Dtype, Header, Slice
+from federation.wire.slicing import Slicer, StreamDigest, stride_for
+from tests.wire.helpers import ATTEMPT, cut, frames_of
 
 CAPACITY = 3840
 
@@ -25,38 +24,30 @@ def streams(draw):
     return [data[start:stop] for start, stop in pairwise(edges)]
 
 
-@given(streams(), st.randoms())
-def test_any_order_any_duplication_and_any_restart_give_the_stream_back(pieces, chance):
-    frames = frames_of(cut(pieces, CAPACITY))
-    arrivals = frames + chance.choices(frames, k=chance.randrange(10))
-    chance.shuffle(arrivals)
-    storage, seen = Memory(), set()
-    reassembly = Reassembly(storage)
-    for frame, payload in arrivals:
-        assert reassembly.add(frame, payload) == (frame not in seen)
-        seen.add(frame)
-        assert reassembly.is_complete() == (len(seen) == len(frames))
-        if chance.random() < 0.3:
-            saved = msgspec.msgpack.encode(reassembly.snapshot())
-            reassembly = Reassembly(storage, msgspec.msgpack.decode(saved, type=Snapshot))
-    assert storage.data == b"".join(pieces)
+@given(streams())
+def test_the_slices_are_the_stream_and_its_digest_can_be_worked_out_without_them(pieces):
+    *frames, (closing, _) = frames_of(cut(pieces, CAPACITY))
+    assert b"".join(decompress(payload, frame.size) for frame, payload in frames[1:]) == b"".join(pieces)
+    stream = StreamDigest(stride_for(CAPACITY))
+    stream.write(b"".join(pieces))
+    assert stream.digest() == closing.digest
 
 
 def test_no_parcel_exceeds_the_capacity_at_any_size_around_it():
     data = random.Random(0).randbytes(2 * CAPACITY + 100)
     for size in [*range(CAPACITY - 300, CAPACITY + 100), *range(2 * CAPACITY - 300, len(data))]:
-        assert max(len(body) for _, body in cut([data[:size]], CAPACITY)) <= CAPACITY
+        assert max(len(body) for body in cut([data[:size]], CAPACITY)) <= CAPACITY
 
 
-def test_a_small_value_is_one_parcel_on_the_dtype_lane():
-    [(parcel, _)] = cut([b"small"], CAPACITY)
-    assert parcel.lane is Lane.DTYPE
+def test_a_small_value_is_one_message():
+    [body] = cut([b"small"], CAPACITY)
+    assert frames_of([body])[0][0].dtype is Dtype.OBJECT
 
 
-def test_a_large_value_is_announced_on_the_dtype_lane_and_sliced_on_the_data_lane():
-    parcels = cut([random.Random(0).randbytes(2 * CAPACITY)], CAPACITY)
-    assert [parcel.lane for parcel, _ in parcels] == [Lane.DTYPE] + [Lane.DATA] * 4
-    assert frames_of(parcels)[0][0].dtype is Dtype.SPLIT_OBJECT
+def test_a_large_value_is_a_header_its_slices_and_a_closing_frame():
+    frames = [frame for frame, _ in frames_of(cut([random.Random(0).randbytes(2 * CAPACITY)], CAPACITY))]
+    assert list(map(type, frames)) == [Header, Slice, Slice, Slice, Closing]
+    assert frames[0].dtype is Dtype.SPLIT_OBJECT
 
 
 def test_only_slices_that_shrink_are_compressed():
@@ -65,23 +56,6 @@ def test_only_slices_that_shrink_are_compressed():
     zeros, noise = [len(payload) for frame, payload in frames if isinstance(frame, Slice)]
     assert zeros < 100
     assert noise == stride
-
-
-def test_a_changed_slice_fails_the_digest():
-    reassembly = Reassembly(Memory())
-    for frame, payload in frames_of(cut([random.Random(0).randbytes(9000)], CAPACITY)):
-        reassembly.add(frame, memoryview(bytes(payload)[::-1]))
-    with pytest.raises(CorruptDataError, match="digest"):
-        reassembly.is_complete()
-
-
-@pytest.mark.parametrize("order", [list, reversed])
-def test_a_slice_beyond_the_closing_frame_is_refused(order):
-    first, second = order([Slice(ATTEMPT, 2, 4, 4), Closing(ATTEMPT, 1, 8, 0, bytes(32))])
-    reassembly = Reassembly(Memory())
-    reassembly.add(first, memoryview(b"data"))
-    with pytest.raises(CorruptDataError, match="beyond its closing frame"):
-        reassembly.add(second, memoryview(b"data"))
 
 
 def test_a_name_that_cannot_fit_a_message_is_refused():
