@@ -9,7 +9,7 @@ from federation.protocol.arrivals import MOST_ARRIVALS
 from federation.runtime.addressing import Topics
 from federation.wire import frames
 from federation.wire.frames import Cancel, Closing, Dtype, Frame, Header, Lane, Query, Receipt, Slice, Status
-from simulation.job import ROGUE
+from simulation.job import ROGUE, TIMEOUTS
 
 if TYPE_CHECKING:
     from simulation.site import Site
@@ -20,10 +20,11 @@ def send_nonsense(world: "World", victim: "Site") -> None:
     chance = world.chance
     attempt, envelopes = chance.randbytes(16), world.envelopes_of(ROGUE, chance.randbytes(16))
     bodies: list[list[tuple[Frame, bytes]]]
-    if chance.random() < 0.01:
+    if chance.random() < 0.02:
         bodies = [
             [(Header(chance.randbytes(16), "flood", str(tag), Dtype.OBJECT), b"") for tag in range(MOST_ARRIVALS + 2)]
         ]
+        world.scheduler.later(TIMEOUTS.peer, lambda: send_nonsense(world, victim))
     else:
         bodies = [_frames(chance, attempt) for _ in range(chance.randint(1, 4))]
     for body in bodies:
@@ -36,7 +37,7 @@ def _frames(chance: random.Random, attempt: bytes) -> list[tuple[Frame, bytes]]:
     """Each is nearly right, so that some get far before they are refused."""
 
     def nearly(number: int) -> int:
-        return number + (chance.random() < 0.15)
+        return number + (chance.random() < 0.2)
 
     digest = blake3(blake3(b"data").digest()).digest() if chance.random() < 0.7 else bytes(32)
     value: list[tuple[Frame, bytes]] = [
@@ -55,6 +56,6 @@ def _frames(chance: random.Random, attempt: bytes) -> list[tuple[Frame, bytes]]:
         frames.Fragment(chance.choice([0, 4]), 8),
         frames.Pong(attempt, 1),
     ]
-    if chance.random() < 0.3:
-        return value
+    if chance.random() < 0.4:
+        return value if chance.random() < 0.7 else chance.sample(value, 3)
     return chance.sample(value + [(frame, b"data") for frame in chance.sample(others, 2)], chance.randint(1, 4))

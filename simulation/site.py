@@ -68,7 +68,7 @@ class Site:
         self.fed: Federation | None = None
         self.largest_limit = self.largest_share = self.least_limit = 0
         self.unfetched = deque(each for each in world.job.transfers if party in each.receivers)
-        self.fetched: set[Transfer] = set()
+        self.fetched: list[Transfer] = []
         self.maybe_fetched: set[Transfer] = set()
         """A call for them ended with their process, or went on without them."""
         self.has_sent_all = self.is_finished = False
@@ -168,6 +168,7 @@ class Site:
         world, chance = self.world, self.world.chance
         mine = {(each.name, each.tag): each for each in world.job.transfers if each.sender == self.party}
         unsent = deque((each, each.receivers) for each in mine.values())
+        self._repeat_with_another_value(fed)
         while not self.leave_by:
             if unsent:
                 transfer, receivers = unsent.popleft()
@@ -207,12 +208,30 @@ class Site:
         is_too_large = transfer.kind is Kind.OVERSIZED and "needs at least" in str(errors[0])
         return len(receivers) == 1 and (is_too_large or isinstance(errors[0], DuplicateTransferError))
 
+    def _repeat_with_another_value(self, fed: Federation) -> None:
+        """What a receiver has fetched was made by an earlier process, so this must do nothing."""
+        sent = [(each, site) for site in self.world.sites for each in site.fetched if each.sender == self.party]
+        if sent and not self.world.may_lose_data:
+            transfer, site = self.world.chance.choice(sent)
+            for _ in range(2):
+                with self._calling("sender", "remote", ()):
+                    fed.remote(self.world.chance.choice([0, print]), transfer.name, transfer.tag, site.party)
+
+    def _fetch_again(self, fed: Federation) -> None:
+        transfer = self.world.chance.choice(self.fetched)
+        with self._calling("receiver", "get again", ()):
+            self.world.checks.on_value(
+                self, transfer, fed.get(transfer.name, transfer.tag, transfer.sender, timeout=0)[0]
+            )
+
     def _fetch_all(self, fed: Federation, process: Process) -> None:
         world = self.world
         while self.unfetched and not self.leave_by:
             if not world.is_calm() and world.chance.random() < 0.3:
                 self.unfetched.rotate(-world.chance.randrange(4))
                 process.sleep(world.chance.random() * 4)
+                if self.fetched:
+                    self._fetch_again(fed)
             first = self.unfetched[0]
             alike = [each for each in self.unfetched if (each.name, each.tag) == (first.name, first.tag)]
             wanted = {each.sender: each for each in alike[: world.chance.choice([1, 5])]}
@@ -224,6 +243,9 @@ class Site:
                 self.maybe_fetched -= set(wanted.values()) - were_uncertain
                 self._on_fetch_error(wanted, errors[0])
                 process.sleep(0.2)
+        if not self.leave_by:
+            with self._calling("receiver", "barrier", ()):
+                fed.barrier("end", world.job.parties, timeout=2)
 
     def _fetch(self, fed: Federation, name: str, tag: str, wanted: dict[Party, Transfer]) -> None:
         chance, senders = self.world.chance, list(wanted)
@@ -242,7 +264,7 @@ class Site:
 
     def _on_value(self, transfer: Transfer, value: Any) -> None:
         self.world.checks.on_value(self, transfer, value)
-        self.fetched.add(transfer)
+        self.fetched.append(transfer)
         self.unfetched.remove(transfer)
 
     def _on_fetch_error(self, wanted: dict[Party, Transfer], error: FederationError) -> None:

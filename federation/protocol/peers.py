@@ -106,9 +106,8 @@ class Peer:
             self.ping()
 
     def show_life(self) -> None:
-        """For when its pings may be stuck behind messages that we have yet to read."""
-        if self.farewell is None:
-            self.tell(Pong(_NOBODY, 0, True, _FEATURES))
+        """For when its pings may be stuck behind messages that we have yet to read. One that had left may be back."""
+        self.tell(Pong(_NOBODY, 0, True, _FEATURES))
 
     def on_heard(self) -> None:
         self.heard_at, self.unanswered_since, self.mismatch = self._context.now, None, None

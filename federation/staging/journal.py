@@ -161,7 +161,8 @@ def write_journal(
 ) -> tuple[AppendFile, _Contents]:
     """It takes its name only when whole. The caller syncs the folder."""
     path, contents = f"{folder}/{JOURNAL}", _Contents()
-    log = AppendFile(disk, f"{path}.draft", fsync=fsync)
+    disk.remove(draft := f"{path}.draft")
+    log = AppendFile(disk, draft, fsync=fsync)
     try:
         log.append([_encode(_Head(VERSION, archive_bytes))])
         batch: dict[Key, Row | None] = {}

@@ -88,7 +88,10 @@ def parse_records(file: BinaryIO, path: FilePath, *, checked: bool = True) -> It
         if len(head) == _LENGTH_BYTES + crc_bytes and (
             (checked and crc != masked_crc(length)) or size > MAX_RECORD_BYTES
         ):
-            raise failure("has a damaged length, or the other framing", is_torn=checked and _is_blank(crc, file))
+            raise failure(
+                "has a damaged length, or the other framing",
+                is_torn=checked and _is_blank(crc, masked_crc(length), file),
+            )
         end = offset + _LENGTH_BYTES + size + 2 * crc_bytes
         if end > file_size:
             file_size = file.seek(0, os.SEEK_END)
@@ -97,14 +100,15 @@ def parse_records(file: BinaryIO, path: FilePath, *, checked: bool = True) -> It
                 raise failure("", is_torn=True)
         record = file.read(size)
         if checked and (crc := file.read(_CRC_BYTES)) != masked_crc(record):
-            raise failure("fails its checksum", is_torn=_is_blank(crc, file))
+            raise failure("fails its checksum", is_torn=_is_blank(crc, masked_crc(record), file))
         yield record
         offset, number = end, number + 1
 
 
-def _is_blank(crc: bytes, rest: BinaryIO) -> bool:
+def _is_blank(crc: bytes, expected: bytes, rest: BinaryIO) -> bool:
     """After a power loss, a file may have its new length, and zeros in place of its last bytes."""
-    return not any(crc) and not any(block.strip(b"\0") for block in iter(lambda: rest.read(1 << 16), b""))
+    blocks = iter(lambda: rest.read(1 << 16), b"")
+    return expected.startswith(crc.rstrip(b"\0")) and not any(block.strip(b"\0") for block in blocks)
 
 
 def frame_record(record: bytes) -> bytes:

@@ -28,11 +28,10 @@ def test_a_commit_that_was_cut_anywhere_counts_wholly_or_not_at_all(reopen, tmp_
     put(journal, Contact("second"), Contact("third"))
     whole = file.read_bytes()
     for size in range(start, len(whole)):
-        for torn in [whole[:size], whole[:size].ljust(len(whole), b"\0")][: 1 + (size <= len(whole) - 4)]:
-            if not start + 8 < size < start + 12 or len(torn) == size:
-                file.write_bytes(torn)
-                put(journal := reopen(), Contact("later"))
-                assert journal.rows() == reopen().rows() == [Contact("first"), Contact("later")]
+        for torn in whole[:size], whole[:size].ljust(len(whole), b"\0"):
+            file.write_bytes(torn)
+            put(journal := reopen(), Contact("later"))
+            assert journal.rows() == reopen().rows() == [Contact("first"), Contact("later")]
 
 
 def test_any_flipped_bit_is_noticed(reopen, tmp_path):

@@ -18,7 +18,6 @@ from tests.deployments import SHARED, on
 from tests.faults import Failing, FaultyDisk, Tap
 from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
 
-
 SIZES = pytest.mark.parametrize("size", [KIB, 200 * KIB, 9 * MIB], ids=["small", "one message", "large"])
 
 
