@@ -54,7 +54,7 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     """In a `repeat`: of the value that was not sent."""
     seconds: float | None = None
     resent: int = 0
-    """In a `receipt`: how many of the transfer's parcels had to be sent again."""
+    """In a `receipt`: how many of the transfer's slices and frames had to be sent again."""
     reason: str | None = None
     repeats: int = 0
     """Refusals like this one that got no record of their own."""

@@ -15,8 +15,8 @@ from mq_backends.pulsar.connecting import MissingTopicError, connect, disconnect
 from mq_backends.pulsar.links import Links
 from mq_backends.pulsar.naming import SUBSCRIPTION, address_of, is_far, is_neighbour, path_of, producer_name
 from mq_backends.pulsar.reader import Reader
+from mq_backends.pulsar.replicators import Replicators
 from mq_backends.pulsar.routes import read_routes
-from mq_backends.pulsar.waking import Waker
 from mq_backends.pulsar.writer import Writer, first_position
 from mq_backends.settings import Settings, Topic
 
@@ -51,7 +51,7 @@ class PulsarBackend(Backend):
         self._links: Links | None = None
         routes = read_routes(settings)
         self._client = connect(settings)
-        self._waker = Waker(self._client, settings)
+        self._replicators = Replicators(self._client, settings)
         _open_backends.add(self)
         try:
             if not settings.replication:
@@ -65,7 +65,7 @@ class PulsarBackend(Backend):
     def subscribe(self, topic: Topic, handler: Handler, *, prefetch: int | None = None) -> None:
         def take(message: pulsar.Message) -> bool:
             if self.settings.replication:
-                self._waker.on_message_from(message.producer_name(), self._writers, self._links)
+                self._replicators.on_message_from(message.producer_name(), self._writers, self._links)
             return handler(message.data())
 
         if self._links and topic not in self._created:
@@ -118,7 +118,7 @@ class PulsarBackend(Backend):
         return len(self._confirms)
 
     def remove(self, topics: Sequence[Topic], *, links: bool = True) -> None:
-        self._waker.stop(_RELOAD_SECONDS)
+        self._replicators.stop(_RELOAD_SECONDS)
         for reader in list(self._readers.values()):
             reader.stop(_STOP_SECONDS)
         for writer in self._writers.values():
@@ -139,8 +139,8 @@ class PulsarBackend(Backend):
             was_working = self._fault is None
             self._fail(BackendError("the connection is closed"))
             if was_working:
-                self._waker.finish()
-            self._waker.stop(_STOP_SECONDS)
+                self._replicators.finish()
+            self._replicators.stop(_STOP_SECONDS)
             for reader in list(self._readers.values()):
                 reader.stop(_STOP_SECONDS)
             disconnect(self._client)

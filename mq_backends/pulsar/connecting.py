@@ -11,7 +11,7 @@ from functools import partial
 import pulsar
 
 from mq_backends.base import BackendError, RefusedError, TopicBusyError
-from mq_backends.pulsar.knocking import CONNECT_SECONDS, knock
+from mq_backends.pulsar.handshake import CONNECT_SECONDS, check_login
 from mq_backends.settings import Settings, redact
 
 _OPERATION_SECONDS = 10
@@ -29,7 +29,7 @@ class MissingTopicError(BackendError):
 
 
 def connect(settings: Settings) -> pulsar.Client:
-    knock(settings)
+    check_login(settings)
     tls = settings.tls
     authorities = tls.ca or ssl.get_default_verify_paths().cafile
     try:

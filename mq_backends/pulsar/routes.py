@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from mq_backends.base import RefusedError
-from mq_backends.pulsar.knocking import DEFAULT_PORTS
+from mq_backends.pulsar.handshake import DEFAULT_PORTS
 from mq_backends.settings import Settings, redact
 
 _BROKER_FILES = {

@@ -1,5 +1,6 @@
 """What any release stored must open, and what a later one stored must be refused by name."""
 
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -74,7 +75,7 @@ def newer_ledger(sample):
 def newer_audit_log(sample):
     *_, last = read_records(file := next(sample.glob("state/audit/*host*")))
     with RecordWriter(file) as writer:
-        writer.write(last.replace(b'"version":1', b'"version":99'))
+        writer.write(re.sub(rb'"version":\d+', b'"version":99', last))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Tries the broker's door before pulsar-client does.
+"""Checks the address and the login before pulsar-client connects.
 
 The client retries a closed port, a bad certificate and a bad token alike until it times out, and never says
 which it was. So we send the first command of Pulsar's protocol ourselves, and read the answer.
@@ -21,7 +21,7 @@ _CLIENT_VERSION, _AUTH_DATA, _AUTH_METHOD = 1, 3, 5
 _SIZES = struct.Struct(">II")
 
 
-def knock(settings: Settings) -> None:
+def check_login(settings: Settings) -> None:
     """Raises unless one of the URL's brokers lets us in."""
     url = urlsplit(redact(settings.url))
     fault = BackendError()

@@ -20,7 +20,7 @@ from mq_backends.settings import Settings, Topic
 _STARTING_SECONDS = 3.0
 
 
-class Waker:
+class Replicators:
     def __init__(self, client: pulsar.Client, settings: Settings) -> None:
         self._client, self._settings = client, settings
         self._far_topics = settings.replication.far_topics if settings.replication else ()
@@ -39,7 +39,7 @@ class Waker:
             with suppress(pulsar.PulsarException):
                 self._client.create_producer(address_of(topic, self._settings)).close()
         if links and links.is_managed and topics:
-            thread = threading.Thread(target=self._reload, args=(links, topics), name="fedbus-waker", daemon=True)
+            thread = threading.Thread(target=self._reload, args=(links, topics), name="fedbus-replicators", daemon=True)
             thread.start()
             self._threads = [thread, *(each for each in self._threads if each.is_alive())]
 
