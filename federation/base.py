@@ -5,7 +5,9 @@ import logging
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import Any, Protocol, Self
 
@@ -182,7 +184,8 @@ class Federation(FederationBase):
         *,
         progress: ProgressCallback | None = None,
     ) -> None:
-        Upload(self._endpoint.waiter, self._call(name, tag, None, progress), self._peers(parties)).run(v)
+        call, peers = self._call(name, tag, None, progress), self._peers(parties)
+        Upload(self._endpoint.waiter, call, peers).run(v)
 
     def get(
         self,
@@ -229,7 +232,8 @@ class Federation(FederationBase):
         timeout: float | None = None,
         progress: ProgressCallback | None = None,
     ) -> Iterator[tuple[Party, Any]]:
-        arrivals = self._endpoint.downloads.fetch_each(self._call(name, tag, timeout, progress), self._peers(parties))
+        call, peers = self._call(name, tag, timeout, progress), self._peers(parties)
+        arrivals = self._endpoint.downloads.fetch_each(call, peers)
         return ((party, each.value) for party, each in arrivals)
 
     def barrier(self, tag: Tag, parties: Parties | None = None, *, timeout: float | None = None) -> None:
@@ -242,32 +246,37 @@ class Federation(FederationBase):
         return {party: self._endpoint.stats(party) for party in self._peers(self.parties())}
 
     def flush(self, timeout: float | None = None, *, progress: ProgressCallback | None = None) -> None:
-        self._check_process()
+        self._check_usable()
         self._endpoint.flush(self._call("", "", timeout, progress))
 
     def close(self) -> None:
-        if os.getpid() == self._pid:
+        if self._may_end_now(self.close):
             with self._ending:
+                self._recover()
                 if self._begin_closing():
                     self._endpoint.close()
 
     def abort(self, reason: str) -> None:
-        if os.getpid() == self._pid:
+        if self._may_end_now(partial(self.abort, reason)):
             if self._is_closed and self._abort_reason is None:
                 self._endpoint.interrupt()  # Closing may wait as long as a peer has no room.
             with self._ending:
+                with suppress(FederationError):
+                    self._recover()
                 if self._begin_closing():
                     self._abort_reason = str(reason)
                     self._endpoint.abort(self._abort_reason)
 
     def destroy(self, parties: Parties | None = None) -> None:
-        self._check_process()
+        peers = self._peers(self._config.everyone if parties is None else parties)
         with self._ending:
             if self._is_destroyed:
                 return
             if self._is_closed:
                 self._open()
-            self._endpoint.prepare_to_destroy(None if parties is None else self._peers(parties))
+                if self._abort_reason is not None:
+                    self._endpoint.driver.apply(self._endpoint.core.repeat_abort, self._abort_reason)
+            self._endpoint.prepare_to_destroy(None if parties is None else peers)
             self._begin_closing()
             self._endpoint.destroy(self._abort_reason)
             self._is_destroyed = True
@@ -275,21 +284,50 @@ class Federation(FederationBase):
     def __repr__(self) -> str:
         return f"<Federation of {self.party} in session {self.session_id!r}>"
 
-    def _open(self, engine: Any = None) -> None:
-        self._endpoint, self._is_closed = Endpoint(self._config, self._system, engine), False
+    def _open(self, engine: Any = None, *, is_same_run: bool = False) -> None:
+        self._endpoint, self._is_closed = Endpoint(self._config, self._system, engine, is_same_run=is_same_run), False
+        self._endpoint.driver.on_interrupted = self._recover_soon
         atexit.register(self.close)
+
+    def _recover(self) -> None:
+        """After Ctrl-C has landed within a step of the protocol, go on from what is on disk."""
+        with self._ending:
+            if (old := self._endpoint).driver.is_interrupted and not self._is_closed:
+                old.let_go()
+                self._open(old.engine, is_same_run=True)
+
+    def _recover_soon(self) -> None:
+        """So that the peers are answered even if the caller makes no further call for a while."""
+
+        def recover() -> None:
+            with suppress(FederationError):  # The next call tries again, and raises.
+                self._recover()
+
+        self._system.spawn("fedbus-recovery", recover)
+
+    def _may_end_now(self, end: Callable[[], None]) -> bool:
+        """A signal's handler may have stopped its thread within a step. Then the ending follows that step."""
+        if os.getpid() != self._pid:
+            return False
+        if is_at_work := self._endpoint.is_at_work():
+            threading.Thread(target=end, name="fedbus-ending", daemon=False).start()
+        return not is_at_work
 
     def _begin_closing(self) -> bool:
         atexit.unregister(self.close)
         was_open, self._is_closed = not self._is_closed, True
         return was_open
 
-    def _check_process(self) -> None:
+    def _check_usable(self) -> None:
         if os.getpid() != self._pid:
             raise FederationError("a connection does not survive a fork; use it in the process that opened it")
+        if self._endpoint.is_at_work():
+            raise FederationError("a signal's handler has stopped a call halfway, and may only close or abort")
+        if self._endpoint.driver.is_interrupted:
+            self._recover()
 
     def _peers(self, parties: Parties) -> list[Party]:
-        self._check_process()
+        self._check_usable()
         return as_parties(parties, self._everyone)
 
     def _call(self, name: str, tag: Tag, timeout: float | None, progress: ProgressCallback | None) -> Call:

@@ -19,8 +19,12 @@ from federation import (
 from federation.audit.entries import Entry
 from federation.audit.log import log_path
 from federation.audit.verification import verify
+from federation.protocol.rows import Received, StoredSlice
 from federation.protocol.space import space_for
 from federation.runtime.addressing import Topics
+from federation.staging.journal import read_rows
+from federation.staging.store import Store
+from federation.staging.values import slice_file, value_file
 from federation.wire.frames import Lane, Receipt, Slice, Status
 from mq_backends import Topic
 from simulation.disk import SimulatedDisk
@@ -100,6 +104,12 @@ class Checks:
             excused_until = max(self._absent_until[peer], self._line_troubled_until[peer], interfered_at)
             if excused_until < self._now - 2 * TIMEOUTS.peer:
                 self._violate(f"{site.party} called a live peer lost: {error}")
+        if (
+            str(error).startswith("cannot ")
+            and began > max(world.calm_at, world.recovered_at) + 3
+            and not world.is_unsound
+        ):
+            self._violate(f"{site.party} blamed a disk that works: {error}")
         if isinstance(error, BrokerError):
             interfered_at = self._interfered_at[frozenset([str(site.party)])]
             if max(self._line_troubled_until[site.party], interfered_at) < self._now - 2 * TIMEOUTS.broker:
@@ -160,6 +170,19 @@ class Checks:
             if (used := sum(len(each.content) for each in site.volume.under("/out/"))) > limit:
                 self._violate(f"the outbox of {site.party} holds {used} bytes, past its limit of {limit}")
 
+    def on_remove(self, site: Site, path: str) -> None:
+        """Forgotten, then removed."""
+        folder, side, _ = path.rsplit("/", 2)
+        if side in ("in", "out") and path in site.volume.files and not self._world.is_unsound:
+            store = Store(f"{folder}/{side}")
+            for row in read_rows(self._disk_of(site), folder):
+                is_slice = isinstance(row, StoredSlice) and slice_file(store, row.frame).path == path
+                if is_slice or (isinstance(row, Received) and value_file(store, row.peer, row.attempt).path == path):
+                    self._violate(f"{site.party} removes a file that its journal still names: {row}")
+
+    def _disk_of(self, site: Site) -> SimulatedDisk:
+        return SimulatedDisk(site.volume, Process(self._world.scheduler), lambda operation, path: None)
+
     def _holds(self, site: Site, part: str, text: bytes) -> bool:
         return any(text in (each.synced if self._world.job.fsync else each.content) for each in site.volume.under(part))
 
@@ -195,8 +218,7 @@ class Checks:
             self._violate(f"{transfer} was lost after remote had returned, and nobody was told")
 
     def _entries(self, site: Site) -> list[Entry]:
-        disk = SimulatedDisk(site.volume, Process(self._world.scheduler), lambda operation, path: None)
-        return verify(log_path(site.config), disk=disk).entries
+        return verify(log_path(site.config), disk=self._disk_of(site)).entries
 
 
 def _attempt(entry: Entry) -> str | None:

@@ -80,6 +80,8 @@ class Faults:
         if operation == "read" and path.endswith("/archive"):  # The core reads it under its lock, and cannot try again.
             return process.check()
         self._between_effects(site, process)
+        if operation == "remove":
+            self._world.checks.on_remove(site, path)
         if operation == "written":
             return self._world.checks.on_written(site, path)
         error, part = self._failing.get(site, (0, ""))

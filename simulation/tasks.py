@@ -132,6 +132,7 @@ class SimulatedSignal(Signal):
 class SimulatedLock:
     def __init__(self, process: Process) -> None:
         self._process, self._is_held = process, False
+        self._owner: Task | None = None
         self._waiting: deque[Task | None] = deque()
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
@@ -146,7 +147,7 @@ class SimulatedLock:
                     self._process.sleep(until - scheduler.now)
             finally:
                 self._waiting.remove(task)
-        self._is_held = True
+        self._is_held, self._owner = True, self._process.scheduler.current
         return True
 
     def release(self) -> None:
@@ -154,6 +155,9 @@ class SimulatedLock:
         for task in self._waiting:
             if task:
                 task.wake()
+
+    def _is_owned(self) -> bool:
+        return self._is_held and self._owner is self._process.scheduler.current
 
     def __enter__(self) -> bool:
         return self.acquire()

@@ -22,6 +22,8 @@ from simulation.job import ROGUE, TIMEOUTS, Job
 from simulation.site import Site
 from simulation.tasks import Scheduler, Violation
 
+_MOST_STEPS = 500_000
+"""Several times what the longest run takes. It ends one that is busy and gets nowhere."""
 _SESSION = "simulation"
 _SECONDS_TO_FINISH = {False: 1000, True: 6000}
 """After the last fault, by whether a disk has lost values. Each of those costs some timeouts."""
@@ -64,7 +66,11 @@ class World:
         scheduler.later(self.chance.random(), self.faults.strike)
         try:
             scheduler.run(
-                lambda: self._has_ended() or scheduler.now > self.recovered_at + _SECONDS_TO_FINISH[self.is_unsound]
+                lambda: (
+                    self._has_ended()
+                    or scheduler.steps > _MOST_STEPS
+                    or scheduler.now > self.recovered_at + _SECONDS_TO_FINISH[self.is_unsound]
+                )
             )
             if not self._has_ended():
                 raise Violation(f"the job did not end after the faults had stopped: {self._describe_sites()}")

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import zlib
 from contextlib import contextmanager
 
@@ -175,3 +176,21 @@ def assert_survives(job, fault, guest=None, host=None):
         fault()
     assert receiver.result() == checksums(rows())
     sender.result()
+
+
+@contextmanager
+def publisher_held_back(fed):
+    """What is sent meanwhile is packed together."""
+    is_held, is_over = threading.Event(), threading.Event()
+
+    def hold():
+        with fed._endpoint._publisher._publishing:
+            is_held.set()
+            is_over.wait()
+
+    threading.Thread(target=hold, daemon=True).start()
+    is_held.wait()
+    try:
+        yield
+    finally:
+        is_over.set()

@@ -57,13 +57,23 @@ class Arrivals:
             return False
         return self._evict(oldest, f"the sender has more than {MOST_ARRIVALS:,} unfinished values")
 
-    def make_room(self, arrival: Arrival) -> bool:
-        """All of a value's known size is reserved at once, so that two values cannot each hold half."""
-        if arrival.wanted > arrival.reserved and (held := self._held.get(arrival.peer)):
-            # Values are mostly fetched in the order sent, so those that were turned away before have first call.
-            while held and (first := next(iter(held.values()))) is not arrival and self._reserve(first):
-                self._set_held(first, False)
-        has_room = self._reserve(arrival) or (self._drop_abandoned(arrival) and self._reserve(arrival))
+    def make_room(self, arrival: Arrival, *, may_jump: bool) -> bool:
+        """All of a value's known size is reserved at once, so that two values cannot each hold half.
+
+        Values are mostly fetched in the order sent, so those that were turned away before have first call. Unless
+        it `may_jump` them, a value does not begin in the room that they wait for.
+        """
+        is_behind = False
+        while arrival.wanted > arrival.reserved and (held := self._held.get(arrival.peer)):
+            if (first := next(iter(held.values()))) is arrival:
+                break
+            if not self._reserve(first):
+                is_behind = not (may_jump or arrival.reserved)
+                break
+            self._set_held(first, False)
+        has_room = not is_behind and (
+            self._reserve(arrival) or (self._drop_abandoned(arrival) and self._reserve(arrival))
+        )
         self._set_held(arrival, not has_room)
         now = self._context.now
         if has_room or arrival.wanted <= (capacity := self._space.capacity()):

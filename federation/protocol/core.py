@@ -70,12 +70,19 @@ def shared_settings(config: Config) -> dict[str, str]:
 
 class Core:
     def __init__(
-        self, config: Config, rows: Iterable[Row], history: History, incarnation: bytes, now: float, free_disk: int
+        self,
+        config: Config,
+        rows: Iterable[Row],
+        history: History,
+        incarnation: bytes,
+        now: float,
+        free_disk: int,
+        is_same_run: bool = False,
     ) -> None:
-        """`rows` are the live ones that the last process left."""
+        """`rows` are the live ones that the last process left, or with `is_same_run`, this process's last core."""
         rows = list(rows)
         last = next((row for row in rows if isinstance(row, Run)), Run(0))
-        context = self.context = Context(config, history, incarnation, last.number + 1, now)
+        context = self.context = Context(config, history, incarnation, last.number + (not is_same_run), now)
         self.peers, self.broker, self.space = Peers(context), Broker(context), Space(context)
         self.outbox, self.inbox = Outbox(context, self.peers), Inbox(context, self.peers, self.space)
         self.sending = Sending(context, self.peers, self.outbox, min(config.staging.backlog, max(0, free_disk) // 2))
@@ -124,6 +131,11 @@ class Core:
             _, name, tag = row.label
             self.context.audit("refusal", peer=row.peer, name=name, tag=tag, reason=str(error))
             self.peers.by_name[row.peer].tell(Refusal(row.attempt, name, tag, as_reason(str(error))))
+
+    def repeat_abort(self, reason: str) -> None:
+        """Opening this connection has told the peers that we are back."""
+        for peer in self.peers.contacts():
+            peer.tell(Abort(as_reason(reason), None))
 
     def begin_closing(self) -> None:
         self.is_closing = True
@@ -240,7 +252,7 @@ class Core:
 
     def on_unreadable(self, party: Party, parcel: Parcel, error: FederationError) -> None:
         self.outbox.on_unreadable(self.peers[party], parcel, error)
-        if "outbox" in self.context.disk_faults:
+        if not isinstance(error, CorruptDataError):
             self.scheduler.pause()
 
     # The broker and the time
@@ -274,6 +286,8 @@ class Core:
         context, broker, me = self.context, self.broker, self.peers.me
         for peer in self.peers:
             peer.tick()
+        if self.scheduler.has_read_again():
+            context.disk_faults.pop("outbox", None)
         context.hurry_audit()
         self.space.trim()
         waiting_since = min((wait.began for wait in self.waits), default=context.now)

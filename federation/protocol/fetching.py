@@ -197,7 +197,6 @@ class Fetch(Watch):
     def finish(self) -> None:
         core, context = self._core, self._context
         core.check_open()
-        self.abandon()
         for peer, row in self.answers.items():
             self._audit(peer, self.arrived_at[peer], None)
             core.space.note_fetched(row)
@@ -209,6 +208,8 @@ class Fetch(Watch):
             core.space.note_late(label)
             for arrival in core.inbox.arrivals.named.get(label, ()):
                 arrival.is_omitted = True
+        self.abandon()
+        core.space.trim(is_hurried=True)
 
     def abandon(self) -> None:
         self._core.space.claimed.difference_update(self._claimed)

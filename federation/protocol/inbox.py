@@ -120,7 +120,7 @@ class Inbox:
                 peer, Receipt(query.attempt, Status.NO_ROOM if is_crowded else Status.PARTIAL, answers=query)
             )
         try:
-            status = Status.NO_ROOM if arrival.is_held and not self.arrivals.make_room(arrival) else Status.PARTIAL
+            status = Status.NO_ROOM if arrival.is_held and not self._make_room(peer, arrival) else Status.PARTIAL
         except RefusalError as refusal:
             return self._on_refusal(peer, arrival, refusal, query)
         self._send(peer, Receipt(query.attempt, status, arrival.acknowledged(), answers=query))
@@ -150,7 +150,7 @@ class Inbox:
         self._name(arrival, header)
         arrival.add_header(header)
         arrival.wanted = max(arrival.reserved, space_for(len(payload), is_inline=True))
-        if not self.arrivals.make_room(arrival):
+        if not self.arrivals.make_room(arrival, may_jump=True):
             self._hold_back(peer, arrival, intake)
             return True
         self._count_slice(peer, arrival, only)
@@ -178,9 +178,14 @@ class Inbox:
         if not write.slices:
             return self._advance(peer, arrival, write.closing, intake, 0)
         arrival.wanted = space_for(arrival.wanted)
-        if self.arrivals.make_room(arrival):
+        if self._make_room(peer, arrival):
             return intake.writes.append(write)
         self._hold_back(peer, arrival, intake)
+
+    def _make_room(self, peer: Peer, arrival: Arrival) -> bool:
+        """One from a peer that is away would hold up its whole lane, so it takes what room there is."""
+        is_awaited = (peer.name, arrival.name, arrival.tag) in self.watchers
+        return self.arrivals.make_room(arrival, may_jump=is_awaited or not peer.is_online())
 
     def _count_slice(self, peer: Peer, arrival: Arrival, frame: Slice) -> None:
         self._space.unwritten -= min(frame.size, arrival.unwritten)

@@ -5,6 +5,7 @@ background thread answers. So an idle job costs nothing, and each party applies 
 message is a sign of life.
 """
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 
@@ -61,7 +62,8 @@ class Peer:
         self._unanswered_queries = self._owed_bytes = 0
         self._oldest: bytes | None = None
         """The oldest unsettled attempt. While that keeps changing, there is nothing to ask after."""
-        self._round_trip = 0.0
+        self._round_trip, self._checked_at = 0.0, math.inf
+        """The latter is our first ping after its farewell."""
         self._asked_at: float | None = None
         self._past_incarnations: deque[bytes] = deque(maxlen=256)
 
@@ -75,6 +77,10 @@ class Peer:
 
     def has_ignored_pings_for(self, seconds: float) -> bool:
         return self.unanswered_since is not None and self._context.now - self.unanswered_since >= seconds
+
+    def has_aborted(self) -> bool:
+        """Only once a ping has had time to find it restarted."""
+        return isinstance(self.farewell, Abort) and self._context.now - self._checked_at >= GRACE_SECONDS
 
     def meet(self, *, greet: bool = True) -> None:
         if self.met_at is None:
@@ -90,7 +96,7 @@ class Peer:
     def ping(self) -> None:
         """The serial is our clock in milliseconds, so an answer says when it was asked for."""
         context = self._context
-        self.pinged_at = context.now
+        self.pinged_at, self._checked_at = context.now, min(self._checked_at, context.now)
         if self.unanswered_since is None:
             self.unanswered_since = context.now
         self.last_ping = max(self.last_ping + 1, int((context.now - context.began) * 1000))
@@ -138,9 +144,9 @@ class Peer:
             if is_answer:
                 self._on_answer(frame)
         elif isinstance(frame, Abort) and frame.addressee not in (None, context.incarnation):
-            self.farewell = Goodbye()
-        else:
-            self.farewell = frame
+            self.farewell = self.farewell or Goodbye()
+        elif not isinstance(self.farewell, Abort):
+            self.farewell, self._checked_at = frame, math.inf
             context.woken += self.blocked
 
     def on_disconnected(self) -> None:

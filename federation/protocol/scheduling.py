@@ -1,7 +1,7 @@
 """Chooses the next message. Control frames go first, and then the peers take turns, a message each."""
 
 from federation.protocol.broker import Broker
-from federation.protocol.context import NEVER, Context
+from federation.protocol.context import GRACE_SECONDS, NEVER, Context
 from federation.protocol.effects import Parcel, Publish
 from federation.protocol.peers import Peer, Peers
 from federation.protocol.window import Delivery
@@ -28,6 +28,9 @@ class Scheduler:
     def pause(self) -> None:
         """Reading the outbox fails."""
         self._paused_until = self._context.now + _REREAD_SECONDS
+
+    def has_read_again(self) -> bool:
+        return self._context.now > self._paused_until + GRACE_SECONDS
 
     def next_message(self, *, small_only: bool = False) -> Publish | None:
         """With `small_only`, none that takes time to read and seal."""

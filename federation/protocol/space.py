@@ -33,7 +33,7 @@ class Space:
         """Of those values, by peer and attempt."""
         self.claimed: set[Label] = set()
         """What a `get` in progress reads is not released."""
-        self._order = 0
+        self._order, self._is_trim_due = 0, False
         self._expendable: dict[ReceiveState, OrderedDict[Label, None]] = {
             state: OrderedDict() for state in (ReceiveState.LATE, ReceiveState.FETCHED)
         }
@@ -47,8 +47,14 @@ class Space:
         self._untrimmed = dict.fromkeys(self._by_name)
         self.trim()
 
-    def trim(self) -> None:
-        """Release all but the last `keep_tags` of each name."""
+    def trim(self, *, is_hurried: bool = False) -> None:
+        """Release all but the last `keep_tags` of each name.
+
+        When hurried, small fetched values are left for the next tick, which costs less and keeps out of a reply's way.
+        """
+        if is_hurried and not self._is_trim_due:
+            return
+        self._is_trim_due = False
         untrimmed, self._untrimmed = self._untrimmed, {}
         for key in untrimmed:
             alike = self._by_name.get(key, [])
@@ -83,7 +89,8 @@ class Space:
         self._context.put(row, body)
         self._hold(row)
         if row.state is ReceiveState.LATE:
-            self._trim_after(row)
+            self._note_untrimmed(row)
+            self.trim()
 
     def note_fetched(self, row: Received) -> None:
         self._move(row, ReceiveState.FETCHED, self._context.run)
@@ -101,7 +108,7 @@ class Space:
         self._unlist(self.values[row.label])
         self._context.put(row := replace(row, state=state, run=run, order=self.next_order()))
         self._hold(row)
-        self._trim_after(row)
+        self._note_untrimmed(row)
 
     def _hold(self, row: Received) -> None:
         self._labels[row.peer, row.attempt] = label = row.label
@@ -118,11 +125,9 @@ class Space:
             if not alike:
                 del self._by_name[row.state, *label[:2]]
 
-    def _trim_after(self, newest: Received) -> None:
-        """Small values are left for the next tick, which costs less and keeps it out of a reply's way."""
+    def _note_untrimmed(self, newest: Received) -> None:
         self._untrimmed[newest.state, newest.peer, newest.name or ""] = None
-        if not newest.is_inline or newest.state is ReceiveState.LATE:
-            self.trim()
+        self._is_trim_due |= not newest.is_inline or newest.state is ReceiveState.LATE
 
     def _release_oldest(self) -> bool:
         labels = (label for state in self._expendable.values() for label in state if label not in self.claimed)

@@ -17,7 +17,7 @@ from federation.errors import (
     PeerLostError,
     TransferTimeoutError,
 )
-from federation.protocol.context import GRACE_SECONDS, NEVER
+from federation.protocol.context import NEVER
 from federation.protocol.core import Core
 from federation.protocol.peers import Peer
 from federation.wire.frames import Abort, Lane, as_reason
@@ -118,7 +118,7 @@ class Wait(ABC):
 
     def _trouble_with(self, peer: Peer) -> FederationError | None:
         broker = self._core.broker
-        if isinstance(peer.farewell, Abort) and peer.has_ignored_pings_for(GRACE_SECONDS):
+        if isinstance(peer.farewell, Abort) and peer.has_aborted():
             reason = as_reason(peer.farewell.reason)
             return PeerAbortedError(f"the peer aborted: {reason}", peer.party, self.name, self.tag)
         if broker.echoed_at == NEVER:

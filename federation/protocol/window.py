@@ -99,7 +99,9 @@ class Window:
         """We are leaving, so all that fits the window goes to the broker, whatever the peer's pace and room."""
         self.may_be_oversized = False
         """Whether parcels that are larger than a message may be taken."""
-        self._flying = self._turn = self._unasked_bytes = 0
+        self._flying = self._cancelled_bytes = self._turn = self._unasked_bytes = 0
+        self._values: OrderedDict[Delivery, None] = OrderedDict()
+        """The deliveries that are not cancellations."""
         self._small: OrderedDict[bytes, Delivery] = OrderedDict()
         self._large: dict[bytes, Delivery] = {}
         self._unasked: dict[Lane, bytes] = {}
@@ -107,15 +109,21 @@ class Window:
         self._first_serial = self._serial = first_serial
 
     def has_room(self, size: int, beyond: int = 0) -> bool:
-        return self.used == 0 or self.used + size + OVERHEAD_BYTES <= self.limit + beyond
+        """Cancellations do not count, or those for a dead peer would take the room that they were made for."""
+        used = self.used - self._cancelled_bytes
+        return used == 0 or used + size + OVERHEAD_BYTES <= self.limit + beyond
 
     def open(self, delivery: Delivery) -> None:
         self.deliveries[delivery.row.header.attempt] = delivery
+        if delivery.row.state is not SendState.CANCELLED:
+            self._values[delivery] = None
 
     def add(self, delivery: Delivery, parcel: Parcel) -> Slot:
         slot = delivery.slots[parcel.position] = Slot(parcel)
         parcel.holders += 1
         self.used += parcel.size + OVERHEAD_BYTES
+        if delivery not in self._values:
+            self._cancelled_bytes += parcel.size + OVERHEAD_BYTES
         heappush(delivery.queue, parcel.position)
         self.offer(delivery)
         return slot
@@ -130,6 +138,8 @@ class Window:
         attempt = delivery.row.header.attempt
         del self.deliveries[attempt]
         (self._small if delivery.is_small else self._large).pop(attempt, None)
+        if self._values.pop(delivery, True):
+            self._cancelled_bytes -= sum(slot.parcel.size + OVERHEAD_BYTES for slot in delivery.slots.values())
         return [self._free(delivery, slot) for slot in list(delivery.slots.values())]
 
     # What to send
@@ -155,6 +165,8 @@ class Window:
             for rival in chain(islice(self._large.values(), _RIVALS), islice(reversed(self._large.values()), _RIVALS)):
                 if rival.row.closing and len(rival.queue) < len(chosen.queue) and self._offered_slot(rival):
                     chosen = rival
+            # The receiver makes room for a value at its first slice, so values begin in the order sent.
+            chosen = next(each for each in self._large.values() if each is chosen or self._is_yet_to_begin(each))
         slot = chosen.next_slot()
         return chosen if slot and self._fits(slot) else None
 
@@ -201,8 +213,7 @@ class Window:
 
     def unsent(self) -> Iterator[Delivery]:
         """The finished values of which something has yet to be sent, oldest first."""
-        deliveries = self.deliveries.values()
-        return (each for each in deliveries if each.row.state is SendState.COMPLETE and each.next_slot())
+        return (each for each in self._values if each.row.state is SendState.COMPLETE and each.next_slot())
 
     # Queries and receipts
 
@@ -263,6 +274,9 @@ class Window:
             return None
         is_oversized = slot.parcel.size > self._capacity and slot.parcel.slice and not self.may_be_oversized
         return slot if self.is_handing_over or not (delivery.is_held or is_oversized) else None
+
+    def _is_yet_to_begin(self, delivery: Delivery) -> bool:
+        return not delivery.sent_bytes and self._offered_slot(delivery) is not None
 
     def _fits(self, slot: Slot) -> bool:
         return self._flying == 0 or self._flying + slot.parcel.size + OVERHEAD_BYTES <= self.limit

@@ -1,5 +1,6 @@
 """Gives the core one event at a time, and performs its commits."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
@@ -13,6 +14,8 @@ from federation.staging.area import StagingArea
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
+_INTERRUPTED = "another call was interrupted, and the connection was opened again; repeat this call"
+_TIDYING_PAUSE_SECONDS = 5.0
 
 
 class Driver:
@@ -20,7 +23,9 @@ class Driver:
         self.core, self.area, self.system = core, area, system
         self._context, self._audit = core.context, audit
         self._lock, self._committing = system.lock(), system.lock()
-        self._may_commit = True
+        self._may_commit, self._tidies_at = True, -math.inf
+        self.is_interrupted = False
+        self.on_interrupted: Callable[[], None] = lambda: None
         self.fault = FederationError("the connection is closed")
         """Why the latest commit that failed did so."""
 
@@ -34,16 +39,26 @@ class Driver:
                 except FederationError:
                     raise
                 except BaseException as error:
+                    if isinstance(error, Exception) and self.is_interrupted:
+                        raise FederationError(_INTERRUPTED) from None
                     self.distrust_core(error)
                     raise
         finally:
             if context.woken or context.logs:
                 self._announce()
 
+    def is_at_work(self) -> bool:
+        """Whether this very thread is in the middle of a step, as it can be when a signal's handler runs."""
+        return self._lock._is_owned() or self._committing._is_owned()
+
     def distrust_core(self, error: BaseException) -> None:
-        """An event stopped halfway, as on Ctrl-C. What is on disk is sound, so the next process can go on from it."""
+        """An event stopped halfway. What is on disk is sound, so a new core can go on from it."""
         self._may_commit = self.core.is_receiving = False
-        self.core.fail(error)
+        if isinstance(error, Exception):
+            self.core.fail(error)
+        elif not self.is_interrupted:
+            self.core.failure, self.is_interrupted = FederationError(_INTERRUPTED), True
+            self.on_interrupted()
 
     def commit(self) -> bool:
         """True once all that the core has asked for so far is on disk. Threads that wait here share one append."""
@@ -75,15 +90,19 @@ class Driver:
     def tidy(self) -> None:
         """For background threads, which Ctrl-C cannot interrupt."""
         if self.area.journal.is_untidy():
-            with self._committing, suppress(FederationError):  # The next commit reports a disk that fails.
-                if self._may_commit and self.area.journal.is_untidy():
-                    self.area.journal.tidy()
+            with self._committing:
+                if self._may_commit and self.system.now() >= self._tidies_at and self.area.journal.is_untidy():
+                    try:
+                        self.area.journal.tidy()
+                    except FederationError:  # The next commit reports a disk that fails.
+                        self._tidies_at = self.system.now() + _TIDYING_PAUSE_SECONDS
 
     def close(self) -> FederationError | None:
         """The last commit. Returns why it failed, if it did."""
         if self.core.is_closed:
             return None
-        self.apply(self.core.close)
+        with suppress(FederationError):  # It was interrupted.
+            self.apply(self.core.close)
         self.look_for_deletion()
         try:
             if not self._may_commit:

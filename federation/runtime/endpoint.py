@@ -34,7 +34,8 @@ from federation.wire.frames import as_reason
 
 
 class Endpoint:
-    def __init__(self, config: Config, system: System, engine: Any = None) -> None:
+    def __init__(self, config: Config, system: System, engine: Any = None, *, is_same_run: bool = False) -> None:
+        self.engine: Any = None
         keys, incarnation = load_keys(config), system.random_bytes(16)
         key = keys.mine if keys else None
         envelopes = Envelopes(config.session, config.party, config.everyone, incarnation, keys)
@@ -44,7 +45,9 @@ class Endpoint:
             audit.open(system.now())
             with typed_errors(f"use {area.folder}"):
                 free_disk, is_spooled = area.top.free_bytes(), bool(area.spool.names())
-            core = self.core = Core(config, area.journal.rows(), area.journal, incarnation, system.now(), free_disk)
+            core = self.core = Core(
+                config, area.journal.rows(), area.journal, incarnation, system.now(), free_disk, is_same_run
+            )
             driver = self.driver = Driver(core, area, audit, system)
             undo.callback(driver.close)
             self.reader = Reader(driver, envelopes, keys)
@@ -69,8 +72,21 @@ class Endpoint:
 
     def use_engine(self, engine: Any) -> None:
         with self._attaching:
+            self.engine = engine
             receiving = self.downloads.receiving = self.downloads.receiving or spark().receiving_for(self)
             receiving.start(engine)
+
+    def is_at_work(self) -> bool:
+        return self.driver.is_at_work() or self._publisher.is_at_work()
+
+    def let_go(self) -> FederationError | None:
+        """Of everything, without a word to the peers. Returns why the last commit failed, if it did."""
+        with closing(self.driver.area):
+            self._publisher.stop()
+            self.reader.wake()
+            self.link.close()
+            self._stop_threads()
+            return self.driver.close()
 
     def stats(self, party: Party) -> Stats:
         peer = self.core.peers.by_name.get(str(party))
@@ -133,13 +149,8 @@ class Endpoint:
             self.driver.commit()
             yield
         finally:
-            with closing(self.driver.area):
-                self.core.is_receiving = False
-                self._publisher.stop()
-                self.reader.wake()
-                self.link.close()
-                self._stop_threads()
-                fault = self.driver.close()
+            self.core.is_receiving = False
+            fault = self.let_go()
         if fault and not is_quiet:
             raise fault
 

@@ -43,10 +43,13 @@ class Publisher:
         self._is_stopping = True
         self._signal.set()
 
+    def is_at_work(self) -> bool:
+        return self._publishing._is_owned()
+
     def dispatch(self) -> None:
         """Call it after events that may have made a message."""
         context, broker = self._core.context, self._core.broker
-        if (context.urgent or context.ready) and self._publishing.acquire(blocking=False):
+        if (context.urgent or context.ready) and not self.is_at_work() and self._publishing.acquire(blocking=False):
             try:
                 backend = self._link.backend
                 while backend and (context.urgent or context.ready) and broker.is_connected and backend.is_prompt():

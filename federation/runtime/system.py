@@ -17,6 +17,9 @@ class Lock(Protocol):
 
     def release(self) -> None: ...
 
+    def _is_owned(self) -> bool:
+        """By this thread. It is how `threading.Condition` asks, too."""
+
     def __enter__(self) -> object: ...
 
     def __exit__(self, kind: None, error: None, traceback: None, /) -> None: ...
@@ -46,7 +49,7 @@ class System:
         self.wall_clock: Callable[[], float] = time.time
         """Only for labels."""
         self.random_bytes: Callable[[int], bytes] = os.urandom
-        self.lock: Callable[[], Lock] = threading.Lock
+        self.lock: Callable[[], Lock] = threading.RLock  # type: ignore[assignment]
         self.signal: Callable[[], Signal] = Signal
         self.open_backend = open_backend
 

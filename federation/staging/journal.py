@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from federation.errors import CorruptDataError
+from federation.errors import CorruptDataError, LimitError
 from federation.protocol.rows import Key, Row
 from federation.staging.appending import AppendFile, read_intact
 from federation.staging.archive import Archive
@@ -138,15 +138,19 @@ class Journal:
                 self._archive.add(recent)
                 self._contents.recent = {}
             if self._is_stale():
+                if self._live_bytes() > self._disk.free_bytes(self._folder) // 2:
+                    raise LimitError(f"cannot compact {self._log.path}: the disk is too full")
                 self._compact()
 
     def close(self) -> None:
         self._log.file.close()
         self._archive.close()
 
+    def _live_bytes(self) -> int:
+        return self._contents.body_bytes + _ROW_BYTES * len(self._contents.live)
+
     def _is_stale(self) -> bool:
-        live_bytes = self._contents.body_bytes + _ROW_BYTES * len(self._contents.live)
-        return self._log.end > self._thresholds.stale_bytes + 2 * live_bytes
+        return self._log.end > self._thresholds.stale_bytes + 2 * self._live_bytes()
 
     def _compact(self) -> None:
         bodies = self._contents.bodies

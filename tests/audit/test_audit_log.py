@@ -18,7 +18,7 @@ from federation.config import load_config
 from federation.config.key_file import read_key_file
 from testbed.servers import wait_until
 from tests.deployments import on
-from tests.faults import Failing, FaultyDisk
+from tests.faults import Failing, FaultyDisk, publisher_held_back
 from tests.jobs import GUEST, HOST, MIB, noise, peer_of
 
 pytestmark = on("local")
@@ -210,7 +210,7 @@ def test_a_shared_signature_proves_each_of_its_transfers_and_no_other(job):
     guest.remote(None, "greeting", 0, HOST)
     guest.flush()
     wait_until(lambda: peer_of(guest, HOST).answered, "the host's answer")
-    with guest._endpoint._publisher._publishing:
+    with publisher_held_back(guest):
         for tag in range(3):
             guest.remote(tag, "value", tag, HOST)
     guest.close()

@@ -218,3 +218,15 @@ def test_a_party_that_is_killed_at_each_write_in_turn_loses_nothing(job):
     assert writes > 6
     assert host.result() == guest.result(60) == [True, True]
     assert {entry.transfer.tag for entry in entries_of(job, HOST) if entry.kind == "receipt"} == {"0", "1"}
+
+
+@on("local")
+def test_an_outbox_that_could_not_be_read_for_a_moment_is_not_blamed_later(job):
+    disk = Failing("read", "/out/", errno.EIO)
+    guest, host = job.connect(GUEST, disk=disk, timeouts={"peer": 4}), job.connect(HOST)
+    guest.remote(noise(MIB), "value", 0, HOST)
+    wait_until(lambda: disk.failures, "the read")
+    disk.error = None
+    assert np.array_equal(host.get("value", 0, GUEST)[0], noise(MIB))
+    with pytest.raises(TransferTimeoutError):
+        guest.get("answer", 0, HOST, timeout=3)

@@ -1,7 +1,9 @@
 """Cases in which a call once hung, went unaudited, or took for delivered what was not."""
 
 import itertools
+import signal
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,8 +16,8 @@ from federation.wire.frames import Header, Slice
 from testbed.servers import wait_until
 from tests.audit.test_audit_log import entries_of
 from tests.deployments import SHARED, on
-from tests.faults import Tap, rows, start_halfway
-from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise, peer_of
+from tests.faults import Failing, Tap, publisher_held_back, rows, start_halfway
+from tests.jobs import GUEST, HOST, HOST2, KIB, MIB, in_background, noise, peer_of
 
 
 def records(job, party, kind):
@@ -221,3 +223,69 @@ def test_a_value_that_is_refused_before_its_header_has_come_still_fails_its_get(
     guest.remote(noise(2 * MIB), "value", 0, HOST)
     with pytest.raises(LimitError, match="needs at least"):
         host.get("value", 0, GUEST, timeout=60)
+
+
+@on("local")
+def test_values_that_are_fetched_in_the_order_sent_never_take_each_others_room(job):
+    job.shared["max_message_size"] = "64KiB"
+    guest, host = job.connect(GUEST), job.connect(HOST, staging={"limit": "4MiB"}, timeouts={"peer": 4})
+    guest.remote(None, "greeting", 0, HOST)
+    guest.flush()
+    sizes = [3 * MIB, 3 * MIB, 3 * MIB // 2, 3 * MIB, MIB // 2, 2 * MIB]
+    with publisher_held_back(guest):
+        for tag, size in enumerate(sizes):
+            guest.remote(noise(size), "value", tag, HOST)
+    assert [host.get("value", tag, GUEST)[0].nbytes for tag in range(len(sizes))] == sizes
+
+
+def send_through_interruptions(fed, times):
+    """Returns the tags for which `remote` returned."""
+    sent, tags = [], itertools.count()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for number in range(times):
+        with suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05 + number / 10_000)
+            for tag in tags:
+                fed.remote(tag, "value", tag, HOST)
+                sent.append(tag)
+        fed.remote(tag := next(tags), "value", tag, HOST)
+        sent.append(tag)
+    return sent
+
+
+@on(*SHARED)
+def test_the_connection_outlasts_ctrl_c_at_any_moment(job):
+    sent, host = job.spawn(send_through_interruptions, GUEST, 12).result(), job.connect(HOST)
+    assert [host.get("value", tag, GUEST, timeout=60)[0] for tag in sent] == sent
+
+
+def abort_on_a_signal_within_a_commit(fed):
+    signal.signal(signal.SIGTERM, lambda *_: fed.abort("terminated"))
+    fed._endpoint.driver.system.disk.before = lambda operation, path: (
+        path.endswith("journal")
+        and threading.current_thread() is threading.main_thread()
+        and signal.raise_signal(signal.SIGTERM)
+    )
+    fed.remote(1, "value", 0, HOST)
+    wait_until(lambda: fed._endpoint.core.is_closed, "the abort")
+
+
+@on("local")
+def test_a_signals_handler_can_abort_in_the_middle_of_a_call(job):
+    job.spawn(abort_on_a_signal_within_a_commit, GUEST, disk=Failing("write", "")).result(60)
+    with pytest.raises(PeerAbortedError, match="terminated"):
+        job.connect(HOST).get("another", 0, GUEST)
+
+
+@on("local")
+def test_an_abort_stands_while_destroy_waits_for_a_third_party(job):
+    job.shared["parties"] = [GUEST, HOST, HOST2]
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    guest.remote(1, "value", 0, HOST2)
+    guest.abort("gone")
+    destroying = in_background(guest.destroy)
+    wait_until(lambda: not guest._is_closed and guest._endpoint.core.waits, "the flush")
+    with pytest.raises(PeerAbortedError, match="gone"):
+        host.get("value", 0, GUEST, timeout=60)
+    job.connect(HOST2).get("value", 0, GUEST)
+    destroying.result(60)

@@ -13,7 +13,7 @@ from testbed.proxy import Proxy
 from testbed.servers import wait_until
 from tests.audit.test_audit_log import entries_of, log_of
 from tests.deployments import NETWORKED, SHARED, on
-from tests.faults import Tap, paused
+from tests.faults import Tap, paused, publisher_held_back
 from tests.jobs import GUEST, HOST, HOST2, KIB, MIB, in_background, noise, peer_of
 
 ROUNDS = 6
@@ -144,7 +144,7 @@ def test_small_values_share_messages_and_signatures_and_create_no_file(job, monk
     guest.flush()
     wait_until(lambda: peer_of(guest, HOST).answered and peer_of(host, GUEST).answered, "the greetings")
     Tap(lambda message, kinds: counts.append(kinds.count(Slice)) or [message]).install(monkeypatch.setattr)
-    with guest._endpoint._publisher._publishing:
+    with publisher_held_back(guest):
         for tag in range(100):
             guest.remote(tag, "value", tag, HOST)
         assert not list(job.folder.glob("state/staging/*/out/*"))
@@ -155,3 +155,11 @@ def test_small_values_share_messages_and_signatures_and_create_no_file(job, monk
     for party in GUEST, HOST:
         signed = [entry for entry in verify(log_of(job, party)).entries if entry.peer_signature]
         assert (len(signed), len({entry.peer_signature for entry in signed})) == (101, 2)
+
+
+@on("local")
+def test_what_a_dead_peer_has_forfeited_does_not_fill_its_backlog(three):
+    guest, host = three.connect(GUEST, window="16KiB", staging={"backlog": "16KiB"}), three.connect(HOST)
+    for tag in range(500):
+        guest.remote(tag, "value", tag, [HOST, HOST2])
+    assert [host.get("value", tag, GUEST)[0] for tag in range(500)] == list(range(500))

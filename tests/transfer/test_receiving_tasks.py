@@ -14,7 +14,7 @@ from federation.integrations.spark.spool import CONTROL_BYTES, collect
 from federation.staging.store import StagedFile
 from testbed.servers import wait_until
 from tests.deployments import SHARED, on
-from tests.faults import Tap, watch_opened_slices
+from tests.faults import Tap, publisher_held_back, watch_opened_slices
 from tests.jobs import GUEST, HOST, MIB, Workers, in_background, noise, processes
 
 VALUE = np.concatenate([noise(7 * MIB), np.zeros(MIB // 2, np.uint64)])
@@ -139,8 +139,7 @@ def test_workers_leave_to_the_connection_what_would_overfill_the_spool(job, monk
     monkeypatch.setattr(
         ExecutorReceiving, "_deliver", lambda ferry: spooled.append(job.staged_bytes(HOST, "spool")) or deliver(ferry)
     )
-    # Holding the publisher back packs all in one message.
-    with job.connect(GUEST) as guest, guest._endpoint._publisher._publishing:
+    with job.connect(GUEST) as guest, publisher_held_back(guest):
         guest.remote(zeros, "value", 0, HOST)
     assert np.array_equal(job.connect(HOST, Workers(run_apart), window=4 * MIB).get("value", 0, GUEST)[0], zeros)
     assert 0 < max(spooled) < 4 * MIB
