@@ -173,7 +173,8 @@ class Checks:
     def on_remove(self, site: Site, path: str) -> None:
         """Forgotten, then removed."""
         folder, side, _ = path.rsplit("/", 2)
-        if side in ("in", "out") and path in site.volume.files and not self._world.is_unsound:
+        files = site.volume.files
+        if side in ("in", "out") and path in files and f"{folder}/journal" in files and not self._world.is_unsound:
             store = Store(f"{folder}/{side}")
             for row in read_rows(self._disk_of(site), folder):
                 is_slice = isinstance(row, StoredSlice) and slice_file(store, row.frame).path == path

@@ -187,7 +187,7 @@ class Site:
             error = errors[0]
             is_refusal = not isinstance(error, BrokerError | PeerLostError | TransferTimeoutError | UnsafePayloadError)
             failed = mine.get((error.name or "", error.tag or ""))
-            if is_refusal and error.peer and failed and failed.kind is not Kind.OVERSIZED:
+            if is_refusal and error.peer and failed and not _is_too_large(failed, error):
                 unsent.append((failed, (error.peer,)))
             process.sleep(0.2)
 
@@ -205,8 +205,8 @@ class Site:
         if not errors:
             world.checks.on_sent(self, transfer, receivers)
             return True
-        is_too_large = transfer.kind is Kind.OVERSIZED and "needs at least" in str(errors[0])
-        return len(receivers) == 1 and (is_too_large or isinstance(errors[0], DuplicateTransferError))
+        error = errors[0]
+        return len(receivers) == 1 and (_is_too_large(transfer, error) or isinstance(error, DuplicateTransferError))
 
     def _repeat_with_another_value(self, fed: Federation) -> None:
         """What a receiver has fetched was made by an earlier process, so this must do nothing."""
@@ -281,3 +281,7 @@ class Site:
 
     def _progress(self) -> Callable[[Any], None] | None:
         return partial(self.world.checks.on_progress, self) if self.world.chance.random() < 0.15 else None
+
+
+def _is_too_large(transfer: Transfer, error: FederationError) -> bool:
+    return transfer.kind is Kind.OVERSIZED and "needs at least" in str(error)

@@ -240,13 +240,19 @@ def test_values_that_are_fetched_in_the_order_sent_never_take_each_others_room(j
 
 def send_through_interruptions(fed, times):
     """Returns the tags for which `remote` returned."""
-    sent, tags = [], itertools.count()
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    sent, tags, interruptions = [], itertools.count(), []
+
+    def interrupt(*_):
+        interruptions.append(None)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
     for number in range(times):
         with suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 0.05 + number / 10_000)
-            for tag in tags:
-                fed.remote(tag, "value", tag, HOST)
+            # Python drops an exception that strikes within a finalizer, so the loop must also end without it.
+            while len(interruptions) == number:
+                fed.remote(tag := next(tags), "value", tag, HOST)
                 sent.append(tag)
         fed.remote(tag := next(tags), "value", tag, HOST)
         sent.append(tag)
