@@ -6,6 +6,7 @@ import signal
 import threading
 import zlib
 from contextlib import contextmanager
+from pathlib import Path
 
 from federation import Table
 from federation.integrations.spark.spool import CONTROL_BYTES
@@ -153,9 +154,18 @@ def receive_rows(fed):
 def paused(player):
     os.kill(player.process.pid, signal.SIGSTOP)
     try:
+        # The other threads run on, and may answer, until one of them has taken the signal.
+        wait_until(lambda: _has_stopped(player.process.pid), "the process to stop", pause=0.001)
         yield
     finally:
         os.kill(player.process.pid, signal.SIGCONT)
+
+
+def _has_stopped(pid):
+    try:
+        return all(stat.read_text().rpartition(") ")[2][0] == "T" for stat in Path(f"/proc/{pid}/task").glob("*/stat"))
+    except (FileNotFoundError, ProcessLookupError):  # A thread has just ended.
+        return False
 
 
 def start_halfway(job, guest=None, host=None):
