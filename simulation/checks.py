@@ -99,7 +99,7 @@ class Checks:
         world, peer = self._world, error.peer
         if site.fed and (failure := site.fed._endpoint.core.failure) and not world.is_unsound:
             self._violate(f"the connection of {site.party} ended for good: {failure!r}")
-        if isinstance(error, PeerLostError):
+        if isinstance(error, PeerLostError) and not self._has_ended_on_damage(peer):
             interfered_at = self._interfered_at[frozenset([str(site.party), str(peer)])]
             excused_until = max(self._absent_until[peer], self._line_troubled_until[peer], interfered_at)
             if excused_until < self._now - 2 * TIMEOUTS.peer:
@@ -119,6 +119,13 @@ class Checks:
             what, since, parties = sender.calls.get("sender", ("", math.inf, ()))
             if (what, parties) == ("remote", (site.party,)) and since < self._now - GET_SECONDS + 1:
                 self._violate(f"{site.party} hung in get while it kept the sender waiting: {error}")
+
+    def _has_ended_on_damage(self, party: Party | None) -> bool:
+        """Damaged records end a connection, also while its program makes no call that would tell it so."""
+        connections = [site.fed for site in self._world.sites if site.party == party and site.fed]
+        return self._world.is_unsound and any(
+            isinstance(fed._endpoint.core.failure, CorruptDataError) for fed in connections
+        )
 
     def is_final(self, site: Site, transfer: Transfer, error: FederationError) -> bool:
         """Whether this error is the right last word on a value."""
