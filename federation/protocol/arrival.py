@@ -34,7 +34,6 @@ class Arrival:
         """Whether its last slice was turned away."""
         self.is_checking = self.is_omitted = self.is_logged = False
         self.began = self.fitted_at = self.fed_at = now
-        self.refusal: RefusalError | None = None
         self.failing_since: float | None = None
         self._hash: blake3 | None = None
         self._hashed = 0

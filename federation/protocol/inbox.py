@@ -64,8 +64,7 @@ class Inbox:
         attempt = frames[0][0].attempt
         if (arrival := self.arrivals.find(peer.name, attempt)) is None:
             if row := self._settled(peer, attempt):
-                peer.stats.duplicates += row.status is Status.COMPLETE
-                return self._acknowledge(peer, row)
+                return self._on_late_frames(peer, row, frames)
             if not self.arrivals.may_open(peer.name):
                 return self._turn_away(peer, Receipt(attempt, Status.NO_ROOM), intake)
             self.arrivals.add(arrival := Arrival(peer.name, attempt, self._context.now))
@@ -74,7 +73,7 @@ class Inbox:
             if not self._take_small(peer, arrival, frames, batch, intake):
                 self._take(peer, arrival, frames, batch, intake)
         except RefusalError as refusal:
-            self._on_refusal(peer, arrival, refusal)
+            self._refuse(peer, arrival, refusal.status, refusal.reason)
 
     def on_written(self, peer: Peer, write: Write, intake: Intake) -> None:
         context = self._context
@@ -93,7 +92,7 @@ class Inbox:
                 raise RefusalError(Status.CORRUPT, str(write.error))
             self._on_disk_error(peer, arrival, write.error, intake)
         except RefusalError as refusal:
-            self._on_refusal(peer, arrival, refusal)
+            self._refuse(peer, arrival, refusal.status, refusal.reason)
 
     def on_checked(self, peer: Peer, check: Check, intake: Intake) -> None:
         if (arrival := self.arrivals.find(peer.name, check.attempt)) is None:
@@ -105,7 +104,7 @@ class Inbox:
             if check.error:
                 return self._on_disk_error(peer, arrival, check.error, intake)
         except RefusalError as refusal:
-            return self._on_refusal(peer, arrival, refusal)
+            return self._refuse(peer, arrival, refusal.status, refusal.reason)
         if check.content is not None:
             arrival.checksum = check.checksum
         self._complete(peer, arrival, check)
@@ -122,7 +121,7 @@ class Inbox:
         try:
             status = Status.NO_ROOM if arrival.is_held and not self._make_room(peer, arrival) else Status.PARTIAL
         except RefusalError as refusal:
-            return self._on_refusal(peer, arrival, refusal, query)
+            return self._refuse(peer, arrival, refusal.status, refusal.reason, query)
         self._send(peer, Receipt(query.attempt, status, arrival.acknowledged(), answers=query))
 
     def checks_left_undone(self) -> list[Intake]:
@@ -246,8 +245,6 @@ class Inbox:
             self.arrivals.name(arrival, frame.name, frame.tag)
             if label in self._space.values or self._context.find("delivered", *label):
                 raise RefusalError(Status.DUPLICATE, f"it already has a value under this name and tag; {RERUN_ADVICE}")
-            if arrival.refusal:
-                raise arrival.refusal
         elif (arrival.name, arrival.tag) != (frame.name, frame.tag):
             raise RefusalError(Status.CORRUPT, "the value has two names")
 
@@ -274,36 +271,46 @@ class Inbox:
             self._refuse(peer, arrival, Status.TOO_LARGE, reason)
         return peer is not None
 
-    def _on_refusal(self, peer: Peer, arrival: Arrival, refusal: RefusalError, query: Query | None = None) -> None:
-        """It waits for the header, or the `get` that is to fail could not be found."""
-        if arrival.name is not None:
-            return self._refuse(peer, arrival, refusal.status, refusal.reason)
-        arrival.refusal = refusal
-        self._send(peer, Receipt(arrival.attempt, Status.PARTIAL, arrival.acknowledged(), answers=query))
-
-    def _refuse(self, peer: Peer, arrival: Arrival, status: Status, reason: str) -> None:
+    def _refuse(self, peer: Peer, arrival: Arrival, status: Status, reason: str, query: Query | None = None) -> None:
+        """Its room is freed at once, since its header may be stuck behind a message that needs that room."""
         context = self._context
         self.arrivals.remove(arrival)
         self._space.used -= arrival.reserved
         row = Received(peer.name, arrival.attempt, ReceiveState.FAILED, arrival.name, arrival.tag)
-        context.put(row := replace(row, status=status, reason=reason))
+        row = replace(row, status=status, reason=reason)
         if arrival.stride and arrival.body is None:
             context.pending.removals.append(row)
         if arrival.bytes_staged or (reason and status is Status.CANCELLED):
             self._audit("incomplete", arrival, reason or "the sender withdrew it")
-        if status is not Status.CANCELLED:
-            context.audit("refusal", peer=peer.name, name=arrival.name, tag=arrival.tag, reason=reason)
-            context.warn(f"refused {arrival.name!r}, tag {arrival.tag!r}, from {peer.name}: {reason}")
-        self._send(peer, Receipt(arrival.attempt, status, reason=reason), size=peer.window.limit)
+        if arrival.name is not None:
+            return self._tell_refusal(peer, row, query)
+        context.put(row := replace(row, staged=tuple(arrival.acknowledged())))
+        self._acknowledge(peer, row, query)
+
+    def _tell_refusal(self, peer: Peer, row: Received, query: Query | None = None) -> None:
+        self._context.put(row)
+        if row.status is not Status.CANCELLED:
+            self._context.audit("refusal", peer=peer.name, name=row.name, tag=row.tag, reason=row.reason)
+            self._context.warn(f"refused {row.name!r}, tag {row.tag!r}, from {peer.name}: {row.reason}")
+        self._acknowledge(peer, row, query, size=peer.window.limit)
+
+    def _on_late_frames(self, peer: Peer, row: Received, frames: Frames) -> None:
+        lead = next((frame for frame, _ in frames if isinstance(frame, Header | Cancel)), None)
+        if lead and row.name is None:
+            return self._tell_refusal(peer, replace(row, name=lead.name, tag=lead.tag, staged=()))
+        peer.stats.duplicates += row.status is Status.COMPLETE
+        self._acknowledge(peer, row)
 
     def _settled(self, peer: Peer, attempt: bytes) -> Received | None:
         return self._space.find(peer.name, attempt) or self._context.find("received", peer.name, attempt)
 
-    def _acknowledge(self, peer: Peer, row: Received, query: Query | None = None) -> None:
+    def _acknowledge(self, peer: Peer, row: Received, query: Query | None = None, size: int = 0) -> None:
         context, statement = self._context, None
+        if row.name is None:  # A refusal waits for the header, or the `get` that is to fail could not be found.
+            return self._send(peer, Receipt(row.attempt, Status.PARTIAL, list(row.staged), answers=query))
         if row.header and row.closing:
             statement = Statement.of(context.config.session, peer.name, context.me, row.header, row.closing)
-        self._send(peer, Receipt(row.attempt, row.status, [], row.reason, query, row.signature), statement)
+        self._send(peer, Receipt(row.attempt, row.status, [], row.reason, query, row.signature), statement, size)
 
     def _send(self, peer: Peer, receipt: Receipt, statement: Statement | None = None, size: int = 0) -> None:
         self._context.then(partial(peer.owe, receipt, statement, size))

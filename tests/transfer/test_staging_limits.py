@@ -1,11 +1,15 @@
 import os
 import subprocess
+import threading
 
 import pytest
 
 from federation import LimitError, Table, TransferTimeoutError
+from federation.party import as_party
+from federation.wire.frames import Header
+from testbed.servers import wait_until
 from tests.deployments import SHARED, on
-from tests.faults import rows
+from tests.faults import Tap, rows
 from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
 
 pytestmark = on(*SHARED)
@@ -56,6 +60,22 @@ def test_a_value_that_can_never_fit_is_an_error_on_both_sides(job, cramped, make
     guest.remote("smaller", "value", 0, HOST)
     guest.flush(60)
     assert host.get("value", 0, GUEST) == ["smaller"]
+
+
+def test_a_refused_value_gives_up_its_room_before_its_header_has_come(job, monkeypatch):
+    may_pass = threading.Event()
+    Tap(lambda message, kinds: [message] if may_pass.is_set() or Header not in kinds else []).install(
+        monkeypatch.setattr
+    )
+    guest, host = job.connect(GUEST, window="4MiB"), job.connect(HOST, staging={"limit": "10MiB"})
+    sending = in_background(guest.remote, Table.from_pairs(rows()), "value", 0, HOST)
+    wait_until(lambda: host.stats()[as_party(GUEST)].slices_received >= 5, "some slices")
+    wait_until(lambda: job.staged_bytes(HOST, "in") == 0, "the room to be freed")
+    may_pass.set()
+    with pytest.raises(LimitError, match="needs at least"):
+        sending.result(60)
+    with pytest.raises(LimitError, match="needs at least"):
+        host.get("value", 0, GUEST)
 
 
 def test_a_sender_that_has_left_loses_nothing_to_full_staging(job, cramped):
