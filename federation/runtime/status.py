@@ -4,9 +4,11 @@ Transfers are read from the journal. What only the connection knows, it posts in
 """
 
 import math
+import time
 from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import msgspec
 
@@ -22,6 +24,7 @@ from federation.wire.frames import Abort, as_reason
 
 _STATUS = "status.json"
 _POSTING_SECONDS = 0.5
+_TRIES, _RETRY_SECONDS = 3, 0.01
 
 
 class PeerStatus(msgspec.Struct):
@@ -66,8 +69,7 @@ def read_status(config: Config, *, may_be_damaged: bool = False) -> JobStatus:
     try:
         status = JobStatus(is_running=is_held(folder))
         if status.is_running:
-            with suppress(FileNotFoundError, msgspec.DecodeError):  # A power loss may have left it empty.
-                status = msgspec.json.decode((folder / _STATUS).read_bytes(), type=JobStatus)
+            status = _posted_in(folder) or status
             known = {peer.party: peer for peer in status.peers}
             others = [str(party) for party in config.everyone if party != config.party]
             status.peers = [known.get(party) or PeerStatus(party, "not seen", None, None) for party in others]
@@ -81,6 +83,14 @@ def read_status(config: Config, *, may_be_damaged: bool = False) -> JobStatus:
     status.has_state = rows is not None
     _add_transfers(status, rows or [])
     return status
+
+
+def _posted_in(folder: Path) -> JobStatus | None:
+    for _ in range(_TRIES):  # The connection may be halfway through writing it.
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            return msgspec.json.decode((folder / _STATUS).read_bytes(), type=JobStatus)
+        time.sleep(_RETRY_SECONDS)
+    return None
 
 
 def _add_transfers(status: JobStatus, rows: list[Row]) -> None:
@@ -105,6 +115,7 @@ class StatusFile:
         self._file = Store(driver.area.folder, disk=driver.system.disk).file(_STATUS)
         self._epoch = datetime.fromtimestamp(driver.system.wall_clock() - driver.system.now(), UTC)
         self._posted, self._posted_at = b"", -math.inf
+        self._size = 0
 
     def update(self) -> None:
         if (now := self._driver.system.now()) - self._posted_at < _POSTING_SECONDS:
@@ -112,7 +123,11 @@ class StatusFile:
         self._posted_at = now
         if (content := msgspec.json.encode(self._driver.apply(self._compose))) != self._posted:
             with suppress(OSError):  # A full disk must not fail the job here.
-                self._file.replace_with(content)
+                if not self._size:
+                    self._file.remove()
+                self._size = max(self._size, len(content))
+                # In place, since ext4 makes a rename over a file wait for the disk, which can take a second.
+                self._file.write(0, content.ljust(self._size))
                 self._posted = content
 
     def _compose(self) -> JobStatus:
