@@ -19,7 +19,9 @@ from federation.protocol.rows import Label, SendState, Sent, StoredSlice
 from federation.protocol.window import Delivery
 from federation.wire.frames import Buffer, Closing, Dtype, Header
 
-_BURST_SECONDS, _BATCHING_SECONDS = 0.002, 0.005
+_BURST_SECONDS = 0.002
+"""Sends that follow each other within this time are a burst."""
+_SHORTEST_BATCH_SECONDS, _LONGEST_BATCH_SECONDS = 0.005, 0.025
 
 
 class Phase(Enum):
@@ -53,6 +55,7 @@ class Sending:
     def __init__(self, context: Context, peers: Peers, outbox: Outbox, backlog: int) -> None:
         self._context, self._peers, self._outbox, self._backlog = context, peers, outbox, backlog
         self._claims: dict[Label, Send] = {}
+        self._burst_began = NEVER
         self._repeatable: set[Label] = set()
         """Sends that succeeded in a call that failed for another peer. Repeating the call skips them."""
 
@@ -235,10 +238,17 @@ class Sending:
         self._hold(send, final)
         for peer, delivery in send.deliveries.items():
             self._outbox.release(peer, delivery)
-        if context.now >= context.batching_until:
-            begins_batch = context.batching_until == NEVER and send.began - context.made_at < _BURST_SECONDS
-            context.batching_until = context.now + _BATCHING_SECONDS if begins_batch else NEVER
-        context.made_at = context.now
+        self._batch(is_in_burst=send.began - context.made_at < _BURST_SECONDS)
+
+    def _batch(self, *, is_in_burst: bool) -> None:
+        """The longer a burst has lasted, the less a short wait matters, and the more values share a message."""
+        context, now = self._context, self._context.now
+        if not is_in_burst:
+            self._burst_began = now
+        if now >= context.batching_until:
+            seconds = min(max(_SHORTEST_BATCH_SECONDS, (now - self._burst_began) / 4), _LONGEST_BATCH_SECONDS)
+            context.batching_until = now + seconds if is_in_burst and context.batching_until == NEVER else NEVER
+        context.made_at = now
 
     def _drop_refusers(self, send: Send) -> None:
         """An attempt that is settled before it is made has failed, and the call itself says so."""

@@ -127,6 +127,7 @@ class Publisher:
         driver.look_for_deletion()
         driver.commit()
         driver.tidy()
+        driver.area.values.remove_spares()
         self._on_tick()
         self._is_idle = driver.apply(core.is_idle)
         self._ticks_at = self._system.now() + (core.idle_tick_seconds if self._is_idle else core.tick_seconds)

@@ -16,7 +16,6 @@ from federation.protocol.rows import INLINE_BYTES, StoredSlice
 from federation.protocol.sending import Phase
 from federation.runtime.calls import Call, Waiter
 from federation.staging.disk import typed_errors
-from federation.staging.values import store_slice
 from federation.tables import Table
 from federation.wire.envelope import message_capacity
 from federation.wire.frames import Buffer, Dtype, Header, Slice
@@ -34,7 +33,7 @@ class Upload:
         driver = self.driver = waiter.driver
         self._waiter, self._call, self._sending = waiter, call, driver.core.sending
         self._scratch: ExitStack | None = None
-        self._is_barrier = may_repeat
+        self._is_barrier, self._has_files = may_repeat, False
         attempt = driver.system.random_bytes(16)
         self.send = driver.apply(driver.core.begin_send, attempt, call.name, call.tag, parties, may_repeat)
 
@@ -59,6 +58,8 @@ class Upload:
         finally:
             apply(self._sending.end, send)
             self._waiter.dispatch()
+            if self._has_files:
+                self.driver.area.values.end_storing(send.attempt)
             if self._scratch:
                 self._scratch.close()
         if send.repeats:
@@ -137,14 +138,15 @@ class Upload:
 
     def _store(self, frame: Slice, payload: Buffer) -> StoredSlice:
         driver, outbox = self.driver, self.driver.area.values.outbox
-        failing_since = None
+        failing_since, self._has_files = None, True
         while True:
             try:
                 with typed_errors(f"write in {outbox.folder}"):
                     if len(payload) > outbox.free_bytes():
                         raise LimitError("the disk under state_dir is full")
-                return store_slice(outbox, frame, payload)
+                return driver.area.values.store_slice(frame, payload)
             except FederationError as error:
+                driver.area.values.remove_spares()
                 failing_since = failing_since or driver.system.now()
                 self._waiter.wait(
                     driver.apply(DiskRoom, driver.core, self.send, error, failing_since, self._call.deadline)

@@ -1,5 +1,6 @@
 """The bytes of values: slices that wait to be acknowledged, and what was received. Reading checks them."""
 
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -54,6 +55,28 @@ def checksum_of(stream: memoryview, stride: int) -> int:
 class Values:
     def __init__(self, journal: Journal, inbox: Store, outbox: Store) -> None:
         self._journal, self.inbox, self.outbox = journal, inbox, outbox
+        self._spares: dict[bytes, deque[StagedFile]] = {}
+        """By attempt, while it is being encoded: the files of its slices that are no longer needed."""
+
+    def store_slice(self, frame: Slice, payload: Buffer) -> StoredSlice:
+        """Writing over a spare file takes half the time. Call `end_storing` after the last slice."""
+        spares = self._spares.setdefault(frame.attempt, deque())
+        if len(payload) == frame.stride:
+            try:
+                (spare := spares.pop()).move_to(slice_file(self.outbox, frame))
+            except IndexError:  # There is none.
+                pass
+            except OSError:
+                _remove_quietly(spare)
+        return store_slice(self.outbox, frame, payload)
+
+    def end_storing(self, attempt: bytes) -> None:
+        _remove_all(self._spares.pop(attempt, deque()))
+
+    def remove_spares(self) -> None:
+        """Call it now and then, since a value's source may stall."""
+        for spares in list(self._spares.values()):
+            _remove_all(spares)
 
     def read_slice(self, stored: StoredSlice) -> bytes:
         try:
@@ -99,11 +122,15 @@ class Values:
 
     def remove(self, rows: Iterable[StoredSlice | Received]) -> None:
         for row in rows:
-            with suppress(OSError):  # The next process sweeps it.
-                if isinstance(row, StoredSlice):
-                    slice_file(self.outbox, row.frame).remove()
-                else:
-                    self.assembly(row.peer, row.attempt).remove()
+            if isinstance(row, Received):
+                _remove_quietly(self.assembly(row.peer, row.attempt))
+                continue
+            spares = self._spares.get(row.frame.attempt, deque()) if row.length == row.frame.stride else deque()
+            spares.append(slice_file(self.outbox, row.frame))
+            if (
+                self._spares.get(row.frame.attempt) is not spares
+            ):  # Asked afterwards, as its thread may just have ended.
+                _remove_all(spares)
 
     def sweep(self, rows: list[Row]) -> None:
         """Remove the files that no live row names."""
@@ -115,3 +142,14 @@ class Values:
         ]:
             if file.path not in wanted:
                 Assembly(file).remove()
+
+
+def _remove_all(files: deque[StagedFile]) -> None:
+    with suppress(IndexError):  # Another thread may be emptying it too.
+        while True:
+            _remove_quietly(files.pop())
+
+
+def _remove_quietly(file: StagedFile | Assembly) -> None:
+    with suppress(OSError):  # The next process sweeps it.
+        file.remove()
