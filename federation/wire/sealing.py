@@ -78,6 +78,8 @@ class Seals:
 
     def __init__(self, session: str, me: Party, keys: Keys) -> None:
         self._session, self._me, self._public = session, me, keys.public
+        self._buffer = BytesIO()
+        """Using it again spares clearing one. It copies itself if the last message is still in use."""
         self._secret = cache(lambda party: keys.mine.agree_with(keys.public[party]))
 
     def guard(self, route: Route) -> Guard:
@@ -86,7 +88,7 @@ class Seals:
         context = msgspec.msgpack.encode(["fedbus message key 1", self._session, *ends])
         secret = self._secret(route.receiver if route.sender == self._me else route.sender)
         key = HKDF(SHA256(), 32, salt=route.incarnation, info=context).derive(secret)
-        return _Seal(route, sender.hint + receiver.hint, key, AESGCM(key))
+        return _Seal(route, sender.hint + receiver.hint, key, AESGCM(key), self._buffer)
 
 
 class _Seal(NamedTuple):
@@ -94,15 +96,16 @@ class _Seal(NamedTuple):
     hints: bytes
     key: bytes
     cipher: AESGCM
+    buffer: BytesIO
 
     def protect(self, counter: int, head: bytes, chunks: Sequence[Buffer]) -> bytes:
         clear, nonce, size = head + self.hints, counter.to_bytes(12), sum(map(len, chunks))
         if size < _STREAMED_BYTES:
             return clear + self.cipher.encrypt(nonce, b"".join(chunks), clear)
-        encryptor, message = (
-            Cipher(AES(self.key), GCM(nonce)).encryptor(),
-            BytesIO(bytes(len(clear) + size + _TAG_BYTES)),
-        )
+        encryptor, message = Cipher(AES(self.key), GCM(nonce)).encryptor(), self.buffer
+        message.seek(len(clear) + size + _TAG_BYTES - 1)
+        message.write(b"\0")
+        message.truncate()
         encryptor.authenticate_additional_data(clear)
         with message.getbuffer() as view:
             view[: (end := len(clear))] = clear

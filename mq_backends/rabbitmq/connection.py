@@ -49,7 +49,9 @@ class Connection:
         self._sending, self._reading = threading.Lock(), threading.Lock()
         self._buffer, self._start, self._stop = memoryview(bytearray(_BUFFER_BYTES)), 0, 0
         self._replies: deque[Any] = deque()
-        self._tag, self._body, self._missing = 0, BytesIO(), 0
+        self._tag = self._missing = 0
+        self._body, self._last_body = BytesIO(), BytesIO()
+        """They take turns, which spares clearing new ones. One copies itself if its message is still in use."""
         self._heartbeat = max(1, round(settings.heartbeat))
         self._sent_at = self._heard_at = self._read_at = time.monotonic()
         self._is_closing = False
@@ -213,7 +215,7 @@ class Connection:
             if kind == spec.FRAME_BODY:
                 self._take_body(payload)
             elif kind == spec.FRAME_HEADER:
-                self._missing, self._body = _CONTENT.unpack_from(payload)[2], BytesIO()
+                self._missing = _CONTENT.unpack_from(payload)[2]
                 if not self._missing:
                     self._take_body(payload[:0])
             elif payload[:4] == _DELIVER:
@@ -223,13 +225,15 @@ class Connection:
                 self._take_method(decoded.method)
 
     def _take_body(self, part: memoryview) -> None:
-        if self._missing > len(part) and not self._body.tell():
-            self._body = BytesIO(bytes(self._missing))
-        self._body.write(part)
         self._missing -= len(part)
+        if self._missing <= 0 and not self._body.tell():
+            return self.deliveries.append((self._tag, bytes(part)))
+        self._body.write(part)
         if self._missing <= 0:
+            self._body.truncate()
+            self._body.seek(0)
             self.deliveries.append((self._tag, self._body.getvalue()))
-            self._body = BytesIO()
+            self._body, self._last_body = self._last_body, self._body
 
     def _take_method(self, method: Any) -> None:
         match method:

@@ -48,5 +48,6 @@ class Consumer:
                     if not (self._is_taking and self._handler(message)):
                         return
                     self._taken = tag
+                del message  # So that its buffer can take the next.
                 if tag - self._acknowledged >= self._batch:
                     self.acknowledge()
