@@ -185,7 +185,8 @@ class Checks:
             store = Store(f"{folder}/{side}")
             for row in read_rows(self._disk_of(site), folder):
                 is_slice = isinstance(row, StoredSlice) and slice_file(store, row.frame).path == path
-                if is_slice or (isinstance(row, Received) and value_file(store, row.peer, row.attempt).path == path):
+                is_value = isinstance(row, Received) and value_file(store, row.peer, row.attempt).path == path
+                if (is_slice or is_value) and not getattr(row, "is_inline", False):
                     self._violate(f"{site.party} removes a file that its journal still names: {row}")
 
     def _disk_of(self, site: Site) -> SimulatedDisk:

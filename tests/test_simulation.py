@@ -15,6 +15,10 @@ def test_no_promise_is_broken(first):
     assert sum(World(seed).run().total() for seed in range(first, first + 10)) > 100
 
 
+def test_a_late_write_leaves_a_value_alone_that_the_other_lane_has_completed():
+    assert World(509).run().total()
+
+
 def test_a_seed_replays_exactly():
     command = [sys.executable, "-m", "simulation", "--seed", "3", "--runs", "3", "--trace"]
     first, second = (subprocess.check_output(command, text=True).splitlines()[:-1] for _ in range(2))

@@ -78,7 +78,10 @@ class Inbox:
     def on_written(self, peer: Peer, write: Write, intake: Intake) -> None:
         context = self._context
         if (arrival := self.arrivals.find(peer.name, write.attempt)) is None:
-            return context.pending.removals.append(Received(peer.name, write.attempt, ReceiveState.FAILED))
+            # The other lane has settled it meanwhile. If it was completed there, the file is the value's.
+            if (row := self._space.find(peer.name, write.attempt)) is None or row.is_inline:
+                context.pending.removals.append(Received(peer.name, write.attempt, ReceiveState.FAILED))
+            return
         size = 0
         try:
             for (frame, payload), (digest, crc) in zip(write.slices, write.written, strict=False):
