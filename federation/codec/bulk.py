@@ -2,9 +2,11 @@
 
 import pickle
 from collections.abc import Callable
+from typing import Any
 
 from federation.codec.layout import StreamWriter
 from federation.errors import CorruptDataError
+from federation.wire.frames import Buffer
 
 Write = Callable[[StreamWriter], object]
 
@@ -29,6 +31,23 @@ def as_bulk(buffer: pickle.PickleBuffer) -> Bulk:
     if isinstance(view.obj, Bulk):
         return view.obj
     return as_bulk(attach(view.nbytes, lambda stream: stream.write(view)))
+
+
+class InBand:
+    """The bytes of an attached argument, for a pickle that has no buffers beside it."""
+
+    def __init__(self, buffer: pickle.PickleBuffer) -> None:
+        self._content = bytearray()
+        as_bulk(buffer).write(StreamWriter(self))
+
+    def expect(self, size: int) -> None:
+        pass
+
+    def write(self, data: Buffer) -> None:
+        self._content += data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return memoryview, (self._content,)
 
 
 def claim(data: memoryview) -> memoryview:

@@ -1,12 +1,13 @@
 """Columnar data as an Arrow IPC stream, read in place."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pyarrow as pa
 
 from federation.codec.layout import Span, StreamWriter
+from federation.codec.visible import Reading, visible
 from federation.errors import CorruptDataError
 
 END_OF_COLUMNS = b"\xff\xff\xff\xff\0\0\0\0"
@@ -16,8 +17,11 @@ _PATHS_TO_COMPRESSION = {"record batch": (2, 3), "dictionary": (2, 1, 3)}
 """Field numbers in Arrow's Message.fbs: `Message.header`, `DictionaryBatch.data`, `RecordBatch.compression`."""
 
 
-def write_columns(schema: pa.Schema, batches: Iterable[pa.RecordBatch], stream: StreamWriter) -> tuple[Span, int]:
+def write_columns(
+    schema: pa.Schema, read: Reading, stream: StreamWriter, *, keep_categories: bool = False
+) -> tuple[Span, int]:
     """Returns where the columns lie, and their number of rows."""
+    schema, batches = visible(schema, read, keep_categories=keep_categories)
     start, rows = stream.begin(), 0
     writer = pa.ipc.new_stream(stream, schema)
     for batch in batches:

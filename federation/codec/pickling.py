@@ -1,6 +1,5 @@
 """Writes an object as a pickle followed by its buffers, which are never copied whole."""
 
-import importlib
 import pickle
 from collections.abc import Callable
 from enum import Enum
@@ -11,7 +10,7 @@ from typing import Any
 from federation.codec.bulk import as_bulk
 from federation.codec.instances import reduce_instance, reduce_member
 from federation.codec.layout import Pickled, StreamWriter
-from federation.codec.libraries import BY_PACKAGE, Reducer
+from federation.codec.libraries import Reducer, library_reducer
 from federation.codec.shipping import needs_cloudpickle, reduce_definition, reduce_opaque
 from federation.errors import EncodingError, FederationError
 
@@ -56,15 +55,7 @@ def _find_reducer(kind: type) -> Reducer | None:
         return reduce_definition
     if issubclass(kind, Enum):
         return reduce_member
-    if needs_cloudpickle(kind):
-        return reduce_opaque
-    # A library that has made an object is already imported, so this imports only our module for it.
-    for base in kind.__mro__:
-        for library in BY_PACKAGE.get(str(base.__module__).partition(".")[0], ()):
-            reducer: Reducer | None = importlib.import_module(f"federation.codec.libraries.{library}").reducer_for(kind)
-            if reducer:
-                return reducer
-    return None
+    return reduce_opaque if needs_cloudpickle(kind) else library_reducer(kind)
 
 
 _reducer_for: Callable[[type], Reducer | None] = lru_cache(1024)(_find_reducer)

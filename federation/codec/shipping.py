@@ -12,6 +12,8 @@ from typing import Any
 import cloudpickle
 
 from federation.codec.allowlist import BUILT_IN
+from federation.codec.bulk import InBand
+from federation.codec.libraries import library_reducer
 from federation.codec.policy import Policy, look_up, module_of, not_allowed, not_found, not_trusted
 
 
@@ -28,16 +30,16 @@ def reduce_definition(definition: Any) -> Any:
     if module != "__main__" and cloudpickle.Pickler(io.BytesIO()).reducer_override(definition) is NotImplemented:
         return NotImplemented
     if not _has_name(definition, module, name):
-        return shipped, (module, name, False, cloudpickle.dumps(definition, 5))
+        return shipped, (module, name, False, _dumps(definition))
     code = None
     with suppress(Exception):  # Its methods may use a global that cannot be pickled; the name can still serve.
-        code = cloudpickle.dumps(definition, 5)
+        code = _dumps(definition)
     return shipped, (module, name, True, code)
 
 
 def reduce_opaque(obj: Any) -> Any:
     """An object that no entry in `serialization.allow` could make safe."""
-    return shipped, (module_of(type(obj)), type(obj).__qualname__, False, cloudpickle.dumps(obj, 5))
+    return shipped, (module_of(type(obj)), type(obj).__qualname__, False, _dumps(obj))
 
 
 def shipped(module: str, name: str, has_name: bool, code: bytes | None) -> Any:
@@ -61,6 +63,28 @@ def receive(policy: Policy, module: str, name: str, has_name: bool, code: bytes 
     if code is None or not policy.trust_code:
         raise not_found(module, name)
     return pickle.loads(code)
+
+
+def _dumps(root: Any) -> bytes:
+    pickler = _CodePickler(file := io.BytesIO(), 5)
+    pickler.root = root
+    pickler.dump(root)
+    return file.getvalue()
+
+
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Takes apart the data that code refers to as we do, since a library's own pickle of a slice may hold the whole."""
+
+    root: Any
+
+    def reducer_override(self, obj: Any) -> Any:
+        reducer = None if obj is self.root or isinstance(obj, type) else library_reducer(type(obj))
+        if reducer is None or (reduced := reducer(obj)) is NotImplemented:
+            return super().reducer_override(obj)
+        build, arguments, *rest = reduced
+        if build is shipped:
+            return pickle.loads, arguments[-1:]
+        return build, tuple(InBand(each) if type(each) is pickle.PickleBuffer else each for each in arguments), *rest
 
 
 def _has_name(definition: Any, module: str, name: str) -> bool:

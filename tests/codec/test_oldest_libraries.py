@@ -1,4 +1,4 @@
-"""The codec under numpy 1.26, pandas 2 and pyarrow 21, with torch."""
+"""The codec and the tables under numpy 1.26, pandas 2 and pyarrow 21, with torch."""
 
 import os
 import subprocess
@@ -31,6 +31,11 @@ def run_there(*arguments, stdin=b""):
 def test_the_codec_tests_pass_there():
     options = ["-q", "-p", "no:cacheprovider", "--noconftest", "--ignore", __file__]
     assert b"skipped" not in run_there("-m", "pytest", *options, "tests/codec").splitlines()[-1]
+
+
+def test_the_table_tests_pass_there():
+    files = [f"tests/tables/test_{name}.py" for name in ("csv", "datasets", "exact_values", "files")]
+    run_there("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not local and not rabbitmq and not pulsar", *files)
 
 
 def test_a_frame_crosses_versions_and_comes_back():

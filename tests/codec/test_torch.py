@@ -1,14 +1,16 @@
 """Skipped without torch; `test_oldest_libraries` runs these where there is one."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 from federation import CorruptDataError, UnsafePayloadError
-from tests.codec.helpers import Call, round_trip
+from tests.codec.helpers import Call, encoded, round_trip
 
 torch = pytest.importorskip("torch")
 
-from federation.codec.libraries.torch import build_sparse_tensor, build_tensor  # noqa: E402
+from federation.codec.libraries.torch import _DTYPES, build_sparse_tensor, build_tensor  # noqa: E402
 
 GRID = torch.arange(6.0).reshape(2, 3)
 
@@ -83,3 +85,61 @@ def test_a_tensor_that_we_cannot_check_needs_trust():
 def test_forged_tensors_are_refused(forged):
     with pytest.raises(CorruptDataError):
         round_trip(forged)
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.eye(3).to_sparse(),
+        torch.sparse_coo_tensor([[0, 1]], [1.0, 2.0], check_invariants=True),
+        torch.sparse_coo_tensor([[1, 0, 1]], [1.0, 2.0, 3.0], check_invariants=True),
+    ],
+)
+def test_a_sparse_tensor_is_coalesced_just_as_plain_pickle_gives_it(tensor):
+    ours, plain = round_trip(tensor), pickle.loads(pickle.dumps(tensor))
+    assert ours.is_coalesced() == plain.is_coalesced()
+    assert torch.equal(ours._indices(), plain._indices())
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Weight(torch.nn.Parameter):
+    pass
+
+
+def with_secret(secret):
+    return torch.tensor([[1.0, secret, 2.0], [secret, secret, secret], [3.0, secret, 4.0]])
+
+
+KINDS = {
+    **{str(dtype): lambda grid, dtype=dtype: grid.to(dtype)[::2, ::2] for dtype in _DTYPES.values()},
+    "a row": lambda grid: grid[0, :1],
+    "a parameter": lambda grid: torch.nn.Parameter(grid[::2, ::2]),
+    "a subclass": lambda grid: grid[::2, ::2].as_subclass(Tagged),
+    "a subclass of parameter": lambda grid: Weight(grid[::2, ::2]),
+    "quantized": lambda grid: torch.quantize_per_tensor(grid, 1.0, 0, torch.quint8)[::2, ::2],
+    "COO": lambda grid: torch.sparse_coo_tensor([[0, 1]], grid[0, ::2], check_invariants=True),
+    "CSR": lambda grid: torch.sparse_csr_tensor([0, 1], [0], grid[0, :1], check_invariants=True),
+    "CSC": lambda grid: torch.sparse_csc_tensor([0, 1], [0], grid[0, :1], check_invariants=True),
+    "nested": lambda grid: torch.nested.nested_tensor([grid[::2], grid[:1]]).chunk(3, -1)[0],
+}
+
+
+@pytest.mark.parametrize("in_code", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_view_carries_nothing_else_of_its_storage(kind, in_code):
+    def sent(secret):
+        tensor = KINDS[kind](with_secret(secret))
+        return encoded((lambda: tensor) if in_code else {"x": tensor})
+
+    planted = sent(83.0).data
+    if kind in ("a subclass", "a subclass of parameter", "quantized", "nested"):  # torch's pickle holds an address.
+        assert (b"SSS" if kind == "quantized" else np.float32(83).tobytes()) not in planted
+    else:
+        assert planted == sent(0.0).data
+    arrived = sent(83.0).decoded(trust_code=True)
+    arrived, tensor = arrived() if in_code else arrived["x"], KINDS[kind](with_secret(83.0))
+    expected = torch.nn.Parameter(tensor.data) if kind == "a subclass of parameter" else tensor  # As with pickle.
+    assert (repr(arrived), type(arrived)) == (repr(expected), type(expected))

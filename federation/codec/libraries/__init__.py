@@ -4,7 +4,9 @@ A constructor's arguments come from a peer, whatever their annotations say. Its 
 listed in `allowlist`. Each module is imported when its first object is sent or received.
 """
 
+import importlib
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from federation.errors import CorruptDataError
@@ -12,7 +14,7 @@ from federation.errors import CorruptDataError
 Reducer = Callable[[Any], Any]
 """Returns what `__reduce__` would, or `NotImplemented`."""
 
-BY_PACKAGE = {
+_BY_PACKAGE = {
     **dict.fromkeys(["collections", "federation", "fractions", "uuid", "zoneinfo"], ("python",)),
     "numpy": ("numpy",),
     "pandas": ("pandas", "pandas_arrays", "pandas_scalars"),
@@ -20,6 +22,19 @@ BY_PACKAGE = {
     "scipy": ("scipy",),
     "torch": ("torch",),
 }
+
+
+def _find_reducer(kind: type) -> Reducer | None:
+    # A library that has made an object is already imported, so this imports only our module for it.
+    for base in kind.__mro__:
+        for library in _BY_PACKAGE.get(str(base.__module__).partition(".")[0], ()):
+            reducer: Reducer | None = importlib.import_module(f"{__name__}.{library}").reducer_for(kind)
+            if reducer:
+                return reducer
+    return None
+
+
+library_reducer: Callable[[type], Reducer | None] = lru_cache(1024)(_find_reducer)
 
 
 def require(condition: object, what: str) -> None:

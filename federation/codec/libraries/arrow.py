@@ -4,6 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from federation.codec.arrow_metadata import range_index, with_range_index
 from federation.codec.bulk import attach, claim
 from federation.codec.columns import check_batch, read_batches, read_schema, write_columns
 from federation.codec.libraries import Reducer, require
@@ -15,7 +16,14 @@ def reducer_for(kind: type) -> Reducer | None:
 
 def _stream(schema: pa.Schema, batches: list[pa.RecordBatch]) -> tuple[Any]:
     # No size is promised, since a slice's buffers say little about what IPC will write of them.
-    return (attach(0, lambda stream: write_columns(schema, batches, stream)),)
+    return (attach(0, lambda stream: write_columns(schema, lambda: batches, stream)),)
+
+
+def _rows(schema: pa.Schema, batches: list[pa.RecordBatch]) -> tuple[Any]:
+    """A slice of a pandas frame's table still notes the index of the whole frame."""
+    if (index := range_index(schema)) and len(index.labels) != sum(map(len, batches)):
+        schema = with_range_index(schema, None)
+    return _stream(schema, batches)
 
 
 def _column(kind: pa.DataType, chunks: list[pa.Array]) -> tuple[Any]:
@@ -66,8 +74,8 @@ def build_type(data: memoryview) -> pa.DataType:
 
 
 _REDUCERS: dict[type, Reducer] = {
-    pa.Table: lambda table: (build_table, _stream(table.schema, table.to_batches())),
-    pa.RecordBatch: lambda batch: (build_batch, _stream(batch.schema, [batch])),
+    pa.Table: lambda table: (build_table, _rows(table.schema, table.to_batches())),
+    pa.RecordBatch: lambda batch: (build_batch, _rows(batch.schema, [batch])),
     pa.ChunkedArray: lambda array: (build_chunked_array, _column(array.type, array.chunks)),
     pa.Array: lambda array: (build_array, _column(array.type, [array])),
     pa.Scalar: lambda scalar: (build_scalar, (pa.repeat(scalar, 1),)),

@@ -21,6 +21,8 @@ MAX_PADDING_BYTES = 4096
 
 _CHUNK_BYTES = 1 << 20
 _USER_DEFINED = 2
+_EXTENDED_MANTISSA_BITS, _EXTENDED_BYTES = 63, 10
+"""x86's long double leaves the rest of its 16 bytes as it found them."""
 _TYPE_CODE = re.compile(r"\|O|[<>|][biufcSUV]\d{1,10}|[<>][mM]8(\[([1-9]\d{0,8})?[a-zA-Z]{1,2}\])?", re.ASCII)
 _VIEWS: dict[str, type[Array]] = {"matrix": np.matrix, "recarray": np.recarray}
 
@@ -35,7 +37,7 @@ def reducer_for(kind: type) -> Reducer | None:
     if kind is type(np.ma.masked):
         return lambda _: (build_masked_constant, ())
     if issubclass(kind, np.ndarray):
-        return reduce_opaque  # Whoever may call a subclass may lay any dtype over any bytes.
+        return _reduce_subclass  # Whoever may call a subclass may lay any dtype over any bytes.
     if issubclass(kind, np.dtype):
         return _reduce_dtype
     if kind in (np.str_, np.bytes_):
@@ -43,7 +45,7 @@ def reducer_for(kind: type) -> Reducer | None:
     if issubclass(kind, np.void):
         return lambda item: (build_item, (np.asarray(item),))
     if issubclass(kind, np.generic):
-        return lambda scalar: (build_scalar, (_describe(scalar.dtype), scalar.tobytes()))
+        return lambda scalar: (build_scalar, (_describe(scalar.dtype), _scalar_bytes(scalar)))
     return None
 
 
@@ -142,17 +144,54 @@ def _reduce_array(array: Array) -> Any:
 
 
 def _write_bytes(array: Array, stream: StreamWriter) -> None:
-    """In C order. A strided array is copied, but only a little at a time."""
+    """In C order. A strided or padded array is copied, but only a little at a time."""
     if not array.nbytes:
         return
-    if array.flags.c_contiguous or array.nbytes <= _CHUNK_BYTES:
-        stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    if array.nbytes <= _CHUNK_BYTES or not array.ndim or (array.flags.c_contiguous and not _has_padding(array.dtype)):
+        stream.write(_visible_bytes(array).data)
     elif len(array) == 1:
         _write_bytes(array[0, ...], stream)
     else:
         step = max(1, _CHUNK_BYTES * len(array) // array.nbytes)
         for start in range(0, len(array), step):
             _write_bytes(array[start : start + step], stream)
+
+
+def _visible_bytes(array: Array) -> Array:
+    """With zeros for padding, where a view of some of an array's fields has the other fields."""
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if _has_padding(array.dtype):
+        return (data.reshape(-1, array.itemsize) * _bytes_in_use(array.dtype)).reshape(-1)
+    return data
+
+
+def _scalar_bytes(scalar: np.generic) -> bytes:
+    return (_visible_bytes(np.asarray(scalar)) if _has_padding(scalar.dtype) else scalar).tobytes()
+
+
+@lru_cache(256)
+def _has_padding(dtype: Dtype) -> bool:
+    return (dtype.names is not None or dtype.char in "gG") and not _bytes_in_use(dtype).all()
+
+
+def _bytes_in_use(dtype: Dtype) -> Array:
+    if dtype.subdtype:
+        return np.tile(_bytes_in_use(dtype.base), math.prod(dtype.shape))
+    used = np.full(dtype.itemsize, dtype.names is None)
+    for field, offset, *_ in (dtype.fields or {}).values():
+        used[offset : offset + field.itemsize] |= _bytes_in_use(field)
+    if dtype.char in "gG" and np.finfo(dtype).nmant == _EXTENDED_MANTISSA_BITS:
+        floats = used.reshape(-1, np.dtype(np.longdouble).itemsize)
+        (floats if dtype.isnative else floats[:, ::-1])[:, _EXTENDED_BYTES:] = False
+    return used
+
+
+def _reduce_subclass(array: Array) -> Any:
+    if array.nbytes and not array.dtype.hasobject and _has_padding(array.dtype):
+        array = array.copy("C")
+        plain = np.asarray(array).reshape(-1)
+        plain.view(np.uint8)[:] = _visible_bytes(plain)
+    return reduce_opaque(array)
 
 
 def _shaped(flat: Array, shape: Shape, fortran: bool) -> Array:

@@ -81,6 +81,16 @@ def build_range_index(start: int, stop: int, step: int, name: Any) -> pd.RangeIn
     return pd.RangeIndex(range(start, stop, step), name=name)
 
 
+def _reduce_multi_index(index: pd.MultiIndex) -> Any:
+    """Its levels still have the labels of the rows that were left out. pandas' own way to drop them reorders them."""
+    levels, codes = list(index.levels), list(index.codes)
+    for number, positions in enumerate(codes):
+        if len(used := np.unique(positions[positions >= 0])) < len(levels[number]):
+            levels[number] = levels[number].take(used)
+            codes[number] = np.where(positions < 0, -1, np.searchsorted(used, positions)).astype(positions.dtype)
+    return build_multi_index, (levels, codes, list(index.names))
+
+
 def build_multi_index(levels: list[pd.Index], codes: list[Array], names: list[Any]) -> pd.MultiIndex:
     require(type(levels) is type(codes) is type(names) is list, "index")
     require(all(isinstance(level, pd.Index) for level in levels), "index")
@@ -94,7 +104,7 @@ _REDUCERS: dict[type, Reducer] = {
     pd.DataFrame: _reduce_frame,
     pd.Series: lambda series: (build_series, (series.index, series.name, values_of(series), *_extras(series))),
     pd.RangeIndex: lambda index: (build_range_index, (index.start, index.stop, index.step, index.name)),
-    pd.MultiIndex: lambda index: (build_multi_index, (list(index.levels), list(index.codes), list(index.names))),
+    pd.MultiIndex: _reduce_multi_index,
     **dict.fromkeys(
         [pd.Index, pd.CategoricalIndex, pd.DatetimeIndex, pd.TimedeltaIndex, pd.PeriodIndex, pd.IntervalIndex],
         _reduce_index,

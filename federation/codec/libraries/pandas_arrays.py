@@ -12,6 +12,8 @@ from federation.codec.libraries.pandas_scalars import Zone, in_zone, portable_zo
 
 _WHAT = "pandas array"
 _MASKED = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray} | dict.fromkeys("iu", pd.arrays.IntegerArray)
+_WRAPPED = type(pd.Series([0]).array)
+"""It was renamed in pandas 2.1."""
 
 
 def reducer_for(kind: type) -> Reducer | None:
@@ -100,7 +102,7 @@ def build_sparse(values: Array, positions: Array, length: int, dtype: pd.SparseD
 
 
 def build_wrapped(values: Array) -> ExtensionArray:
-    return pd.arrays.NumpyExtensionArray(values)  # Takes nothing but a numpy array.
+    return _WRAPPED(values)  # Takes nothing but a numpy array.
 
 
 _REDUCERS: dict[type, Reducer] = {
@@ -112,5 +114,5 @@ _REDUCERS: dict[type, Reducer] = {
     pd.arrays.IntervalArray: lambda array: (build_intervals, (array.left, array.right, array.closed)),
     pd.arrays.ArrowExtensionArray: lambda array: (build_arrow, (array.__arrow_array__(),)),
     pd.arrays.SparseArray: _reduce_sparse,
-    pd.arrays.NumpyExtensionArray: lambda array: (build_wrapped, (np.asarray(array),)),
+    _WRAPPED: lambda array: (build_wrapped, (np.asarray(array),)),
 }

@@ -71,7 +71,10 @@ def build_coordinates(layout: str, is_matrix: bool, shape: Shape, data: Array, a
 def _reduce_diagonals(matrix: Any) -> Any:
     _, is_matrix, (rows, columns) = _head(matrix)
     inside = (-rows < matrix.offsets) & (matrix.offsets < columns)
-    return build_diagonals, (is_matrix, (rows, columns), matrix.data[inside], matrix.offsets[inside])
+    data, offsets = matrix.data[inside], matrix.offsets[inside]
+    for diagonal, offset in zip(data, offsets.tolist(), strict=True):  # Its ends lie outside the matrix.
+        diagonal[: max(0, offset)] = diagonal[min(columns, rows + offset) :] = 0
+    return build_diagonals, (is_matrix, (rows, columns), data, offsets)
 
 
 def build_diagonals(is_matrix: bool, shape: Shape, data: Array, offsets: Array) -> Any:

@@ -17,26 +17,44 @@ _DTYPES = {name: getattr(torch, name) for name in _DTYPE_NAMES.split() if hasatt
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 """For each item size, a dtype that numpy has too."""
+_COALESCED = np.str_("coo")
+"""The first release takes no further argument, and reads this as a plain "coo"."""
 
 
 def reducer_for(kind: type) -> Reducer | None:
-    return _REDUCERS.get(kind, reduce_opaque if issubclass(kind, torch.Tensor) else None)
+    return _REDUCERS.get(kind, _reduce_other if issubclass(kind, torch.Tensor) else None)
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if tensor.dtype not in _NAMES or tensor.is_meta or tensor.is_nested:
-        return reduce_opaque(tensor)
+        return _reduce_other(tensor)
     plain = tensor.detach().cpu()
     if tensor.layout == torch.strided:
         bits = plain.resolve_conj().resolve_neg().view(_CARRIERS[tensor.element_size()])
         return build_tensor, (_NAMES[tensor.dtype], bits.numpy(), tensor.requires_grad)
     if tensor.layout == torch.sparse_coo:
-        layout, indices, values = "coo", [plain._indices()], plain._values()
+        layout, indices, values = _COALESCED if plain.is_coalesced() else "coo", [plain._indices()], plain._values()
     elif tensor.layout == torch.sparse_csr:
         layout, indices, values = "csr", [plain.crow_indices(), plain.col_indices()], plain.values()
     else:
-        return reduce_opaque(tensor)
+        return _reduce_other(tensor)
     return build_sparse_tensor, (layout, tuple(tensor.shape), indices, values, tensor.requires_grad)
+
+
+def _reduce_other(tensor: torch.Tensor) -> Any:
+    """torch's own pickle holds the whole storage, of which a slice shows only a part."""
+    if tensor.is_nested:
+        rows = list(tensor.detach().unbind())
+        return reduce_opaque(torch.nested.nested_tensor(rows, layout=tensor.layout, requires_grad=tensor.requires_grad))
+    if tensor.layout != torch.strided or tensor.is_meta:
+        return reduce_opaque(tensor)
+    if not (tensor.is_contiguous() and tensor.untyped_storage().nbytes() <= tensor.numel() * tensor.element_size()):
+        original, tensor = tensor, tensor.detach().clone()
+        if type(tensor) is not type(original):  # As with a subclass of `Parameter`.
+            tensor = tensor.as_subclass(type(original))
+        tensor.requires_grad = original.requires_grad
+        vars(tensor).update(vars(original))
+    return reduce_opaque(tensor)
 
 
 def build_tensor(dtype_name: str, bits: Array, requires_grad: bool) -> torch.Tensor:
@@ -54,7 +72,8 @@ def build_sparse_tensor(
     build = {"coo": torch.sparse_coo_tensor, "csr": torch.sparse_csr_tensor}[layout]
     # Copied, so that no other tensor in the value can change them once they are checked.
     own = [index.clone(memory_format=torch.contiguous_format) for index in indices]
-    return build(*own, values.contiguous(), shape, check_invariants=True).requires_grad_(requires_grad)
+    options = {"is_coalesced": True} if type(layout) is type(_COALESCED) else {}
+    return build(*own, values.contiguous(), shape, check_invariants=True, **options).requires_grad_(requires_grad)
 
 
 def build_parameter(data: torch.Tensor, requires_grad: bool) -> torch.nn.Parameter:

@@ -18,6 +18,7 @@ from pyspark.errors import PySparkException
 from federation.codec.columns import END_OF_COLUMNS
 from federation.codec.layout import ColumnsEntry, PairsEntry, Pickled, StreamWriter
 from federation.codec.rows import Pair, write_pairs
+from federation.codec.visible import rebuilt_batch
 from federation.errors import ConfigError, EncodingError, FederationError
 from federation.integrations.spark.executors import Executors
 from federation.integrations.spark.publishing import splice, upload_of
@@ -155,7 +156,7 @@ def _encode_columns(
 
 def _message(schema: pa.Schema, batch: pa.RecordBatch) -> pa.Buffer:
     """A task's batches have other names than `schema`, and the session's time zone."""
-    return pa.RecordBatch.from_arrays(batch.columns, schema=schema).serialize()
+    return rebuilt_batch(batch, schema=schema).serialize()
 
 
 def _cell(content: Buffer) -> pa.RecordBatch:
