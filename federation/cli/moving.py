@@ -1,6 +1,7 @@
 """What `send` and `receive` share."""
 
 import itertools
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -52,14 +53,23 @@ def progress_bar(label: str, total: int | None = None) -> Iterator[ProgressCallb
 
 @contextmanager
 def keywords_as_flags() -> Iterator[None]:
-    """The errors of `Table` advise on its keywords, such as `skip_rows=`, which are this command's flags."""
+    """The errors and warnings of `Table` advise on its keywords, such as `skip_rows=`, which are flags here."""
     flags = {option.name: option.opts[0] for option in click.get_current_context().command.params}
 
     def as_flag(match: re.Match[str]) -> str:
         return f"{flags[match[1]]}{' ' * bool(match[2])}" if match[1] in flags else match[0]
 
+    def with_flags(text: str) -> str:
+        return re.sub(r"(?<![^ ])(\w+)=(?=(['\d])|[ ,;]|$)", as_flag, text)
+
+    def reword(record: logging.LogRecord) -> bool:
+        record.msg, record.args = with_flags(record.getMessage()), ()
+        return True
+
+    (log := logging.getLogger("federation.tables.files.csv")).addFilter(reword)
     try:
         yield
     except FederationError as error:
-        message = re.sub(r"column_types=\{(.+): 'string'\}", r"--column-type \1=string", str(error))
-        raise Failure(re.sub(r"(?<![^ ])(\w+)=(?=(')|[ ,;]|$)", as_flag, message)) from None
+        raise Failure(with_flags(str(error))) from None
+    finally:
+        log.removeFilter(reword)

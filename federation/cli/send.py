@@ -48,6 +48,9 @@ def _delimiter(_context: click.Context, _option: click.Parameter, text: str | No
 @click.option("--delimiter", metavar="CHAR", callback=_delimiter, help=r"CSV: such as ';' or '\t'.")
 @click.option("--encoding", metavar="NAME", help="CSV: such as cp1252.")
 @click.option("--skip-rows", type=int, metavar="N", help="CSV: lines before the header.")
+@click.option("--skip-after-header", type=int, metavar="N", help="CSV: rows of units under the header.")
+@click.option("--skip-footer", type=int, metavar="N", help="CSV: rows of totals at the end.")
+@click.option("--date-format", metavar="FORMAT", help="CSV: such as %d/%m/%Y.")
 @click.option("--decimal", metavar="CHAR", help="CSV: '.' or ','.")
 @click.option("--max-row-bytes", type=int, metavar="N", help="CSV: for rows longer than 1 MiB.")
 def send(

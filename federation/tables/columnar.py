@@ -2,10 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
+from federation.codec.arrow_metadata import range_index, with_range_index
 from federation.codec.columns import check_batch, read_batches, read_schema, write_columns
 from federation.codec.layout import ColumnsEntry, Span, StreamWriter, section
 from federation.codec.policy import Policy
@@ -17,9 +19,20 @@ _ROWS_PER_CONVERSION = 4096
 
 class ColumnSource(Source):
     schema: pa.Schema
+    keeps_categories = False
+    """Whether dictionary entries that no row uses may leave."""
 
     @abstractmethod
     def batches(self, span: RowRange) -> Iterator[pa.RecordBatch]: ...
+
+    def schema_of(self, span: RowRange) -> pa.Schema:
+        """A pandas `RangeIndex` in its metadata is cut to these rows."""
+        if (index := range_index(self.schema)) is None:
+            return self.schema
+        if len(index.labels) != self.count():
+            return with_range_index(self.schema, None)
+        labels = index.labels[slice(*span)]
+        return self.schema if labels == index.labels else with_range_index(self.schema, index._replace(labels=labels))
 
     def rows(self, span: RowRange) -> Iterator[dict[str, Any]]:
         for batch in self.batches(span):
@@ -27,23 +40,12 @@ class ColumnSource(Source):
                 yield from batch.slice(start, _ROWS_PER_CONVERSION).to_pylist()
 
     def to_arrow(self, span: RowRange) -> pa.Table:
-        return pa.Table.from_batches(list(self.batches(span)), self.schema)
+        return pa.Table.from_batches(list(self.batches(span)), self.schema_of(span))
 
     def write_to(self, stream: StreamWriter, span: RowRange, partitioner: Partitioner) -> ColumnsEntry:
-        where, rows = write_columns(self.schema, self.batches(span), stream)
+        read = partial(self.batches, span)
+        where, rows = write_columns(self.schema_of(span), read, stream, keep_categories=self.keeps_categories)
         return ColumnsEntry(partitioner(rows), where)
-
-
-class HeldColumns(ColumnSource):
-    def __init__(self, data: Any) -> None:
-        self._table = data if isinstance(data, pa.Table) else pa.table(data)
-        self.schema = self._table.schema
-
-    def count(self) -> int:
-        return int(self._table.num_rows)
-
-    def batches(self, span: RowRange) -> Iterator[pa.RecordBatch]:
-        return (part for _, part in within(self._table.to_batches(), span))
 
 
 class EncodedColumns(ColumnSource):
@@ -68,6 +70,11 @@ class EncodedColumns(ColumnSource):
             yield part
 
 
+def size_of(batch: pa.RecordBatch) -> int:
+    """About. In pyarrow 21, `nbytes` raises for the views that polars makes."""
+    return int(pa.ipc.get_record_batch_size(batch))
+
+
 def within(batches: Iterable[pa.RecordBatch], span: RowRange) -> Iterator[tuple[int, pa.RecordBatch]]:
     """The parts of the batches that lie in `span`, each with its batch's index."""
     first_row = 0
@@ -75,3 +82,5 @@ def within(batches: Iterable[pa.RecordBatch], span: RowRange) -> Iterator[tuple[
         if wanted := overlap(span, first_row, batch.num_rows):
             yield index, batch.slice(wanted.start, len(wanted))
         first_row += batch.num_rows
+        if span[1] is not None and first_row >= span[1]:
+            return

@@ -23,10 +23,9 @@ if TYPE_CHECKING:
 
 class PairSource(Source):
     def to_arrow(self, span: RowRange) -> pa.Table:
-        import pyarrow as pa
+        from federation.tables.pair_columns import PairColumns
 
-        rows = list(self.rows(span))
-        return pa.table({"key": [key for key, _ in rows], "value": [value for _, value in rows]})
+        return PairColumns(HeldPairs(list(self.rows(span))), (0, None)).to_arrow((0, None))
 
     def write_to(self, stream: StreamWriter, span: RowRange, partitioner: Partitioner) -> PairsEntry:
         return _entry(write_pairs(self.rows(span), stream), partitioner)

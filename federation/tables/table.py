@@ -47,11 +47,16 @@ class Table(Tabular):
         return cls(HeldPairs(rows) if isinstance(rows, Collection) else StreamedPairs(iter(rows)), partitions)
 
     @classmethod
-    def from_arrow(cls, table_or_dataframe: Any, partitions: int = 4) -> Table:
-        """Columns, from an Arrow table or batch, a pandas frame, or whatever else `pyarrow.table` takes."""
-        from federation.tables.columnar import HeldColumns
+    def from_arrow(cls, table_or_dataframe: Any, partitions: int = 4, *, keep_categories: bool = False) -> Table:
+        """Columns, from a pandas or polars frame, a dict, or an Arrow table, batch, dataset, scanner or reader.
 
-        return cls(HeldColumns(table_or_dataframe), partitions)
+        With `keep_categories`, categories that no row uses are sent and written too.
+        """
+        from federation.tables.held import columns_of
+
+        source = columns_of(table_or_dataframe)
+        source.keeps_categories = keep_categories
+        return cls(source, partitions)
 
     @staticmethod
     def from_spark(rdd_or_dataframe: Any) -> Table:
@@ -66,12 +71,17 @@ class Table(Tabular):
         *,
         format: str | None = None,
         columns: Sequence[str] | None = None,
+        filter: Any = None,
         partitions: int | None = None,
+        keep_categories: bool = False,
         names: Sequence[str] | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
         skip_rows: int | None = None,
+        skip_after_header: int | None = None,
+        skip_footer: int | None = None,
         decimal: str | None = None,
+        date_format: str | None = None,
         column_types: Mapping[str, pa.DataType | str] | None = None,
         escape_formulas: bool | None = None,
         max_row_bytes: int | None = None,
@@ -79,7 +89,8 @@ class Table(Tabular):
         """Columns streamed from Parquet, CSV, indexed TSV or Arrow files, in sorted order.
 
         `paths` is a file, a folder, comma-separated globs or a list of those. By default each of several files is a
-        partition, and a lone file makes four. `names` is for CSV and TSV, and the options after it are for CSV.
+        partition, and a lone file makes four. `filter` is a `pyarrow.compute` expression, or a list of conditions such
+        as `("age", ">=", 18)`. `names` is for CSV and TSV, and the options after it are for CSV.
         """
         from federation.tables.files.reading import open_files
 
@@ -87,15 +98,20 @@ class Table(Tabular):
             paths,
             format,
             columns,
+            filter,
             names=names,
             delimiter=delimiter,
             encoding=encoding,
             skip_rows=skip_rows,
+            skip_after_header=skip_after_header,
+            skip_footer=skip_footer,
             decimal=decimal,
+            date_format=date_format,
             column_types=column_types,
             escape_formulas=escape_formulas,
             max_row_bytes=max_row_bytes,
         )
+        source.keeps_categories = keep_categories
         if partitions is None:
             return cls(source, source.rows_per_file if len(source.files) > 1 else 4)
         if type(partitions) is not int:
@@ -105,6 +121,15 @@ class Table(Tabular):
     @property
     def partitions(self) -> int:
         return len(self._partitions) if isinstance(self._partitions, list) else self._partitions
+
+    @property
+    def schema(self) -> pa.Schema:
+        """That of `to_arrow`. For pairs, finding it takes a reading of the rows."""
+        from federation.tables.columnar import ColumnSource
+        from federation.tables.pair_columns import PairColumns
+
+        source = self._rows
+        return (source if isinstance(source, ColumnSource) else PairColumns(source, self._span)).schema_of(self._span)
 
     def count(self) -> int:
         start, stop = self._span
@@ -132,11 +157,11 @@ class Table(Tabular):
         return self._rows.to_arrow(self._span)
 
     def to_pandas(self) -> pd.DataFrame:
-        if isinstance(self._rows, PairSource):
-            import pandas as pd
+        """Integers that a float would change stay integers, also beside a null."""
+        from federation.tables.frames import frame_of_columns, frame_of_pairs
 
-            return pd.DataFrame(self.collect(), columns=["key", "value"])
-        return self.to_arrow().to_pandas()
+        source = self._rows
+        return frame_of_pairs(self.collect()) if isinstance(source, PairSource) else frame_of_columns(self.to_arrow())
 
     def to_spark(self) -> Any:
         """An RDD of pairs or a DataFrame with the same partitions, which the executors read until `release`."""
@@ -169,8 +194,10 @@ class Table(Tabular):
         epochs: int | None = 1,
         drop_remainder: bool = False,
         workers: int = 1,
+        shuffle: bool = False,
+        seed: int | None = None,
     ) -> Generator[Batch, None, None]:
-        """Training batches of numpy arrays, in row order, which `workers` processes prepare ahead of the loop."""
+        """Training batches of numpy arrays, which `workers` processes prepare ahead of the loop."""
         from federation.tables.batches import iterate_batches
 
         return iterate_batches(
@@ -186,6 +213,8 @@ class Table(Tabular):
             epochs=epochs,
             drop_remainder=drop_remainder,
             workers=workers,
+            shuffle=shuffle,
+            seed=seed,
         )
 
     def release(self) -> None:

@@ -74,7 +74,8 @@ def test_the_errors_for_a_csv_name_the_flags_that_mend_them(job, send, tmp_path)
     file, host = tmp_path / "a.csv", job.connect(HOST)
     file.write_bytes("Sales\ncafé\tprice\tcode\tsecret\ncrème\t1,500\t12\tx\n".encode("cp1252"))
     flags = ["--skip-rows", 1, "--delimiter", r"\t", "--encoding", "cp1252", "--columns", "café,price,code"]
-    assert_fails(fedbus(*send, file, *flags), "set --decimal ',' or .* --column-type 'price'=string")
+    assert_fails(fedbus(*send, file), "set --encoding")
+    assert "set --decimal '.' or --decimal ','" in fedbus(*send, file, *flags, "--tag", "unsure").stderr
     sent = fedbus(*send, file, *flags, "--decimal", ",", "--column-type", "code=string", "--tag", "may")
     assert f"{HOST} has it" in sent.stdout, sent.stderr
     assert list(host.get("data", "may", GUEST)[0]) == [{"café": "crème", "price": 1.5, "code": "12"}]

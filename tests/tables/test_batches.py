@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from federation import ConfigError, CorruptDataError, FederationError, Table
+from federation.tables.batches import shuffling
 from tests.deployments import on
 from tests.jobs import GUEST, HOST
 
@@ -163,3 +164,37 @@ def test_a_script_needs_no_main_guard_and_its_workers_end_with_it(tmp_path):
     # The worker shares the pipe, so `run` returns only once that has ended too.
     run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
     assert (run.returncode, run.stdout, run.stderr) == (-signal.SIGKILL, "{'x': array([1, 2])}\n", "")
+
+
+def test_a_seed_gives_one_order_with_any_workers_and_another_in_each_epoch(files):
+    first, second = ids_of(files, 23, shuffle=True, seed=7, epochs=2)
+    assert sorted(first) == sorted(second) == list(range(23))
+    assert len({tuple(first), tuple(second), tuple(range(23)), tuple(*ids_of(files, 23, shuffle=True, seed=8))}) == 4
+    assert ids_of(files, 23, workers=2, shuffle=True, seed=7, epochs=2) == [first, second]
+
+
+def test_shuffled_tasks_get_the_rows_that_they_would_in_order(files):
+    for table in files, files.partition(1), Table.from_arrow(files.to_arrow()):
+        for index in range(2):
+            plain, mixed = (ids_of(table, 99, task_index=index, task_num=2, shuffle=each) for each in (False, True))
+            assert list(map(sorted, mixed)) == plain
+
+
+def test_rows_stay_whole_and_mix_far_when_they_outgrow_the_pool(monkeypatch):
+    monkeypatch.setattr(shuffling, "POOL_BYTES", 20_000)
+    table = Table.from_arrow(pa.Table.from_batches(numbered(range(5000)).to_batches(50)))
+    options = {"sparse": ["tags"], "dense": ["id"], "labels": ["id"], "reserved": ["name"], "workers": 0}
+    seen = []
+    for batch in table.batches(64, shuffle=True, seed=1, **options):
+        seen += (ids := batch.labels["id"].tolist())
+        assert batch.dense[:, 0].tolist() == ids
+        assert batch.reserved["name"].tolist() == [f"n{n}" for n in ids]
+        assert batch.sparse[1].tolist() == [n for n in ids for _ in range(n % 3)]
+    assert sorted(seen) == list(range(5000))
+    assert abs(np.corrcoef(seen, range(5000))[0, 1]) < 0.3
+    assert np.mean(np.diff(seen) == 1) < 0.02
+
+
+def test_a_seed_alone_is_refused(files):
+    with pytest.raises(ConfigError, match="shuffle=True"):
+        files.batches(1, seed=1)

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import re
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -39,6 +40,18 @@ def read(tmp_path):
         "\n" + TEXT.replace("\n", "\n\n"),
         TEXT + ",,\n,,\n",
         TEXT.replace("\n", ",,\n"),
+        *(TEXT.replace(",", separator) for separator in (";", "\t", "|", ", ", "; ")),
+        *(title + TEXT for title in ("Customers\n\n", "Customers\n", "Customers,,\n,,\n", "# Made: 1,2\n", "sep=,\n")),
+        *(title + GERMAN for title in ("", "sep=;\r\n", "Customers;;\n;;\n", "Sales, 2026\n\n", "sep=;\nSales\n")),
+        TEXT.replace("\n", "\n   \n"),
+        "  \n" + TEXT,
+        TEXT.replace("id,name,", "id , name ,"),
+        TEXT.replace(",", ", ").replace("Zoë", '"Zoë"'),
+        TEXT.replace("1234.5", '"1,234.50"'),
+        *(
+            GERMAN.replace("1234,5", amount)
+            for amount in ("1.234,50", "1 234,5", "1\u202f234,5", "1'234,5", " 1234,5 ")
+        ),
         "".join('"' + line.replace(",", '","') + '"\n' for line in TEXT.splitlines()),
     ],
 )
@@ -49,16 +62,10 @@ def test_files_as_spreadsheets_and_windows_save_them_give_the_same_table(read, c
 @pytest.mark.parametrize(
     ("content", "options"),
     [
-        (TEXT.replace(",", ";"), {"delimiter": ";"}),
-        (TEXT.replace(",", "\t"), {"delimiter": "\t"}),
-        (TEXT.replace(",", ", "), {"delimiter": ", "}),
-        (GERMAN, {"delimiter": ";", "decimal": ","}),
         (TEXT.encode("cp1252"), {"encoding": "cp1252"}),
         (TEXT.encode("utf-16"), {"encoding": "utf-16"}),
         (TEXT.encode("utf-16-le"), {"encoding": "utf-16-le"}),
-        ("Customers\n\n" + TEXT, {"skip_rows": 2}),
-        ("Customers,,\n,,\n" + TEXT, {"skip_rows": 2}),
-        ("sep=,\n" + TEXT, {"skip_rows": 1}),
+        ("from,to\n" + TEXT, {"skip_rows": 1}),
     ],
 )
 def test_other_files_get_an_error_naming_each_option_that_makes_them_right(read, content, options):
@@ -106,10 +113,124 @@ def test_what_a_conversion_could_change_stays_as_written(read, cells):
     assert read("\n".join(["x", *cells]))["x"].to_pylist() == cells
 
 
-@pytest.mark.parametrize(("content", "options"), [('a,x\n1,"1,234"\n', {}), ("a;x\n1;1.234\n", {"delimiter": ";"})])
-def test_a_mark_that_may_be_for_decimals_or_thousands_is_not_guessed(read, content, options):
-    with pytest.raises(ConfigError, match="column 'x'.*decimal="):
-        read(content, **options)
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (TEXT.replace(",", ";"), {"delimiter": ";"}),
+        (TEXT.replace(",", ", "), {"delimiter": ", "}),
+        (GERMAN, {"delimiter": ";", "decimal": ","}),
+        ("Customers\n\n" + GERMAN, {"skip_rows": 2}),
+        ("Customers\n\n" + GERMAN, {"delimiter": ";"}),
+        ("sep=;\n" + GERMAN.partition("\n")[2], {"names": ["id", "name", "income"]}),
+        ("Customers,,\n" + TEXT, {"columns": ["id", "name", "income"]}),
+    ],
+)
+def test_options_that_are_given_work_with_what_is_detected(read, content, options):
+    assert read(content, **options).to_pylist() == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "rows"),
+    [
+        ("a;b\n1;2\n", {"delimiter": ","}, [{"a;b": "1;2"}]),
+        ("a, b\nx, y\n", {"delimiter": ","}, [{"a": "x", "b": " y"}]),
+        ("Title\n\na;b\n1;2\n", {"skip_rows": 0}, [{"Title": cell} for cell in (None, "a;b", "1;2")]),
+        ("a ,b\n1,2\n", {"columns": ["a "]}, [{"a ": 1}]),
+        ("name\nSmith; J\nDoe; A\n", {}, [{"name": "Smith; J"}, {"name": "Doe; A"}]),
+        ("a,\nx,y\nz,1\n", {"columns": ["a"]}, [{"a": "x"}, {"a": "z"}]),
+        ("a;b\n1,5;2,5\n", {}, [{"a": 1.5, "b": 2.5}]),
+        ("a;Price, EUR\n1;2,5\n", {}, [{"a": 1, "Price, EUR": 2.5}]),
+        ('a, b\n1, "x, ""y""\n  z"\n2, 5" disk\n', {}, [{"a": 1, "b": 'x, "y"\n  z'}, {"a": 2, "b": '5" disk'}]),
+        ("a,b", {}, []),
+        ("1,x", {"names": ["a", "b"]}, [{"a": 1, "b": "x"}]),
+        ("1;x".encode("utf-16"), {"names": ["a", "b"], "encoding": "utf-16"}, [{"a": 1, "b": "x"}]),
+    ],
+)
+def test_options_win_and_cells_are_not_taken_for_layout(read, content, options, rows):
+    assert read(content, **options).to_pylist() == rows
+
+
+def test_quotes_after_spaces_hold_across_the_whole_of_a_large_file(read):
+    table = read("n, text\n" + "".join(f'{n}, "a,\n  b, c"\n' for n in range(100_000)))
+    assert (table["text"].unique().to_pylist(), len(table)) == (["a,\n  b, c"], 100_000)
+
+
+@pytest.mark.parametrize(
+    "format", ["%d.%m.%Y", "%m/%d/%Y", "%d/%m/%Y", "%Y/%m/%d", "%d-%m-%Y", "%d %b %Y", "%d-%b-%Y", "%B %d, %Y"]
+)
+@pytest.mark.parametrize("clock", ["", " %H:%M", " %I:%M:%S %p"])
+def test_dates_as_people_write_them(read, caplog, format, clock):
+    moments = [datetime(2026, 3, 4, 0, 5), datetime(2026, 12, 31, 23, 59), datetime(1931, 1, 2, 12)]
+    cells = [moment.strftime(format + clock) for moment in moments]
+    expected = [*(moments if clock else [moment.date() for moment in moments]), None]
+    for spelt in cells, [re.sub(r"(?<![\d:])0", "", cell) for cell in cells]:
+        assert read("n;day\n" + "".join(f"1;{cell}\n" for cell in [*spelt, ""]))["day"].to_pylist() == expected
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "value"),
+    [
+        ("a,x\n1,03/04/2026\n", {"date_format": "%d/%m/%Y"}, date(2026, 4, 3)),
+        ("a,x\n1,03/04/2026\n", {"date_format": "%m/%d/%Y"}, date(2026, 3, 4)),
+        ("a,x\n1,31.12.26\n", {"date_format": "%d.%m.%y"}, date(2026, 12, 31)),
+        ('a,x\n1,"1,234"\n', {"decimal": "."}, 1234),
+        ("a;x\n1;1.234\n", {"decimal": "."}, 1.234),
+        ("a;x\n1;1.234\n", {"decimal": ","}, 1234),
+        ("a;x\n1;12.345.678\n", {"decimal": ","}, 12345678),
+        ("a;x\n1;123 456 789\n", {"decimal": ","}, 123456789),
+    ],
+)
+def test_an_ambiguous_column_stays_text_with_a_warning_that_names_the_option(read, caplog, content, options, value):
+    cell = read(content)["x"][0].as_py()
+    assert cell in content
+    assert ("column 'x'" in caplog.text, f"{next(iter(options))}=" in caplog.text, cell in caplog.text) == (1, 1, 0)
+    caplog.clear()
+    assert (read(content, **options)["x"][0].as_py(), caplog.text) == (value, "")
+
+
+@pytest.mark.parametrize(
+    ("cells", "warns"),
+    [
+        (["1", "2", "#DIV/0!", "4", "5"], True),
+        (["31/12/2026", "30/12/2026", "12/29/2026", "28/12/2026"], True),
+        (["1", "2", "003", "4", "5"], False),
+        (["a", "1", "b", "c", "d"], False),
+    ],
+)
+def test_a_few_odd_cells_that_keep_a_column_text_draw_a_warning(read, caplog, cells, warns):
+    assert read("\n".join(["x", *cells]))["x"].to_pylist() == cells
+    assert ("column 'x' stays text" in caplog.text) == warns
+
+
+def test_a_late_cell_or_another_column_settles_a_doubt(read, caplog):
+    assert read("x\n" + "03/04/2026\n" * 200_000 + "13/04/2026\n")["x"][0].as_py() == date(2026, 4, 3)
+    assert read("a;x\n0,5;1.234\n").to_pylist() == [{"a": 0.5, "x": 1234}]
+    assert read("a;x\n0.5;1.234\n").to_pylist() == [{"a": 0.5, "x": 1.234}]
+    assert read("x\n01/01/2026\n")["x"][0].as_py() == date(2026, 1, 1)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "option"),
+    [
+        ("name,kg\n,kg\nx,1\ny,2\n", "skip_after_header"),
+        ("name,kg\nx,1\ny,2\nTotal,3\n,\n", "skip_footer"),
+        ("name,kg\nx,1\ny,2\n,all: 3\n", "skip_footer"),
+    ],
+)
+def test_a_row_of_units_or_totals_draws_a_warning(read, caplog, content, option):
+    assert len(read(content)) == 3
+    assert f"{option}=1" in caplog.text
+    caplog.clear()
+    assert read(content, **{option: 1}).to_pydict() == {"name": ["x", "y"], "kg": [1, 2]}
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("names", [["a;b"], [" a", "b "], ["a", " b", " c"], ["a|b", "c"], ["sep=", "x"], ["1", "2"]])
+def test_odd_names_read_back(tmp_path, names):
+    (table := Table.from_arrow({name: ["1", "x;y"] for name in names})).write(tmp_path / "x.csv")
+    assert Table.read(tmp_path / "x.csv").to_arrow() == table.to_arrow()
 
 
 def test_types_names_and_columns_can_be_given(read):
@@ -127,7 +248,10 @@ def test_the_unnamed_index_that_pandas_writes_is_kept(read):
         ("a,b\n1,2\nsecret\n", {}, ConfigError, "row 3 has 1 cells"),
         ("a,a\n1,secret\n", {}, ConfigError, "column 2 is blank or repeated"),
         ('a,b\n1,"secret\n2,3\n', {}, CorruptDataError, "never closed"),
-        ('a, b\n1, "secret"\n', {"delimiter": ", "}, ConfigError, "space before an opening quote"),
+        ("a,b\nsecret,2,3\nx,5,6\n", {}, ConfigError, "row 2 has 3 cells"),
+        ("a,,c\n1,secret,3\n", {}, ConfigError, "column 2 is blank or repeated"),
+        ("a\n1\n", {"date_format": "%d/%m"}, ConfigError, "date_format="),
+        ("a\n03/04/2026\n", {"column_types": {"a": "date32"}}, ConfigError, "not date32.*date_format="),
         ("a,b\n1,secret\n", {"column_types": {"b": "int64"}}, ConfigError, "column 'b' has a cell that is not int64"),
         ("a,b\n1,2\n", {"column_types": {"c": "int64"}}, ConfigError, "no column 'c'"),
         ("a,b\n1,2\n", {"column_types": {"a": "integer"}}, ConfigError, "must be an Arrow type"),

@@ -115,7 +115,7 @@ def test_a_uri_that_cannot_be_opened_is_not_quoted():
 @pytest.mark.parametrize(
     ("columns", "complaint"),
     [
-        ({"n": [1.5], "text": ["x"]}, r"d\.parquet: column 'n' is double, but int64 in .*a\.parquet"),
+        ({"n": ["1"], "text": ["x"]}, r"d\.parquet: column 'n' is string, but int64 in .*a\.parquet"),
         ({"text": ["x"]}, r"column 'n' is in only one of .*d\.parquet"),
     ],
 )

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from federation.errors import ConfigError, CorruptDataError
 from federation.tables.batches.packing import Chunk
-from federation.tables.columnar import ColumnSource
+from federation.tables.columnar import ColumnSource, size_of
 
 _CHUNK_BYTES = 4 << 20
 
@@ -27,7 +27,7 @@ class Features:
         """The columns in use, in slices small enough to queue."""
         names = [*self.sparse, *(name for name, _ in self.dense), *self.labels, *self.reserved]
         batch = batch.select(list(dict.fromkeys(names)))
-        step = max(1, _CHUNK_BYTES * batch.num_rows // max(1, batch.nbytes))
+        step = max(1, _CHUNK_BYTES * batch.num_rows // size_of(batch))
         return (batch.slice(start, step) for start in range(0, batch.num_rows, step))
 
     def convert(self, batch: pa.RecordBatch) -> Chunk:

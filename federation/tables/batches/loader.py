@@ -4,11 +4,14 @@ from collections.abc import Generator, Sequence
 from itertools import count
 from numbers import Integral
 
+import numpy as np
+
 from federation.errors import ConfigError
 from federation.tables.batches.features import choose_features
 from federation.tables.batches.packing import Batch, pack
 from federation.tables.batches.prefetching import Prefetcher
 from federation.tables.batches.sharding import pieces_of
+from federation.tables.batches.shuffling import shuffled
 from federation.tables.columnar import ColumnSource
 from federation.tables.table import Table
 
@@ -27,10 +30,16 @@ def iterate_batches(
     epochs: int | None,
     drop_remainder: bool,
     workers: int,
+    shuffle: bool,
+    seed: int | None,
 ) -> Generator[Batch, None, None]:
     """Wrong arguments raise here. Workers start at the first batch, and stop when the generator is closed."""
     _check_whole(1, batch_size=batch_size, task_num=task_num, buckets=1 if buckets is None else buckets)
     _check_whole(0, task_index=task_index, workers=workers, epochs=0 if epochs is None else epochs)
+    if seed is not None:
+        _check_whole(0, seed=seed)
+        if not shuffle:
+            raise ConfigError("a seed has no effect without shuffle=True")
     if task_index >= task_num:
         raise ConfigError(f"task_index must be less than task_num, which is {task_num}, not {task_index}")
     source = table._rows
@@ -40,14 +49,15 @@ def iterate_batches(
 
     def run() -> Generator[Batch, None, None]:
         with Prefetcher(features, workers) as prefetcher:
-            for _ in count() if epochs is None else range(epochs):
-                pieces = pieces_of(table, source, features, task_index, task_num)
+            for epoch in count() if epochs is None else range(epochs):
+                chance = np.random.default_rng(None if seed is None else [seed, task_index, epoch]) if shuffle else None
+                pieces = pieces_of(table, source, features, task_index, task_num, chance)
                 if workers:
                     chunks = prefetcher.chunks(pieces)
                 else:
                     chunks = (chunk for piece in pieces for chunk in piece.chunks(features))
                 batch = None
-                for batch in pack(chunks, batch_size, drop_remainder):
+                for batch in pack(shuffled(chunks, chance) if chance else chunks, batch_size, drop_remainder):
                     yield batch
                 if batch is None:  # Endless epochs of nothing would spin.
                     return

@@ -1,17 +1,19 @@
 """A task's share of a table, as pieces that can be handed to another process."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import pyarrow as pa
+from numpy.random import Generator
 
 from federation.tables.batches.features import Features
 from federation.tables.batches.packing import Chunk
 from federation.tables.columnar import ColumnSource
 from federation.tables.files.source import FileColumns
-from federation.tables.source import RowRange
+from federation.tables.held import DatasetColumns
+from federation.tables.source import RowRange, overlap
 from federation.tables.table import Table
 
 
@@ -37,18 +39,31 @@ Piece = _Unread | _Held
 
 
 def pieces_of(
-    table: Table, source: ColumnSource, features: Features, task_index: int, task_num: int
+    table: Table, source: ColumnSource, features: Features, task_index: int, task_num: int, chance: Generator | None
 ) -> Iterator[Piece]:
-    """Every `task_num`th file of a table that is whole files, and every such partition of any other."""
-    if isinstance(source, FileColumns) and table._span == (0, None):
-        for index in range(task_index, len(source.files), task_num):
-            yield _Unread(pickle.dumps(source.only([index])), (0, None))
-        return
+    """Every `task_num`th file of a table that is whole files, and every such partition of any other.
+
+    With `chance`, the pieces are as small as can be reached cheaply, and come in a random order.
+    """
     spans = list(pairwise(accumulate(table._partition_rows(table.count()), initial=table._span[0])))
     # A lone task takes its partitions as one run, since finding each one's start can mean a scan.
-    for span in [table._span] if task_num == 1 else spans[task_index::task_num]:
-        if isinstance(source, FileColumns):
-            yield _Unread(pickle.dumps(source), span)
-        else:
-            for batch in source.batches(span):
-                yield from map(_Held, features.select(batch))
+    own: Sequence[RowRange] = [table._span] if task_num == 1 else spans[task_index::task_num]
+    pieces: Iterator[Piece]
+    if isinstance(source, FileColumns):
+        shares = [(source, span) for span in own]
+        if table._span == (0, None):
+            shares = [(source.only([index]), (0, None)) for index in range(task_index, len(source.files), task_num)]
+        pieces = (piece for files, span in shares for piece in _unread(files, span, in_blocks=chance is not None))
+    else:
+        pieces = (_Held(part) for span in own for batch in source.batches(span) for part in features.select(batch))
+    if chance is None or isinstance(source, DatasetColumns):  # A list of a dataset's pieces would hold all its rows.
+        return pieces
+    listed = list(pieces)
+    return (listed[index] for index in chance.permutation(len(listed)))
+
+
+def _unread(source: FileColumns, span: RowRange, *, in_blocks: bool) -> Iterator[_Unread]:
+    pickled = pickle.dumps(source)
+    for start, stop in pairwise(accumulate(source.block_rows() if in_blocks else [source.count()], initial=0)):
+        if rows := overlap(span, start, stop - start):
+            yield _Unread(pickled, (start + rows.start, start + rows.stop))

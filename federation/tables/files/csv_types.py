@@ -1,95 +1,168 @@
-"""Gives a CSV column a type only if every cell in it is plainly of that type."""
+"""Gives a CSV column a type only if every cell in it is of that type, in one spelling that leaves no doubt."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import combinations
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from federation.tables.files.csv_spellings import (
+    DATE_FORMATS,
+    ISO_DATE,
+    ISO_TIME,
+    UTC_OFFSET,
+    Date,
+    MisfitError,
+    Number,
+    Plain,
+    Spelling,
+    all_match,
+)
+
 _MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", r"\N"])
 """Null in any column but one of text."""
+_TEXT_TYPES = pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()
 
-_DATE = r"\d{4}-\d\d-\d\d"
-_TIME = rf"{_DATE}[ T]\d\d:\d\d(:\d\d(\.\d+)?)?"
-_UTC_OFFSET = r"(Z|[+-]\d\d:?\d\d)"
-
-
-def _spellings(point: str) -> dict[pa.DataType, str]:
-    """In order of preference. No number has a leading zero or plus, or more whole digits than its type keeps."""
-    fraction = rf"[{point}]\d+"
-    return {
-        pa.int64(): r"0|-?[1-9]\d*",
-        pa.float64(): rf"-?((0|[1-9]\d{{0,14}})({fraction})?|{fraction}|\d({fraction}[eE][+-]?|[eE][+-])\d{{1,3}}"
-        r"|(?i:nan|inf|infinity))",
-        pa.bool_(): "(?i:true|false)",
-        pa.date32(): _DATE,
-        pa.timestamp("us"): _TIME,
-        pa.timestamp("ns"): _TIME,
-        pa.timestamp("us", "UTC"): _TIME + _UTC_OFFSET,
-        pa.timestamp("ns", "UTC"): _TIME + _UTC_OFFSET,
-    }
+# In order of preference. No number has a leading zero or plus, or more whole digits than its type keeps.
+_NUMBERS = {
+    pa.int64(): r"0|-?[1-9]\d*",
+    pa.float64(): r"-?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+|\d(\.\d+[eE][+-]?|[eE][+-])\d{1,3}|(?i:nan|inf|infinity))",
+}
+_TIMES = {
+    pa.date32(): ISO_DATE,
+    **{pa.timestamp(unit): f"{ISO_DATE}({ISO_TIME})?" for unit in ("us", "ns")},
+    **{pa.timestamp(unit, "UTC"): ISO_DATE + ISO_TIME + UTC_OFFSET for unit in ("us", "ns")},
+}
+_PATTERNS = _NUMBERS | {pa.bool_(): "(?i:true|false)"} | _TIMES
+_DIGITS_AND_MARKS = r"^[-+]?\d[\d.,/: -]*$"
+_CODE_CHARS = 10
+"""Grouped digits of one width, from this one up, are more likely an id or a phone number than an amount."""
 
 
-def convert(text: pa.Array, kind: pa.DataType, decimal: str | None) -> pa.Array:
-    """Raises ArrowInvalid where a cell does not fit."""
-    stored = kind.value_type if pa.types.is_dictionary(kind) else kind
-    if stored not in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        # Not `if_else` on the text itself, which in pyarrow 21 garbles a sliced array.
-        text = text.filter(pc.if_else(pc.is_in(text, _MISSING), None, True), null_selection_behavior="emit_null")
-    if decimal == "," and (pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
-        if pc.any(pc.match_substring(text, ".")).as_py():
-            raise pa.ArrowInvalid("a point, where the decimal mark is a comma")
-        text = pc.replace_substring(text, ",", ".")
-    return text.cast(kind)
+class Conventions(NamedTuple):
+    decimal: str | None = None
+    date_format: str | None = None
+    separator: str = ","
 
 
-@dataclass
-class TypeSurvey:
-    """Narrows down one column's type as its cells go by."""
+class Column(NamedTuple):
+    type: pa.DataType
+    spelling: Spelling | None = None
+    """None for cells that were not recognised."""
+    doubt: str | None = None
+    """Why it stays text, and which option would settle it."""
 
-    decimal: str | None
-    separator: str
+    def convert(self, text: pa.Array, decimal: str | None) -> pa.Array:
+        """Raises `ArrowException` or `MisfitError` where a cell does not fit."""
+        if (self.type.value_type if pa.types.is_dictionary(self.type) else self.type) in _TEXT_TYPES:
+            return text.cast(self.type)
+        is_number = pa.types.is_floating(self.type) or pa.types.is_decimal(self.type)
+        spelling = self.spelling or (Number(decimal) if decimal and is_number else Plain())
+        return spelling.respell(_values(text)).cast(self.type)
 
-    def __post_init__(self) -> None:
-        self._candidates = _spellings(self.decimal or ".")
-        self._has_values = False
-        # Spellings whose value depends on the locale, each with the mark that makes it so.
-        self._doubts = {} if self.decimal else {",": r"-?(\d{1,3}([.,]\d{3})+|\d+)([.,]\d+)?([eE][+-]?\d+)?"}
-        if self.separator == ";" and not self.decimal:
-            self._doubts["."] = r"-?([1-9]\d{0,2}\.\d{3}|\d{1,3})"
-        self._marks_seen: set[str] = set()
+
+class ColumnSurvey:
+    """Narrows down one column's spellings and types as its cells go by."""
+
+    def __init__(self, conventions: Conventions) -> None:
+        self._conventions = conventions
+        self._types: dict[Spelling, list[pa.DataType]] = {
+            Plain(): [kind for kind in _PATTERNS if kind not in _NUMBERS],
+            **{Number(point): list(_NUMBERS) for point in conventions.decimal or ".,"},
+            **{Date(each): list(_TIMES) for each in [conventions.date_format] if each},
+            **{Date(each): list(_TIMES) for each in DATE_FORMATS if not conventions.date_format},
+        }
+        self._respelled: set[Spelling] = set()
+        self._differing: set[frozenset[Spelling]] = set()
+        self._widths: set[int] = set()
+        self._is_spoilt = False
 
     def see(self, text: pa.Array) -> None:
-        if not self._candidates and not self._doubts:
-            return
-        values = text.filter(pc.invert(pc.is_in(text, _MISSING))).drop_null()
-        if len(values):
-            self._has_values = True
-            self._candidates = {
-                kind: spelling
-                for kind, spelling in self._candidates.items()
-                if _all_match(values, spelling) and self._converts(values, kind)
-            }
-            self._doubts = {mark: spelling for mark, spelling in self._doubts.items() if _all_match(values, spelling)}
-            self._marks_seen |= {mark for mark in self._doubts if pc.any(pc.match_substring(values, mark)).as_py()}
+        if self._types and len(values := _values(text).drop_null()):
+            if not self._widths:  # One cell rules out most.
+                self._narrow(values[:1])
+            were_dates = any(isinstance(each, Date) for each in self._types)
+            self._narrow(values)
+            if not self._types:
+                share = pc.mean(pc.match_substring_regex(values, _DIGITS_AND_MARKS).cast(pa.int8())).as_py()
+                self._is_spoilt = share > 0.5 and (were_dates or share < 1)
+            self._widths.update(pc.min_max(pc.utf8_length(values)).as_py().values())
+
+    def would_become_text(self, text: pa.Array) -> bool:
+        values = _values(text).drop_null()
+        return bool(self._widths and self._types and len(values) and not self._fitting(values))
 
     def settle_as_text(self) -> None:
-        self._candidates, self._doubts = {}, {}
+        self._types, self._is_spoilt = {}, False
 
-    @property
-    def is_ambiguous(self) -> bool:
-        return not self._marks_seen.isdisjoint(self._doubts)
+    def decimal_mark(self) -> str | None:
+        """If its cells show one beyond doubt."""
+        match list(self._types.items()):
+            case [(Number(point), [kind])] if kind == pa.float64():
+                return point
+        return None
 
-    @property
-    def type(self) -> pa.DataType:
-        return next(iter(self._candidates), pa.string()) if self._has_values else pa.string()
+    def settle(self, marks: Collection[str] = ()) -> Column:
+        """`marks` are the decimal marks that the other columns show."""
+        if self._is_spoilt:
+            doubt = "has numbers or dates, and also cells that are not like them; mend those, or set column_types="
+            return Column(pa.string(), doubt=doubt)
+        fitting = list(self._types) if self._widths else []
+        if dates := [each for each in fitting if isinstance(each, Date)]:
+            if self._conventions.date_format:
+                fitting = [*dates]
+            elif frozenset(dates) in self._differing or "%y" in dates[0].format:
+                formats = " or ".join(f"date_format={each.format!r}" for each in dates)
+                return Column(pa.string(), doubt=f"holds dates that can be read in more than one way; set {formats}")
+        elif numbers := [each for each in fitting if isinstance(each, Number)]:
+            if (number := self._number_among(numbers, marks)) is None:
+                doubt = "has a mark that may or may not separate thousands; set decimal='.' or decimal=','"
+                return Column(pa.string(), doubt=doubt)
+            fitting = [number]
+        return Column(self._types[fitting[0]][0], fitting[0]) if fitting else Column(pa.string())
 
-    def _converts(self, values: pa.Array, kind: pa.DataType) -> bool:
-        try:
-            convert(values, kind, self.decimal)
-        except pa.ArrowInvalid:
-            return False
-        return True
+    def _number_among(self, numbers: list[Number], marks: Collection[str]) -> Number | None:
+        conventions = self._conventions
+        if frozenset(numbers) in self._differing:
+            if len(marks) == 1:
+                return Number(*marks)
+            # Where the decimal mark is a comma, spreadsheets separate cells by semicolons.
+            return None if conventions.separator == ";" or Number(".") in self._respelled else Number(".")
+        is_grouped = numbers[0] in self._respelled and pa.int64() in self._types[numbers[0]]
+        is_code = is_grouped and len(self._widths) == 1 and min(self._widths) >= _CODE_CHARS
+        return None if is_code and not conventions.decimal and numbers != [Number(".")] else numbers[0]
+
+    def _narrow(self, values: pa.Array) -> None:
+        fitting = self._fitting(values)
+        self._types = {spelling: kinds for spelling, (_, kinds) in fitting.items()}
+        self._respelled |= {spelling for spelling, (text, _) in fitting.items() if text is not values}
+        for one, other in combinations(fitting, 2):
+            if not fitting[one][0].equals(fitting[other][0]):
+                self._differing.add(frozenset([one, other]))
+
+    def _fitting(self, values: pa.Array) -> dict[Spelling, tuple[pa.Array, list[pa.DataType]]]:
+        fitting, as_written = {}, dict[pa.DataType, bool]()
+        for spelling, kinds in self._types.items():
+            with suppress(MisfitError):
+                text = spelling.respell(values)
+                fits = as_written if text is values else {}
+                fits |= {kind: _fits(text, kind) for kind in kinds if kind not in fits}
+                if kept := [kind for kind in kinds if fits[kind]]:
+                    fitting[spelling] = text, kept
+        return fitting
 
 
-def _all_match(values: pa.Array, spelling: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(values, f"^({spelling})$")).as_py())
+def _fits(text: pa.Array, kind: pa.DataType) -> bool:
+    try:
+        return all_match(text, _PATTERNS[kind]) and text.cast(kind) is not None
+    except pa.ArrowInvalid:
+        return False
+
+
+def _values(text: pa.Array) -> pa.Array:
+    """With no spaces around them, and null for those that are missing."""
+    text = pc.utf8_trim_whitespace(text)
+    # Not `if_else` on the text itself, which in pyarrow 21 garbles a sliced array.
+    return text.filter(pc.if_else(pc.is_in(text, _MISSING), None, True), null_selection_behavior="emit_null")

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
+from federation.codec.visible import rebuilt_batch
 from federation.tables.files.location import Location
 from federation.tables.files.source import DataFile, rows_of
 from federation.tables.source import overlap
@@ -19,6 +20,9 @@ class IpcFile(DataFile):
             self.schema = reader.schema
             self._batch_rows = [batch.num_rows for batch in _batches_from(reader, 0)]
         self.rows = sum(self._batch_rows)
+
+    def block_rows(self) -> list[int]:
+        return self._batch_rows
 
     def read(self, wanted: range, names: list[str]) -> Iterator[pa.RecordBatch]:
         skipped = first_row = 0
@@ -54,7 +58,7 @@ def write_ipc(location: Location, schema: pa.Schema, batches: Iterable[pa.Record
     options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
     with location.create() as file, pa.ipc.new_file(file, schema, options=options) as writer:
         previous = None
-        for batch in batches:
+        for batch in map(rebuilt_batch, batches):
             previous = batch if previous is None else _extending_dictionaries(previous, batch)
             writer.write_batch(previous)
 

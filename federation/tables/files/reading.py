@@ -1,43 +1,63 @@
 """Opens files of any format as one source."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from federation.codec.arrow_metadata import range_index, with_range_index
 from federation.errors import ConfigError
+from federation.tables.files.added_columns import folder_columns, with_added_columns
 from federation.tables.files.csv import open_csvs
 from federation.tables.files.csv_cells import CsvOptions
+from federation.tables.files.filtering import RowFilter, filtered
 from federation.tables.files.formats import READ_OPTIONS, format_of, given_options
 from federation.tables.files.ipc import IpcFile
 from federation.tables.files.location import AnyPath, Location, find_files
-from federation.tables.files.parquet import ParquetFile
-from federation.tables.files.source import DataFile, FileColumns, readable, shared_schema
+from federation.tables.files.parquet import open_parquets
+from federation.tables.files.schemas import shared_schema
+from federation.tables.files.source import DataFile, FileColumns, readable
 from federation.tables.files.tsv import open_tsvs
 
 
 def open_files(
-    paths: AnyPath | Iterable[AnyPath], format: str | None, columns: Sequence[str] | None, **options: Any
+    paths: AnyPath | Iterable[AnyPath], format: str | None, columns: Sequence[str] | None, filter: Any, **options: Any
 ) -> FileColumns:
     _check_names("columns", columns)
     _check_names("names", options["names"])
-    locations = find_files(paths)
+    rule, found = None if filter is None else RowFilter(filter), find_files(paths)
+    locations, folders = [location for location, _ in found], folder_columns([values for _, values in found])
+    if rule and (passing := rule.files_that_may_pass(folders)) is not None:
+        kept = passing.tolist() or [0]  # One is needed for its schema.
+        locations, folders = [locations[each] for each in kept], {name: folders[name].take(kept) for name in folders}
+
+    def is_wanted(name: str) -> bool:
+        return columns is None or name in columns or bool(rule and rule.may_use(name))
+
+    parts = with_added_columns(_opened(locations, format, is_wanted, options), folders)
+    schema = shared_schema(parts, columns)
+    if rule is None:
+        return FileColumns(parts, schema)
+    parts = filtered(parts, rule, shared_schema(parts, rule.columns_in(parts[0].schema)))
+    return FileColumns(parts, with_range_index(schema, None) if range_index(schema) else schema)
+
+
+def _opened(
+    locations: list[Location], format: str | None, is_wanted: Callable[[str], bool], options: dict[str, Any]
+) -> Sequence[DataFile]:
     formats = {format_of(location, format, reading=True): location for location in locations}
     if len(formats) > 1:
         raise ConfigError(f"{' and '.join(map(str, formats.values()))} differ in format; choose one with a glob")
     (found,) = formats
     options = given_options(found, options, READ_OPTIONS)
-    parts: Sequence[DataFile]
     if found == "csv":
-        parts = open_csvs(locations, CsvOptions(**options), columns)
-    elif found == "tsv":
-        parts = open_tsvs(locations, format is not None, **options)
-    else:
-        parts = [_open_typed(found, location) for location in locations]
-    return FileColumns(parts, shared_schema(parts, columns))
+        return open_csvs(locations, CsvOptions(**options), is_wanted)
+    if found == "tsv":
+        return open_tsvs(locations, format is not None, **options)
+    return open_parquets(locations, is_wanted) if found == "parquet" else list(map(_open_ipc, locations))
 
 
-def _open_typed(format: str, location: Location) -> DataFile:
+def _open_ipc(location: Location) -> DataFile:
     with readable(location):
-        return ParquetFile(location) if format == "parquet" else IpcFile(location)
+        return IpcFile(location)
 
 
 def _check_names(option: str, names: Sequence[str] | None) -> None:

@@ -30,6 +30,10 @@ class DataFile(ABC):
     def read(self, wanted: range, names: list[str]) -> Iterator[pa.RecordBatch]:
         """The wanted rows, with at least the named columns."""
 
+    def block_rows(self) -> list[int]:
+        """The sizes of the runs of rows that can each be read without the others."""
+        return [self.rows]
+
 
 class FileColumns(ColumnSource):
     def __init__(self, parts: Sequence[DataFile], schema: pa.Schema) -> None:
@@ -40,6 +44,9 @@ class FileColumns(ColumnSource):
     def only(self, indices: Iterable[int]) -> FileColumns:
         """The same columns, from just these of `files`."""
         return FileColumns([self._parts[index] for index in indices], self.schema)
+
+    def block_rows(self) -> list[int]:
+        return [rows for part in self._parts for rows in part.block_rows()]
 
     def count(self) -> int:
         return sum(self.rows_per_file)
@@ -59,39 +66,25 @@ class FileColumns(ColumnSource):
             for batch in part.read(wanted, names):
                 chosen = batch if batch.schema.names == names else batch.select(names)
                 rows += batch.num_rows
-                yield pa.RecordBatch.from_arrays(chosen.columns, schema=self.schema)
+                yield conformed(chosen, self.schema, part.location)
         if rows != len(wanted):
             raise CorruptDataError(f"{part.location} gave {rows} rows where {len(wanted)} were expected")
 
 
-def shared_schema(parts: Sequence[DataFile], columns: Sequence[str] | None) -> pa.Schema:
-    """The first file's, once the others are seen to agree. Their columns may be in another order."""
-    first, schema = parts[0], _chosen(parts[0], columns)
-    for part in parts[1:]:
-        if (other := _chosen(part, columns)).equals(schema):
-            continue
-        if odd := sorted(set(schema.names) ^ set(other.names)):
+def conformed(batch: pa.RecordBatch, schema: pa.Schema, location: Location) -> pa.RecordBatch:
+    """The same columns, in the types that all the files share."""
+    columns = []
+    for column, field in zip(batch.columns, schema, strict=True):
+        try:
+            if pa.types.is_null(column.type):
+                column = pa.nulls(len(column), field.type)
+            columns.append(column if column.type == field.type else column.cast(field.type))
+        except pa.ArrowException:
             raise ConfigError(
-                f"column {odd[0]!r} is in only one of {part.location} and {first.location}; "
-                "name those they share in columns="
-            )
-        for index, (field, its) in enumerate(zip(schema, _chosen(part, schema.names), strict=True)):
-            if its.type != field.type:
-                raise ConfigError(
-                    f"{part.location}: column {field.name!r} is {its.type}, but {field.type} in {first.location}; "
-                    "leave it out with columns=, or read the files apart"
-                )
-            schema = schema.set(index, field.with_nullable(field.nullable or its.nullable))
-    return schema
-
-
-def _chosen(part: DataFile, columns: Sequence[str] | None) -> pa.Schema:
-    if columns is None:
-        return part.schema
-    for name in columns:
-        if part.schema.get_field_index(name) < 0:
-            raise ConfigError(f"{part.location} has no column {name!r}, or several; check columns=")
-    return pa.schema([part.schema.field(name) for name in columns], part.schema.metadata)
+                f"{location}: column {field.name!r} has a value that would change as {field.type}, which the other "
+                "files need; leave it out with columns=, or read the files apart"
+            ) from None
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def rows_of(batches: Iterable[pa.RecordBatch], wanted: range, first_row: int = 0) -> Iterator[pa.RecordBatch]:

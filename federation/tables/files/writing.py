@@ -5,20 +5,24 @@ import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import pyarrow as pa
 
+from federation.codec.arrow_metadata import range_index, with_range_index
+from federation.codec.visible import visible
 from federation.errors import ConfigError
-from federation.tables.columnar import ColumnSource
-from federation.tables.files.csv import write_csv
+from federation.tables.columnar import ColumnSource, size_of
+from federation.tables.files.csv_writing import write_csv
 from federation.tables.files.formats import WRITE_OPTIONS, format_of, given_options
 from federation.tables.files.ipc import write_ipc
 from federation.tables.files.location import AnyPath, Location
-from federation.tables.files.pair_columns import PairColumns
 from federation.tables.files.parquet import write_parquet
 from federation.tables.files.source import BATCH_BYTES
 from federation.tables.files.tsv import write_tsv
+from federation.tables.held import with_named_index
+from federation.tables.pair_columns import PairColumns
 from federation.tables.source import RowRange, Source
 
 _WRITERS: dict[str, Callable[..., None]] = {
@@ -36,21 +40,43 @@ def write_files(
     is_folder = os.fspath(path).endswith("/") or target.is_folder or not posixpath.splitext(target.path)[1]
     format = format_of(target, format or ("parquet" if is_folder else None), reading=False)
     write = partial(_WRITERS[format], **given_options(format, options, WRITE_OPTIONS))
-    columns = source if isinstance(source, ColumnSource) else PairColumns(source, span)
-    batches = _Cutter(columns.batches(span))
+    columns = with_named_index(source) if isinstance(source, ColumnSource) else PairColumns(source, span)
+    read = partial(columns.batches, span)
+    schema, shown = visible(columns.schema_of(span), read, keep_categories=columns.keeps_categories)
+    if format != "arrow":
+        schema, shown = pa.schema(map(_plain_field, schema), schema.metadata), map(_plain_batch, shown)
+    batches = _Cutter(shown)
     try:
         if target.is_local:
             target.system.create_dir(posixpath.dirname(target.path))
         if not is_folder:
-            write(target, columns.schema, batches.take(sum(partition_rows)))
+            write(target, schema, batches.take(sum(partition_rows)))
             return
         with _new_folder(target) as folder:
-            for index, rows in enumerate(partition_rows):
-                write(folder.at(f"{folder}/part-{index:06}.{format}"), columns.schema, batches.take(rows))
+            for number, (start, stop) in enumerate(pairwise(accumulate(partition_rows, initial=0))):
+                file = folder.at(f"{folder}/part-{number:06}.{format}")
+                write(file, _schema_of_part(schema, start, stop), batches.take(stop - start))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise ConfigError(
             f"{target}: format {format!r} cannot hold these columns ({type(error).__name__}); choose another"
         ) from None
+
+
+def _plain_field(field: pa.Field) -> pa.Field:
+    """polars' categoricals are dictionaries of views, which only Arrow's own format takes."""
+    if pa.types.is_dictionary(kind := field.type) and kind.value_type == pa.string_view():
+        return field.with_type(pa.dictionary(kind.index_type, pa.large_string(), kind.ordered))
+    return field
+
+
+def _plain_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
+    fields = list(map(_plain_field, batch.schema))
+    return batch if fields == list(batch.schema) else batch.cast(pa.schema(fields))
+
+
+def _schema_of_part(schema: pa.Schema, start: int, stop: int) -> pa.Schema:
+    index = range_index(schema)
+    return with_range_index(schema, index._replace(labels=index.labels[start:stop])) if index else schema
 
 
 class _Cutter:
@@ -69,7 +95,7 @@ class _Cutter:
 
 
 def _pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    rows = 1 + 2 * BATCH_BYTES * batch.num_rows // max(1, batch.nbytes)
+    rows = 1 + 2 * BATCH_BYTES * batch.num_rows // size_of(batch)
     return (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
 
 

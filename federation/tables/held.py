@@ -1,0 +1,119 @@
+"""The sources behind `Table.from_arrow`: a table in memory, a dataset, or a copy of a stream."""
+
+import logging
+import mmap
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from federation.codec.arrow_metadata import RangeIndex, range_index, with_index_column
+from federation.codec.visible import rebuilt_batch
+from federation.errors import ConfigError
+from federation.staging.disk import typed_errors
+from federation.tables.columnar import ColumnSource, within
+from federation.tables.pair_columns import table_of
+from federation.tables.source import RowRange
+
+log = logging.getLogger(__name__)
+
+
+def columns_of(data: Any) -> ColumnSource:
+    if datasets := sys.modules.get("pyarrow.dataset"):
+        if isinstance(data, datasets.Dataset):
+            return with_named_index(DatasetColumns(data))
+        if isinstance(data, datasets.Scanner):
+            data = data.to_reader()
+    if isinstance(data, pa.RecordBatchReader):
+        return with_named_index(HeldColumns(_copied_to_disk(data)))
+    try:
+        return with_named_index(HeldColumns(data if isinstance(data, pa.Table) else table_of(data)))
+    except ConfigError:
+        raise
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:  # Their text may quote a cell.
+        raise ConfigError(
+            f"this {type(data).__name__} does not make an Arrow table ({type(error).__name__}); its columns need "
+            "different names, one length, and one type each"
+        ) from None
+
+
+def with_named_index(source: ColumnSource) -> ColumnSource:
+    """A `RangeIndex` with a name holds ids, and so becomes a column like any other index."""
+    if (index := range_index(source.schema)) is None or index.name is None:
+        return source
+    if len(index.labels) == source.count():
+        return _WithIndex(source, index)
+    log.warning("the pandas index %r is left out: Arrow noted it as a range, which no longer fits the rows", index.name)
+    return source
+
+
+def labels_array(labels: range) -> pa.Array:
+    return pa.array(labels.start + labels.step * np.arange(len(labels)), pa.int64())
+
+
+class HeldColumns(ColumnSource):
+    def __init__(self, table: pa.Table) -> None:
+        self._table, self.schema = table, table.schema
+
+    def count(self) -> int:
+        return int(self._table.num_rows)
+
+    def batches(self, span: RowRange) -> Iterator[pa.RecordBatch]:
+        return (part for _, part in within(self._table.to_batches(), span))
+
+
+class DatasetColumns(ColumnSource):
+    """Scanned anew at each use."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.schema = dataset, dataset.schema
+
+    def count(self) -> int:
+        return self._count
+
+    def batches(self, span: RowRange) -> Iterator[pa.RecordBatch]:
+        options: dict[str, Any] = {"batch_readahead": 1, "fragment_readahead": 1, "use_threads": False}
+        scan: Any = getattr(getattr(self._dataset, "format", None), "default_fragment_scan_options", None)
+        if getattr(
+            scan, "pre_buffer", False
+        ):  # That keeps all that it has read of a Parquet file. It changes no result.
+            scan.pre_buffer = False
+            options["fragment_scan_options"] = scan
+        batches = self._dataset.to_batches(**options)
+        return (part for _, part in within(batches, span))
+
+    @cached_property
+    def _count(self) -> int:
+        return int(self._dataset.count_rows())
+
+
+class _WithIndex(ColumnSource):
+    def __init__(self, source: ColumnSource, index: RangeIndex) -> None:
+        self._source, self._labels = source, index.labels
+        self.schema, self.keeps_categories = with_index_column(source.schema, index.name), source.keeps_categories
+
+    def count(self) -> int:
+        return len(self._labels)
+
+    def batches(self, span: RowRange) -> Iterator[pa.RecordBatch]:
+        labels = self._labels[span[0] :]
+        for batch in self._source.batches(span):
+            yield pa.record_batch([*batch.columns, labels_array(labels[: len(batch)])], schema=self.schema)
+            labels = labels[len(batch) :]
+
+
+def _copied_to_disk(reader: pa.RecordBatchReader) -> pa.Table:
+    """A reader can be read only once, and only until its caller closes it. The copy is mapped, not loaded."""
+    with tempfile.TemporaryFile() as file:
+        writer = pa.ipc.new_stream(file, reader.schema)
+        for batch in reader:
+            with typed_errors("copy the reader's batches to the temporary folder"):
+                writer.write_batch(rebuilt_batch(batch))
+        writer.close()
+        file.flush()
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return pa.ipc.open_stream(pa.py_buffer(content)).read_all()
