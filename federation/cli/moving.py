@@ -66,10 +66,13 @@ def keywords_as_flags() -> Iterator[None]:
         record.msg, record.args = with_flags(record.getMessage()), ()
         return True
 
-    (log := logging.getLogger("federation.tables.files.csv")).addFilter(reword)
+    logs = [logging.getLogger(f"federation.tables.files.{module}") for module in ("csv", "csv_layout")]
+    for log in logs:
+        log.addFilter(reword)
     try:
         yield
     except FederationError as error:
         raise Failure(with_flags(str(error))) from None
     finally:
-        log.removeFilter(reword)
+        for log in logs:
+            log.removeFilter(reword)

@@ -18,22 +18,28 @@ Positions = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Path = tuple[int, ...]
 """The way to an array within a batch: a column's number, and then each child's."""
-Chooser = Callable[[Path, pa.Array, Positions], Positions | None]
-"""From a dictionary and the entries that an array uses, to the sorted entries to keep. None keeps all."""
+Entries = tuple[Positions | None, pa.Array]
+"""The sorted places of those entries of a dictionary that are kept, or None for all, and the dictionary of them."""
 
 _VIEW_BYTES, _INLINE_BYTES = 16, 12
 
 
-def keep_all(path: Path, dictionary: pa.Array, used: Positions) -> None:
-    return None
+class Chooser:
+    """Says which entries of each dictionary to keep. This one keeps all."""
+
+    def entries(self, path: Path, array: pa.DictionaryArray, indices: pa.Array) -> Entries:
+        """`indices` are those of the rows that show."""
+        return None, rebuilt(array.dictionary)
 
 
-def keep_used(path: Path, dictionary: pa.Array, used: Positions) -> Positions:
-    return np.unique(used)
+KEEP_ALL = Chooser()
 
 
-def rebuilt(array: pa.Array, rows: Positions | None = None, choose: Chooser = keep_all, path: Path = ()) -> pa.Array:
+def rebuilt(array: pa.Array, rows: Positions | None = None, choose: Chooser = KEEP_ALL, path: Path = ()) -> pa.Array:
     """With `rows`, only those. Unlike Arrow's `take`, that works for every type."""
+    if rows is None and (kind := array.type).id in _NUMBERS and len(array) and not array.null_count:  # Most are.
+        data = array.buffers()[1].slice(array.offset * kind.byte_width, len(array) * kind.byte_width)
+        return pa.Array.from_buffers(kind, len(array), [None, data])
     return _Part(array, rows, None, True, choose, path).rebuilt()
 
 
@@ -89,7 +95,7 @@ class _Part(NamedTuple):
         if (start := _start_of_run(starts, sizes)) is not None:
             return [offsets, self._buffer(2, np.uint8)[start : start + offsets[-1]]], None
         taken = self.array.take(pa.array(self._positions(), mask=hidden))
-        return _Part(taken, None, None, True, keep_all, ())._binary(None)
+        return _Part(taken, None, None, True, KEEP_ALL, ())._binary(None)
 
     def _views(self, hidden: Mask | None) -> "_Layout":
         views = _blanked(self._items(1, np.int32, _VIEW_BYTES // 4), hidden)
@@ -123,15 +129,11 @@ class _Part(NamedTuple):
     # These have no validity of their own.
 
     def _dictionary(self) -> pa.Array:
-        kind, dictionary = self.array.type, self.array.dictionary
-        indices = self._replace(array=self.array.indices, is_nullable=True).rebuilt()
-        kept = None if kind.ordered else self.choose(self.path, dictionary, indices.drop_null().to_numpy())
-        if kept is not None and len(kept) == len(dictionary):
-            kept = None
+        kind, indices = self.array.type, self._replace(array=self.array.indices, is_nullable=True).rebuilt()
+        kept, entries = self.choose.entries(self.path, self.array, indices)
         if kept is not None:
             moved = np.searchsorted(kept, old := indices.fill_null(0).to_numpy()).astype(old.dtype)
             indices = pa.Array.from_buffers(indices.type, len(indices), [indices.buffers()[0], pa.py_buffer(moved)])
-        entries = rebuilt(dictionary, kept, keep_all if self.choose is keep_all else keep_used)
         return pa.DictionaryArray.from_arrays(indices, entries, ordered=kind.ordered, safe=False)
 
     def _union(self) -> pa.Array:
@@ -253,6 +255,7 @@ def _ids(*kinds: pa.DataType) -> list[int]:
 
 _Layout = tuple[list[Any], list[pa.Array] | None]
 _ANY = pa.int8()
+_NUMBERS = {pa.from_numpy_dtype(np.dtype(code)).id for code in "bBhHiIqQfd"}
 _LIST_VIEWS = _ids(pa.list_view(_ANY), pa.large_list_view(_ANY))
 _LARGE = _ids(pa.large_binary(), pa.large_string(), pa.large_list(_ANY), pa.large_list_view(_ANY))
 _LAYOUTS: dict[int, Callable[[_Part, Mask | None], _Layout]] = {

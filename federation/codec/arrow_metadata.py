@@ -78,6 +78,8 @@ def without_mention_of(schema: pa.Schema, dropped: Collection[str]) -> pa.Schema
     kept = {
         key: text for key, text in schema.metadata.items() if key == _PANDAS or not mention.search(key + b" " + text)
     }
+    if _PANDAS in kept and mention.search(json.dumps(_notes(schema).get("attributes")).encode()):
+        kept[_PANDAS] = json.dumps(_notes(schema) | {"attributes": {}}).encode()
     return schema.with_metadata(kept)
 
 

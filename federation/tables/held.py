@@ -5,6 +5,7 @@ import mmap
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from federation.codec.arrow_metadata import RangeIndex, range_index, with_index_column
 from federation.codec.visible import rebuilt_batch
-from federation.errors import ConfigError
+from federation.errors import ConfigError, CorruptDataError
 from federation.staging.disk import typed_errors
 from federation.tables.columnar import ColumnSource, within
 from federation.tables.pair_columns import table_of
@@ -83,12 +84,13 @@ class DatasetColumns(ColumnSource):
         ):  # That keeps all that it has read of a Parquet file. It changes no result.
             scan.pre_buffer = False
             options["fragment_scan_options"] = scan
-        batches = self._dataset.to_batches(**options)
-        return (part for _, part in within(batches, span))
+        with _scanning("dataset"):
+            yield from (part for _, part in within(self._dataset.to_batches(**options), span))
 
     @cached_property
     def _count(self) -> int:
-        return int(self._dataset.count_rows())
+        with _scanning("dataset"):
+            return int(self._dataset.count_rows())
 
 
 class _WithIndex(ColumnSource):
@@ -110,10 +112,25 @@ def _copied_to_disk(reader: pa.RecordBatchReader) -> pa.Table:
     """A reader can be read only once, and only until its caller closes it. The copy is mapped, not loaded."""
     with tempfile.TemporaryFile() as file:
         writer = pa.ipc.new_stream(file, reader.schema)
-        for batch in reader:
+        for batch in _batches_of(reader):
             with typed_errors("copy the reader's batches to the temporary folder"):
                 writer.write_batch(rebuilt_batch(batch))
         writer.close()
         file.flush()
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     return pa.ipc.open_stream(pa.py_buffer(content)).read_all()
+
+
+def _batches_of(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    with _scanning("reader"):
+        yield from reader
+
+
+@contextmanager
+def _scanning(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:  # Their text may quote a cell.
+        raise CorruptDataError(
+            f"the Arrow {what} failed with {type(error).__name__}; read it alone to see why"
+        ) from None

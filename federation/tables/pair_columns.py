@@ -1,10 +1,11 @@
 """Python's values as Arrow columns. pyarrow's own choice of a type may change them, as a date does a later datetime."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain, islice
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ _FAMILIES: dict[str, tuple[type, ...]] = {
     "dicts": (dict,),
 }
 """A value is of the first that fits."""
+_PANDAS_NULLS = "NAType", "NaTType"
 _MIXTURES = {"integers", "floats"}, {"integers", "decimals"}
 
 
@@ -87,6 +89,9 @@ def table_of(data: Any) -> pa.Table:
         if kind is not None and kind != pa.infer_type(column.to_numpy(), from_pandas=True):
             own[position] = pa.array(column, kind)
             frame.isetitem(position, np.full(len(frame), None))
+    for level in map(data.index.get_level_values, range(data.index.nlevels)):
+        if _holds_objects(level):
+            _type_of(level.name or "index", level)
     table = pa.table(frame)
     for position, array in own.items():
         table = table.set_column(position, table.schema.names[position], array)
@@ -101,7 +106,7 @@ def _holds_objects(column: Any) -> bool:
 def _type_of(name: Any, values: Any) -> pa.DataType | None:
     """None leaves the choice to pyarrow, which knows more kinds of value."""
     try:
-        (survey := _Survey()).see(list(values.dropna() if hasattr(values, "dropna") else values))
+        (survey := _Survey(is_pandas := hasattr(values, "isna"))).see(values.tolist() if is_pandas else list(values))
         return survey.type()
     except _MixtureError as error:
         raise ConfigError(f"column {name!r} holds {error}, which no one Arrow type keeps as they are") from None
@@ -116,14 +121,22 @@ class _MixtureError(Exception):
 class _Survey:
     """Finds the type that holds all that it has seen exactly."""
 
-    def __init__(self) -> None:
+    def __init__(self, from_pandas: bool = False) -> None:
+        """With `from_pandas`, NaN, NaT and NA are like None, at any depth."""
+        self._from_pandas = from_pandas
         self._families: set[str] = set()
         self._inferred, self._low, self._high = pa.null(), 0, 0
         self._children: dict[str, _Survey] = {}
 
-    def see(self, values: Sequence[Any]) -> None:
-        values = [value for value in values if value is not None]
-        families = {kind: _family_of(kind) for kind in set(map(type, values))}
+    def see(self, values: list[Any]) -> None:
+        kinds = set(map(type, values))
+        nulls = {kind for kind in kinds if kind is NoneType or (self._from_pandas and kind.__name__ in _PANDAS_NULLS)}
+        if nulls:
+            values = [value for value in values if type(value) not in nulls]
+        if self._from_pandas and any(issubclass(kind, float | Decimal) for kind in kinds):
+            values = [value for value in values if not (isinstance(value, float | Decimal) and value != value)]
+            kinds = set(map(type, values))
+        families = {kind: _family_of(kind) for kind in kinds - nulls}
         for family in sorted(set(families.values())):
             alike = values if len(families) == 1 else [each for each in values if families[type(each)] == family]
             self._check_mixture(family, alike)
@@ -161,10 +174,10 @@ class _Survey:
 
     def _see_alike(self, family: str, values: list[Any]) -> None:
         if family == "lists":
-            self._children.setdefault("item", _Survey())._see_items(values)
+            self._children.setdefault("item", _Survey(self._from_pandas))._see_items(values)
         elif family == "dicts":
             for name in dict.fromkeys(chain.from_iterable(values)):
-                self._children.setdefault(name, _Survey()).see([each.get(name) for each in values])
+                self._children.setdefault(name, _Survey(self._from_pandas)).see([each.get(name) for each in values])
         elif family == "integers":
             self._low, self._high = min(self._low, int(min(values))), max(self._high, int(max(values)))
             if len(self._families) == 1:

@@ -141,6 +141,15 @@ def test_options_that_are_given_work_with_what_is_detected(read, content, option
         ("a;b\n1,5;2,5\n", {}, [{"a": 1.5, "b": 2.5}]),
         ("a;Price, EUR\n1;2,5\n", {}, [{"a": 1, "Price, EUR": 2.5}]),
         ('a, b\n1, "x, ""y""\n  z"\n2, 5" disk\n', {}, [{"a": 1, "b": 'x, "y"\n  z'}, {"a": 2, "b": '5" disk'}]),
+        ("codes\nE11;I10\nJ45;250\n", {}, [{"codes": "E11;I10"}, {"codes": "J45;250"}]),
+        ("route\n\nA|B\nC|D\n", {}, [{"route": None}, {"route": "A|B"}, {"route": "C|D"}]),
+        (
+            "ip,n\n192.168.100.200,1.5\n10.100.200.123,2\n",
+            {"columns": ["ip"]},
+            [{"ip": "192.168.100.200"}, {"ip": "10.100.200.123"}],
+        ),
+        ('a,b\n1.234,"1,2"\n', {"column_types": {"b": "string"}}, [{"a": 1.234, "b": "1,2"}]),
+        ("a,b\n20261231,201211\n", {"date_format": "%Y%m%d"}, [{"a": date(2026, 12, 31), "b": 201211}]),
         ("a,b", {}, []),
         ("1,x", {"names": ["a", "b"]}, [{"a": 1, "b": "x"}]),
         ("1;x".encode("utf-16"), {"names": ["a", "b"], "encoding": "utf-16"}, [{"a": 1, "b": "x"}]),
@@ -203,6 +212,15 @@ def test_a_few_odd_cells_that_keep_a_column_text_draw_a_warning(read, caplog, ce
     assert ("column 'x' stays text" in caplog.text) == warns
 
 
+@pytest.mark.parametrize(
+    ("content", "option"),
+    [("Name, Vorname;Betrag\nMeier, Anna;12\nKoch, Jan;7\n", "delimiter="), ("Sales\na;b\n1;2\n", "skip_rows=")],
+)
+def test_a_layout_that_can_be_read_in_two_ways_draws_a_warning(read, caplog, content, option):
+    read(content)
+    assert option in caplog.text
+
+
 def test_a_late_cell_or_another_column_settles_a_doubt(read, caplog):
     assert read("x\n" + "03/04/2026\n" * 200_000 + "13/04/2026\n")["x"][0].as_py() == date(2026, 4, 3)
     assert read("a;x\n0,5;1.234\n").to_pylist() == [{"a": 0.5, "x": 1234}]
@@ -249,6 +267,7 @@ def test_the_unnamed_index_that_pandas_writes_is_kept(read):
         ("a,a\n1,secret\n", {}, ConfigError, "column 2 is blank or repeated"),
         ('a,b\n1,"secret\n2,3\n', {}, CorruptDataError, "never closed"),
         ("a,b\nsecret,2,3\nx,5,6\n", {}, ConfigError, "row 2 has 3 cells"),
+        ("id,\n7,secret\n8,3\n", {}, ConfigError, "column 2 is blank or repeated"),
         ("a,,c\n1,secret,3\n", {}, ConfigError, "column 2 is blank or repeated"),
         ("a\n1\n", {"date_format": "%d/%m"}, ConfigError, "date_format="),
         ("a\n03/04/2026\n", {"column_types": {"a": "date32"}}, ConfigError, "not date32.*date_format="),

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import dataset
 
-from federation import ConfigError, Table
+from federation import ConfigError, CorruptDataError, Table
 from testbed.memory import PeakGrowth
 from tests.codec.helpers import round_trip
 from tests.jobs import MIB, noise
@@ -99,7 +99,7 @@ def test_a_filter_on_folders_opens_no_other_file(root):
 
 
 @pytest.mark.parametrize(
-    "rule", ["n > 1", [("nope", "=", 1)], pc.field("n") == "secret", pc.field("n"), [], 5], ids=str
+    "rule", ["n > 1", [("nope", "=", 1)], pc.field("n") == "secret", pc.field("n"), pc.field(0) > 1, [], 5], ids=str
 )
 def test_a_filter_that_does_not_fit_is_named(root, rule):
     with pytest.raises(ConfigError, match="filter=") as caught:
@@ -142,3 +142,29 @@ def test_what_is_no_table_is_refused_without_quoting_it():
     for data in 5, {"a": [1], "b": [1, 2]}, {"a": [object()]}:
         with pytest.raises(ConfigError, match="does not make an Arrow table"):
             Table.from_arrow(data)
+
+
+def test_a_filter_goes_by_a_files_own_column_and_not_by_its_folder(tmp_path):
+    for folder, ages in {"age=10": [11, 17], "age=20": [25]}.items():
+        Table.from_arrow({"age": ages}).write(tmp_path / folder / "x.parquet")
+    assert list(Table.read(tmp_path, filter=[("age", ">", 15)])) == [{"age": 17}, {"age": 25}]
+    assert Table.read(tmp_path, filter=pc.scalar(True)).count() == 3
+
+
+def test_a_filter_works_on_the_text_of_polars(tmp_path):
+    codes, views = pa.array([0, 1]), pa.array(["x", "y"], pa.string_view())
+    columns = {"s": pa.array(["a", "b"], pa.string_view()), "c": pa.DictionaryArray.from_arrays(codes, views)}
+    Table.from_arrow(columns).write(tmp_path / "x.arrow")
+    assert list(Table.read(tmp_path, filter=[("s", "=", "b"), ("c", "=", "y")])) == [{"s": "b", "c": "y"}]
+
+
+def test_a_folders_column_can_be_given_a_type(root):
+    assert {row["year"] for row in Table.read(root, column_types={"year": "string"})} == {"2025", "2026"}
+
+
+def test_a_dataset_whose_file_has_gone_is_a_typed_error(tmp_path):
+    pq.write_table(VISITS, file := tmp_path / "x.parquet")
+    table = Table.from_arrow(dataset.dataset(tmp_path))
+    file.unlink()
+    with pytest.raises(CorruptDataError, match="dataset"):
+        table.to_arrow()

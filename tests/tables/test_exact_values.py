@@ -173,6 +173,19 @@ def test_values_that_no_one_type_keeps_are_refused(values, gap, tmp_path):
             Table.from_arrow(data)
 
 
+@pytest.mark.parametrize(
+    "cells", [[["x", np.nan]], [{"k": date(2020, 1, 1)}, {"k": pd.NaT}], [[BIG, np.nan]], [[1, pd.NA], np.nan]], ids=str
+)
+def test_what_pandas_calls_missing_is_null_at_any_depth(cells):
+    frame = pd.DataFrame({"x": cells})
+    assert Table.from_arrow(frame).to_arrow() == pa.table(frame)
+
+
+def test_an_index_is_checked_like_a_column():
+    with pytest.raises(ConfigError, match="dates and datetimes"):
+        Table.from_arrow(pd.DataFrame({"x": 1}, pd.Index([date(2020, 1, 1), datetime(2020, 1, 1, 5)], dtype=object)))
+
+
 LEAVES = [
     *(st.booleans(), st.integers(), st.floats(allow_nan=False), st.decimals(allow_nan=False), st.text(), st.binary()),
     *(st.dates(), st.datetimes(), st.datetimes(timezones=st.just(UTC)), st.times(), st.timedeltas(), st.fractions()),
@@ -205,7 +218,8 @@ def test_any_pairs_are_kept_or_refused(data):
         [["a"], pa.array(["b"], pa.large_string()), pa.array(["c"], pa.string_view())],
         [pa.array(["a"]).dictionary_encode(), ["b"]],
         [[None], pa.array(["a"]).dictionary_encode()],
-        [[Decimal("1.5")], [Decimal("100.25")]],
+        [[Decimal("1.5")], [Decimal("100.25")], [100]],
+        [[Decimal("1.5")], [100]],
         [pa.array([1000], pa.timestamp("ms")), pa.array([1], pa.timestamp("us"))],
     ],
     ids=str,

@@ -4,6 +4,7 @@ import json
 
 import pandas as pd
 import polars as pl
+import polars.testing
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -85,6 +86,28 @@ def test_the_names_of_columns_that_were_left_out_stay_behind(tmp_path, left):
     assert [name for name in (b"hiv_status", b"ssn", b"u00f6") if name in content] == []
     assert chosen.schema.metadata[b"origin"] == b"ward 3"
     assert chosen.to_pandas().to_dict("list") == {"age": [31]}
+
+
+def test_so_do_their_names_in_a_frames_attrs(tmp_path):
+    frame = pd.DataFrame({"age": [31], "hiv_status": [True]})
+    frame.attrs = {"labels": {"hiv_status": "HIV"}}
+    frame.to_parquet(file := tmp_path / "in.parquet")
+    assert b"hiv_status" not in encoded(Table.read(file, columns=["age"])).data
+
+
+@pytest.mark.parametrize("pick", [lambda frame: frame, lambda frame: frame["list"]], ids=["frame", "series"])
+def test_a_polars_frame_as_an_object_carries_only_what_it_shows(pick):
+    whole = pl.DataFrame({"text": IDS, "list": [[each] for each in IDS], "kind": IDS, "n": range(10_000)})
+    whole = whole.cast({"kind": pl.Categorical}).with_columns(scale=pl.lit("b", pl.Enum(["b", "a"])))
+    value = pick(whole.filter(pl.col("n") != 9).select(pl.when(pl.col("n") < 5).then(pl.all())))
+    assert ids_in(bytes(encoded(value).data)) == IDS[:5]
+    assert_equal(round_trip(value, trust_code=True), value)
+
+
+def assert_equal(ours, theirs):
+    (polars.testing.assert_frame_equal if isinstance(theirs, pl.DataFrame) else polars.testing.assert_series_equal)(
+        ours, theirs
+    )
 
 
 def test_so_do_those_that_arrow_has_dropped():

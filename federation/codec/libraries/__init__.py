@@ -18,6 +18,7 @@ _BY_PACKAGE = {
     **dict.fromkeys(["collections", "federation", "fractions", "uuid", "zoneinfo"], ("python",)),
     "numpy": ("numpy",),
     "pandas": ("pandas", "pandas_arrays", "pandas_scalars"),
+    "polars": ("polars",),
     "pyarrow": ("arrow",),
     "scipy": ("scipy",),
     "torch": ("torch",),

@@ -8,8 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from federation.codec.arrow_metadata import range_index, with_index_column, with_range_index
-from federation.tables.files.csv_types import ColumnSurvey, Conventions
-from federation.tables.files.location import FolderValues
+from federation.errors import ConfigError
+from federation.tables.files.csv_types import ColumnSurvey, Conventions, named_type
+from federation.tables.files.location import FolderValues, Location
 from federation.tables.files.schemas import own_indexes
 from federation.tables.files.source import DataFile
 from federation.tables.held import labels_array
@@ -19,19 +20,17 @@ log = logging.getLogger(__name__)
 _Column = Callable[[range], pa.Array]
 
 
-def folder_columns(found: Sequence[FolderValues]) -> dict[str, pa.Array]:
-    """With a row for each file. Only plain integers and dates get a type, so `site=007` stays text."""
-    columns = {}
-    for name in dict.fromkeys(name for values in found for name in values):
-        text = pa.array([values.get(name) for values in found], pa.string())
-        (survey := ColumnSurvey(Conventions())).see(text)
-        kind = survey.settle().type
-        try:
-            typed = text.cast(kind) if kind in (pa.int64(), pa.date32()) else text
-        except pa.ArrowInvalid:
-            typed = text
-        columns[name] = typed
-    return columns
+def folder_column(name: str, found: Sequence[tuple[Location, FolderValues]], given: Any = None) -> pa.Array:
+    """With a row for each file. Unless a type is given, only plain integers and dates get one: `007` stays text."""
+    text = pa.array([values.get(name) for _, values in found], pa.string())
+    (survey := ColumnSurvey(Conventions())).see(text)
+    kind = survey.settle().type if given is None else named_type(name, given)
+    try:
+        return text.cast(kind) if given is not None or kind in (pa.int64(), pa.date32()) else text
+    except pa.ArrowException:
+        if given is None:
+            return text
+        raise ConfigError(f"a folder's value for {name!r} is not {kind}; check column_types=") from None
 
 
 def with_added_columns(parts: Sequence[DataFile], folders: dict[str, pa.Array]) -> list[DataFile]:

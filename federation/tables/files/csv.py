@@ -15,7 +15,7 @@ from federation.tables.files import text
 from federation.tables.files.csv_cells import LAYOUT_ADVICE, CsvCells, CsvOptions
 from federation.tables.files.csv_layout import NUMBER, sniff
 from federation.tables.files.csv_spellings import MisfitError
-from federation.tables.files.csv_types import Column, ColumnSurvey, Conventions
+from federation.tables.files.csv_types import Column, ColumnSurvey, Conventions, named_type
 from federation.tables.files.location import Location
 from federation.tables.files.source import DataFile, readable, rows_of
 
@@ -48,7 +48,12 @@ class CsvFile(DataFile):
     def is_plain(self) -> bool:
         """Whether its first row is surely a header that was cut rightly."""
         first, *others = self.header
-        is_cut = bool(others) and not re.search(r"[,;\t|]|^sep=", first) and not others[0].startswith(" ")
+        is_cut = (
+            bool(others)
+            and not re.search(r"[,|]|^sep=", first)
+            and not re.search("[;\t]", "".join(self.header))
+            and not others[0].startswith(" ")
+        )
         return is_cut and any(self._chosen) and not self._has_unnamed_data
 
     def survey(self, surveys: Mapping[str, ColumnSurvey]) -> None:
@@ -184,7 +189,7 @@ def _count_used(batches: Iterator[pa.RecordBatch]) -> int:
 
 
 def open_csvs(locations: Sequence[Location], options: CsvOptions, is_wanted: Callable[[str], bool]) -> list[CsvFile]:
-    types = {name: _named_type(name, kind) for name, kind in options.column_types.items()}
+    types = {name: named_type(name, kind) for name, kind in options.column_types.items()}
     files = []
     for location in locations:
         with readable(location):
@@ -198,7 +203,7 @@ def open_csvs(locations: Sequence[Location], options: CsvOptions, is_wanted: Cal
         for file in files:
             with readable(file.location):
                 step(file, surveys)
-    marks = {mark for survey in surveys.values() if (mark := survey.decimal_mark())}
+    marks = {mark for name, survey in surveys.items() if name not in types and (mark := survey.decimal_mark())}
     columns: dict[str, Column] = defaultdict(lambda: Column(pa.string()))
     columns |= {name: survey.settle(marks) for name, survey in surveys.items()}
     for name, column in columns.items():
@@ -217,10 +222,3 @@ def _laid_out(location: Location, options: CsvOptions, is_wanted: Callable[[str]
         if file.is_plain():
             return file
     return CsvFile(location, sniff(location, options), is_wanted)
-
-
-def _named_type(name: str, kind: pa.DataType | str) -> pa.DataType:
-    try:
-        return kind if isinstance(kind, pa.DataType) else pa.type_for_alias(kind)
-    except (ValueError, TypeError, AttributeError):
-        raise ConfigError(f"column_types[{name!r}] must be an Arrow type, or a name such as 'string'") from None

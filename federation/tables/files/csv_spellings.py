@@ -62,11 +62,16 @@ class Date:
             return text
         dates, times = pc.extract_regex(text, _DATE_AND_TIME).flatten()
         try:
-            # Not Arrow's strptime, which takes 31 February for a day in March.
-            dates = _mapped(dates, lambda date: datetime.strptime(date, self.format).date().isoformat())
+            dates = _mapped(dates, self._iso_date)
         except ValueError:
             raise MisfitError from None
         return pc.binary_join_element_wise(dates, _mapped(times, _iso_time), "")
+
+    def _iso_date(self, text: str) -> str:
+        day = datetime.strptime(text, self.format).date()  # Arrow's takes 31 February for a day in March.
+        if text.isdigit() and day.strftime(self.format) != text:  # With no marks, each part needs its full width.
+            raise MisfitError
+        return day.isoformat()
 
 
 Spelling = Plain | Number | Date

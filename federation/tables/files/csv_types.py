@@ -1,5 +1,6 @@
 """Gives a CSV column a type only if every cell in it is of that type, in one spelling that leaves no doubt."""
 
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import combinations
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from federation.errors import ConfigError
 from federation.tables.files.csv_spellings import (
     DATE_FORMATS,
     ISO_DATE,
@@ -37,6 +39,7 @@ _TIMES = {
 }
 _PATTERNS = _NUMBERS | {pa.bool_(): "(?i:true|false)"} | _TIMES
 _DIGITS_AND_MARKS = r"^[-+]?\d[\d.,/: -]*$"
+_MAYBE_DATE = re.compile(r"\w+\W+\w+\W+\d")
 _CODE_CHARS = 10
 """Grouped digits of one width, from this one up, are more likely an id or a phone number than an amount."""
 
@@ -82,6 +85,8 @@ class ColumnSurvey:
     def see(self, text: pa.Array) -> None:
         if self._types and len(values := _values(text).drop_null()):
             if not self._widths:  # One cell rules out most.
+                if not (self._conventions.date_format or _MAYBE_DATE.match(values[0].as_py())):
+                    self._types = {each: kinds for each, kinds in self._types.items() if not isinstance(each, Date)}
                 self._narrow(values[:1])
             were_dates = any(isinstance(each, Date) for each in self._types)
             self._narrow(values)
@@ -124,15 +129,18 @@ class ColumnSurvey:
         return Column(self._types[fitting[0]][0], fitting[0]) if fitting else Column(pa.string())
 
     def _number_among(self, numbers: list[Number], marks: Collection[str]) -> Number | None:
-        conventions = self._conventions
+        """None if it is in doubt. Where the decimal mark is a comma, spreadsheets separate cells by semicolons."""
+        is_given, has_semicolons = bool(self._conventions.decimal), self._conventions.separator == ";"
         if frozenset(numbers) in self._differing:
-            if len(marks) == 1:
+            if len(marks) == 1 and (has_semicolons or "." in marks):
                 return Number(*marks)
-            # Where the decimal mark is a comma, spreadsheets separate cells by semicolons.
-            return None if conventions.separator == ";" or Number(".") in self._respelled else Number(".")
+            return None if has_semicolons or marks or Number(".") in self._respelled else Number(".")
         is_grouped = numbers[0] in self._respelled and pa.int64() in self._types[numbers[0]]
-        is_code = is_grouped and len(self._widths) == 1 and min(self._widths) >= _CODE_CHARS
-        return None if is_code and not conventions.decimal and numbers != [Number(".")] else numbers[0]
+        if is_given or not is_grouped or numbers == [Number(".")]:
+            return numbers[0]
+        # Addresses, ids and phone numbers have points or spaces in the same places.
+        is_code = len(self._widths) == 1 and min(self._widths) >= _CODE_CHARS
+        return numbers[0] if has_semicolons and "," in marks and not is_code else None
 
     def _narrow(self, values: pa.Array) -> None:
         fitting = self._fitting(values)
@@ -152,6 +160,13 @@ class ColumnSurvey:
                 if kept := [kind for kind in kinds if fits[kind]]:
                     fitting[spelling] = text, kept
         return fitting
+
+
+def named_type(name: str, kind: pa.DataType | str) -> pa.DataType:
+    try:
+        return kind if isinstance(kind, pa.DataType) else pa.type_for_alias(kind)
+    except (ValueError, TypeError, AttributeError):
+        raise ConfigError(f"column_types[{name!r}] must be an Arrow type, or a name such as 'string'") from None
 
 
 def _fits(text: pa.Array, kind: pa.DataType) -> bool:

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from federation.codec.arrow_arrays import Positions
 from federation.codec.visible import rebuilt_batch
 from federation.errors import ConfigError
+from federation.tables.files.schemas import without_views
 from federation.tables.files.source import DataFile, conformed, readable, rows_of
 
 _UNFIT = pa.ArrowException, TypeError, ValueError, LookupError
@@ -26,9 +27,11 @@ class RowFilter:
             raise ConfigError(
                 "filter= must be a pyarrow.compute expression, or a list of conditions such as ('age', '>=', 18)"
             ) from None
+        if "FieldPath(" in str(self._expression):
+            raise ConfigError("filter= must give columns by name, not by position")
 
     def may_use(self, name: str) -> bool:
-        return name in str(self._expression)
+        return bool(name) and name in str(self._expression)
 
     def columns_in(self, schema: pa.Schema) -> list[str]:
         """Those without which it cannot be evaluated."""
@@ -52,6 +55,7 @@ class RowFilter:
         from pyarrow import dataset  # It takes a while to import.
 
         try:
+            table = table.cast(pa.schema(map(without_views, table.schema))) if table.num_columns else table
             numbered = dataset.dataset(table.append_column(_POSITION, pa.array(np.arange(len(table)))))
             positions: Positions = numbered.to_table([_POSITION], self._expression, use_threads=False)[0].to_numpy()
         except _UNFIT:  # Their text may quote the filter's values.
@@ -88,8 +92,9 @@ class _Filtered(DataFile):
             first_row += rows
 
     def _count(self, block: range) -> int:
-        batches = self._part.read(block, self._used.names) if block else ()
+        batches = self._part.read(block, self._used.names or self.schema.names[:1]) if block else ()
         return sum(len(self._passing(batch)) for batch in batches)
 
     def _passing(self, batch: pa.RecordBatch) -> Positions:
-        return self._rule.passing(conformed(batch.select(self._used.names), self._used, self.location))
+        used = batch.select(self._used.names)
+        return self._rule.passing(conformed(used, self._used, self.location) if used.num_columns else used)

@@ -1,11 +1,13 @@
 """Opens files of any format as one source."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from federation.codec.arrow_metadata import range_index, with_range_index
 from federation.errors import ConfigError
-from federation.tables.files.added_columns import folder_columns, with_added_columns
+from federation.tables.files.added_columns import folder_column, with_added_columns
 from federation.tables.files.csv import open_csvs
 from federation.tables.files.csv_cells import CsvOptions
 from federation.tables.files.filtering import RowFilter, filtered
@@ -24,15 +26,27 @@ def open_files(
     _check_names("columns", columns)
     _check_names("names", options["names"])
     rule, found = None if filter is None else RowFilter(filter), find_files(paths)
-    locations, folders = [location for location, _ in found], folder_columns([values for _, values in found])
-    if rule and (passing := rule.files_that_may_pass(folders)) is not None:
-        kept = passing.tolist() or [0]  # One is needed for its schema.
-        locations, folders = [locations[each] for each in kept], {name: folders[name].take(kept) for name in folders}
+    locations, folders = (
+        [location for location, _ in found],
+        {name: folder_column(name, found) for name in dict.fromkeys(name for _, values in found for name in values)},
+    )
+    if isinstance(types := options["column_types"], Mapping):
+        folders |= {name: folder_column(name, found, types[name]) for name in folders if name in types}
+        options["column_types"] = {name: kind for name, kind in types.items() if name not in folders} or None
 
     def is_wanted(name: str) -> bool:
         return columns is None or name in columns or bool(rule and rule.may_use(name))
 
-    parts = with_added_columns(_opened(locations, format, is_wanted, options), folders)
+    def opened(numbers: Sequence[int]) -> tuple[Sequence[DataFile], dict[str, pa.Array]]:
+        files = _opened([locations[number] for number in numbers], format, is_wanted, options)
+        return files, {name: values.take(list(numbers)) for name, values in folders.items()}
+
+    every = range(len(locations))
+    passing = rule.files_that_may_pass(folders) if rule else None
+    files, values = opened(every if passing is None else passing.tolist() or [0])  # One is needed for its schema.
+    if passing is not None and any(name in file.schema.names for file in files for name in folders):
+        files, values = opened(every)  # A file's own column stands, so its folder's name says nothing.
+    parts = with_added_columns(files, values)
     schema = shared_schema(parts, columns)
     if rule is None:
         return FileColumns(parts, schema)

@@ -39,6 +39,15 @@ def shared_schema(parts: Sequence[DataFile], columns: Sequence[str] | None) -> p
     return schema
 
 
+def without_views(field: pa.Field) -> pa.Field:
+    """polars keeps its text and its categories as views, which much of Arrow cannot work on."""
+    if pa.types.is_dictionary(kind := field.type):
+        return field.with_type(
+            pa.dictionary(kind.index_type, _PLAIN.get(kind.value_type, kind.value_type), kind.ordered)
+        )
+    return field.with_type(_PLAIN.get(kind, kind))
+
+
 def _chosen(part: DataFile, columns: Sequence[str] | None) -> pa.Schema:
     if columns is None:
         return part.schema
@@ -56,6 +65,8 @@ def _unified(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
         return other
     if pa.types.is_dictionary(one) != pa.types.is_dictionary(other):
         one, other = (each.value_type if pa.types.is_dictionary(each) else each for each in (one, other))
+    if pa.types.is_decimal(one) or pa.types.is_decimal(other):  # Arrow leaves an integer too few digits.
+        one, other = (pa.decimal128(20) if pa.types.is_integer(each) else each for each in (one, other))
     try:
         schemas = [pa.schema({"": _PLAIN.get(each, each)}) for each in (one, other)]
         kind = pa.unify_schemas(schemas, promote_options="permissive")[0].type

@@ -19,6 +19,7 @@ from federation.tables.files.formats import WRITE_OPTIONS, format_of, given_opti
 from federation.tables.files.ipc import write_ipc
 from federation.tables.files.location import AnyPath, Location
 from federation.tables.files.parquet import write_parquet
+from federation.tables.files.schemas import without_views
 from federation.tables.files.source import BATCH_BYTES
 from federation.tables.files.tsv import write_tsv
 from federation.tables.held import with_named_index
@@ -63,10 +64,8 @@ def write_files(
 
 
 def _plain_field(field: pa.Field) -> pa.Field:
-    """polars' categoricals are dictionaries of views, which only Arrow's own format takes."""
-    if pa.types.is_dictionary(kind := field.type) and kind.value_type == pa.string_view():
-        return field.with_type(pa.dictionary(kind.index_type, pa.large_string(), kind.ordered))
-    return field
+    """Only Arrow's own format takes a dictionary of views."""
+    return without_views(field) if pa.types.is_dictionary(field.type) else field
 
 
 def _plain_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
