@@ -10,7 +10,7 @@ from typing import Any
 from federation.codec.bulk import as_bulk
 from federation.codec.instances import reduce_instance, reduce_member
 from federation.codec.layout import Pickled, StreamWriter
-from federation.codec.libraries import Reducer, library_reducer
+from federation.codec.libraries import Reducer, library_reducer, memo
 from federation.codec.shipping import needs_cloudpickle, reduce_definition, reduce_opaque
 from federation.errors import EncodingError, FederationError
 
@@ -20,12 +20,15 @@ def write_object(value: Any, stream: StreamWriter, reduce_first: Reducer | None 
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(stream, 5, buffer_callback=buffers.append)
     pickler.reduce_first = reduce_first
+    outer = memo.set({})
     try:
         pickler.dump(value)
     except FederationError:
         raise
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise EncodingError(f"the value cannot be pickled: {error}") from error
+    finally:
+        memo.reset(outer)
     pickle_span, buffer_spans = stream.since(start), []
     bulks = list(map(as_bulk, buffers))
     stream.expect(sum([bulk.at_least for bulk in bulks]))

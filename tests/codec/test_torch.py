@@ -143,3 +143,14 @@ def test_a_view_carries_nothing_else_of_its_storage(kind, in_code):
     arrived, tensor = arrived() if in_code else arrived["x"], KINDS[kind](with_secret(83.0))
     expected = torch.nn.Parameter(tensor.data) if kind == "a subclass of parameter" else tensor  # As with pickle.
     assert (repr(arrived), type(arrived)) == (repr(expected), type(expected))
+
+
+def test_tied_weights_travel_once_and_arrive_tied():
+    model = torch.nn.Sequential(torch.nn.Embedding(1000, 64), torch.nn.Linear(64, 1000, bias=False)).bfloat16()
+    model[1].weight = model[0].weight
+    stream = encoded([model.state_dict(), model[0].weight[:2].detach(), model[0].weight.detach().T[:2]])
+    assert len(stream.data) < 1.1 * model[0].weight.nbytes
+    state, rows, columns = stream.decoded()
+    assert state["0.weight"].data_ptr() == state["1.weight"].data_ptr() != rows.data_ptr()
+    assert torch.equal(state["1.weight"], model[0].weight)
+    assert torch.equal(columns, model[0].weight.T[:2])

@@ -6,6 +6,7 @@ listed in `allowlist`. Each module is imported when its first object is sent or 
 
 import importlib
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +24,10 @@ _BY_PACKAGE = {
     "scipy": ("scipy",),
     "torch": ("torch",),
 }
+
+
+memo: ContextVar[dict[object, Any]] = ContextVar("memo")
+"""Where reducers can remember things until the pickle at hand is finished."""
 
 
 def _find_reducer(kind: type) -> Reducer | None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from federation.codec.libraries import Reducer, is_shape, require
+from federation.codec.libraries import Reducer, is_shape, memo, require
 from federation.codec.libraries.numpy import Array, Shape
 from federation.codec.shipping import reduce_opaque
 
@@ -28,10 +28,9 @@ def reducer_for(kind: type) -> Reducer | None:
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if tensor.dtype not in _NAMES or tensor.is_meta or tensor.is_nested:
         return _reduce_other(tensor)
-    plain = tensor.detach().cpu()
     if tensor.layout == torch.strided:
-        bits = plain.resolve_conj().resolve_neg().view(_CARRIERS[tensor.element_size()])
-        return build_tensor, (_NAMES[tensor.dtype], bits.numpy(), tensor.requires_grad)
+        return build_tensor, (_NAMES[tensor.dtype], _bits_of(tensor), tensor.requires_grad)
+    plain = tensor.detach().cpu()
     if tensor.layout == torch.sparse_coo:
         layout, indices, values = _COALESCED if plain.is_coalesced() else "coo", [plain._indices()], plain._values()
     elif tensor.layout == torch.sparse_csr:
@@ -39,6 +38,26 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     else:
         return _reduce_other(tensor)
     return build_sparse_tensor, (layout, tuple(tensor.shape), indices, values, tensor.requires_grad)
+
+
+def _bits_of(tensor: torch.Tensor) -> Any:
+    """Tied weights get the very same array, which pickle then writes once and gives to both."""
+    place = (
+        tensor.device,
+        tensor.data_ptr(),
+        tensor.dtype,
+        tensor.shape,
+        tensor.stride(),
+        tensor.is_conj(),
+        tensor.is_neg(),
+    )
+    if place not in (seen := memo.get({})):
+        plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+        seen[place] = (
+            plain.view(_CARRIERS[tensor.element_size()]).numpy(),
+            tensor,
+        )  # Held, so that its address stays its own.
+    return seen[place][0]
 
 
 def _reduce_other(tensor: torch.Tensor) -> Any:
