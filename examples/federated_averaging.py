@@ -1,16 +1,20 @@
-"""Federated averaging that goes on without a lost client, and resumes from a checkpoint.
+"""Federated averaging that goes on without a lost client, takes it back, and resumes from a checkpoint.
 
     fedbus init averaging --parties arbiter:0,client:1,client:2,client:3
-    fedbus run averaging --session first -- python examples/federated_averaging.py averaging/checkpoints --crash
+    fedbus run averaging --session first -- python examples/federated_averaging.py averaging/checkpoints --kill client:3
 
-`--crash` ends the arbiter before round 6. The same command without it goes on from there. `--lose client:3` makes
-that client vanish in round 3, which the arbiter notices after `timeouts.peer` or a minute, whichever is less.
+`--kill client:3` kills that client in round 3. The arbiter waits for it once, for `timeouts.peer`, and then goes on
+without it. Seven seconds after the kill, the client is started again, and joins whichever round is current.
+`--crash` ends the arbiter before round 18, and the same command without it goes on from there.
 """
 
 import argparse
-import itertools
 import json
 import os
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 from urllib.parse import quote
 
@@ -18,73 +22,70 @@ import numpy as np
 
 import federation
 
-TRUE_WEIGHTS = np.array([2.0, -1.0, 0.5])
-ROUNDS, LOSS_ROUND, CRASH_ROUND = 10, 3, 6
-QUORUM, PATIENCE_SECONDS = 2, 60
+TRUE_WEIGHTS = np.random.default_rng(0).normal(size=500_000)
+"""4 MB, which is more than the window."""
+SETTINGS = {"resume": True, "window": "2MiB", "timeouts": {"peer": 5}}
+"""A party may die between a transfer and its checkpoint. `resume` lets it repeat that round's calls."""
+ROUNDS, KILL_ROUND, CRASH_ROUND = 20, 3, 18
+QUORUM, TRAINING_SECONDS, AWAY_SECONDS = 2, 0.5, 7
 
 
 def train_locally(client_id: int, weights: np.ndarray) -> tuple[np.ndarray, int]:
-    """One step of linear regression on this client's rows, and how many there are."""
-    random, rows = np.random.default_rng(client_id), 100 * client_id
-    features = random.normal(size=(rows, len(weights)))
-    labels = features @ TRUE_WEIGHTS + random.normal(scale=0.1, size=rows)
-    return weights - 0.5 * features.T @ (features @ weights - labels) / rows, rows
-
-
-def load(checkpoint: Path, **first: object) -> dict:
-    return json.loads(checkpoint.read_text()) if checkpoint.exists() else first
-
-
-def save(checkpoint: Path, **state: object) -> None:
-    (draft := checkpoint.with_suffix(".draft")).write_text(json.dumps(state))
-    draft.replace(checkpoint)
+    """One step towards the mean of this client's rows, and how many there are."""
+    mean = TRUE_WEIGHTS + np.random.default_rng(client_id).normal(scale=0.01, size=len(weights))
+    return (weights + mean) / 2, 100 * client_id
 
 
 def play_arbiter(fed: federation.Federation, checkpoint: Path, crashes: bool) -> None:
-    state = load(checkpoint, round=1, weights=[0.0] * len(TRUE_WEIGHTS), clients=list(map(str, fed.parties("client"))))
-    weights, clients = np.array(state["weights"]), state["clients"]
+    state = np.load(checkpoint) if checkpoint.exists() else {"round": 1, "weights": np.zeros_like(TRUE_WEIGHTS)}
+    weights, clients = state["weights"], fed.parties("client")
     for number in range(state["round"], ROUNDS + 1):
         if crashes and number == CRASH_ROUND:
             os._exit(1)
-        fed.remote(weights, "model", number, clients)
-        updates = fed.gather("update", number, clients, at_least=QUORUM, timeout=PATIENCE_SECONDS)
+        # A client that is away needs only the newest model, so this withdraws those that it has missed.
+        fed.remote(weights, "model", number, clients, supersede=True)
+        updates = fed.gather("update", number, clients, at_least=QUORUM)
         models, rows = zip(*updates.values(), strict=True)
-        weights, answered = np.average(models, axis=0, weights=rows), list(map(str, updates))
-        # None dismisses a client, so that one which was only slow does not wait for the next model.
-        fed.remote(None, "model", number + 1, [client for client in clients if client not in answered])
-        clients = answered
-        save(checkpoint, round=number + 1, weights=weights.tolist(), clients=clients)
-        print(f"round {number}: {len(clients)} clients")
-    fed.remote(None, "model", ROUNDS + 1, clients)
-    print(f"weights {weights.round(8).tolist()}")
+        weights = np.average(models, axis=0, weights=rows)
+        np.savez(draft := checkpoint.with_suffix(".draft.npz"), round=number + 1, weights=weights)
+        draft.replace(checkpoint)
+        print(f"round {number}: clients {json.dumps([int(client.party_id) for client in updates])}", flush=True)
+    fed.remote(None, "model", "end", clients, supersede=True)
+    print(f"largest error {np.abs(weights - TRUE_WEIGHTS).max():.8f}")
 
 
-def play_client(fed: federation.Federation, checkpoint: Path, vanishes: bool) -> None:
-    arbiter = fed.parties("arbiter")
-    for number in itertools.count(load(checkpoint, round=1)["round"]):
-        (weights,) = fed.get("model", number, arbiter)
+def play_client(fed: federation.Federation, is_killed: bool) -> None:
+    """It needs no checkpoint, since each round starts from the arbiter's model."""
+    (arbiter,) = fed.parties("arbiter")
+    while True:
+        number, weights = fed.latest("model", arbiter)
         if weights is None:
             return
-        if vanishes and number == LOSS_ROUND:
-            os._exit(0)  # Without a word to its peers. Any other status would make `fedbus run` stop them.
+        if is_killed and int(number) == KILL_ROUND:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(TRAINING_SECONDS)
         fed.remote(train_locally(int(fed.party.party_id), weights), "update", number, arbiter)
-        save(checkpoint, round=number + 1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkpoints", type=Path)
-    parser.add_argument("--lose", metavar="PARTY")
+    parser.add_argument("--kill", metavar="PARTY")
     parser.add_argument("--crash", action="store_true")
+    parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     options.checkpoints.mkdir(parents=True, exist_ok=True)
-    # A party may die between a transfer and its checkpoint. `resume` lets it repeat that round's calls.
-    with federation.connect(resume=True) as fed:
-        checkpoint = options.checkpoints / quote(f"{fed.session_id} {fed.party}.json", safe="")
+    if options.kill and not options.supervised:
+        # This process stands for a site's service manager, which starts a killed client again a little later.
+        if (status := subprocess.call([sys.executable, *sys.argv, "--supervised"])) != -signal.SIGKILL:
+            sys.exit(status)
+        options.kill = None
+        time.sleep(AWAY_SECONDS)
+    with federation.connect(**SETTINGS) as fed:
         if fed.party.role == "arbiter":
-            play_arbiter(fed, checkpoint, options.crash)
+            play_arbiter(fed, options.checkpoints / quote(f"{fed.session_id}.npz", safe=""), options.crash)
         else:
-            play_client(fed, checkpoint, options.lose == str(fed.party))
+            play_client(fed, options.kill == str(fed.party))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ from federation.runtime.endpoint import Endpoint
 from federation.runtime.system import System
 from federation.runtime.upload import Upload
 
+Arrived = tuple[Party, str, str, Any]
+
 _BARRIER = "fedbus.barrier"
 
 
@@ -71,8 +73,12 @@ class FederationBase(ABC):
         gc: Collector | None = None,
         *,
         progress: ProgressCallback | None = None,
+        supersede: bool = False,
     ) -> None:
-        """Send `v` to each party. Blocks only while a window is full; afterwards `v` may be changed."""
+        """Send `v` to each party. Blocks only while a window is full; afterwards `v` may be changed.
+
+        With `supersede`, earlier values of this name that a party does not have yet are withdrawn.
+        """
 
     @abstractmethod
     def get(
@@ -115,6 +121,16 @@ class FederationBase(ABC):
         progress: ProgressCallback | None = None,
     ) -> Iterator[tuple[Party, Any]]:
         """Each party with its value, in the order of arrival. The timeout counts from this call."""
+
+    # Not abstract, so that a subclass from before these two still works.
+
+    def latest(self, name: str, party: Party | str, *, timeout: float | None = None) -> tuple[str, Any]:
+        """The tag and value of the newest one of that name that is unfetched. Older ones are given up."""
+        raise NotImplementedError
+
+    def incoming(self, parties: Parties | None = None, *, timeout: float | None = None) -> Iterator[Arrived]:
+        """The party, name, tag and value of whatever comes, until all have closed. The timeout is for each wait."""
+        raise NotImplementedError
 
     @abstractmethod
     def barrier(self, tag: Tag, parties: Parties | None = None, *, timeout: float | None = None) -> None:
@@ -183,9 +199,10 @@ class Federation(FederationBase):
         gc: Collector | None = None,
         *,
         progress: ProgressCallback | None = None,
+        supersede: bool = False,
     ) -> None:
         call, peers = self._call(name, tag, None, progress), self._peers(parties)
-        Upload(self._endpoint.waiter, call, peers).run(v)
+        Upload(self._endpoint.waiter, call, peers, supersede=supersede).run(v)
 
     def get(
         self,
@@ -235,6 +252,24 @@ class Federation(FederationBase):
         call, peers = self._call(name, tag, timeout, progress), self._peers(parties)
         arrivals = self._endpoint.downloads.fetch_each(call, peers)
         return ((party, each.value) for party, each in arrivals)
+
+    def latest(self, name: str, party: Party | str, *, timeout: float | None = None) -> tuple[str, Any]:
+        call, peers = self._call(name, "", timeout, None), self._peers(party)
+        if len(peers) != 1:
+            raise ConfigError("latest takes one party")
+        tag, fetched = self._endpoint.downloads.fetch_latest(call, peers[0])
+        return tag, fetched.value
+
+    def incoming(self, parties: Parties | None = None, *, timeout: float | None = None) -> Iterator[Arrived]:
+        check_waiting(timeout, None)
+        peers = self._peers(self.parties() if parties is None else parties)
+
+        def next_one() -> Arrived | None:
+            self._check_usable()
+            found = self._endpoint.downloads.fetch_any(self._call("", "", timeout, None), peers, _BARRIER)
+            return found and (*found[:3], found[3].value)
+
+        return iter(next_one, None)
 
     def barrier(self, tag: Tag, parties: Parties | None = None, *, timeout: float | None = None) -> None:
         call = self._call(_BARRIER, tag, timeout, None)

@@ -31,3 +31,7 @@ class Stats:
     duplicates: int = 0
     resends: int = 0
     seconds_waited: float = 0.0
+    bytes_saved: int = 0
+    """How many more would have been sent without references, differences and compression."""
+    bytes_shared: int = 0
+    """Those of `bytes_sent` that were not uploaded for this peer, since the broker copied them from another's."""

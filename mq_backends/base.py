@@ -76,6 +76,13 @@ class Backend(ABC):
     def close(self) -> None:
         """Let go of the broker within seconds, whatever its state. Idempotent."""
 
+    def can_share(self) -> bool:
+        return False
+
+    def share(self, topics: Sequence[Topic], message: bytes) -> None:
+        """As `publish` to each without `keep`, but the message crosses to the broker once. Needs `can_share`."""
+        raise NotImplementedError
+
     def unconfirmed(self) -> int:
         """How many published messages the broker has yet to confirm. It keeps a slow line's queue short."""
         return 0

@@ -60,6 +60,23 @@ class LocalBackend(Backend):
                     raise
         _ring(folder)
 
+    def can_share(self) -> bool:
+        return True
+
+    def share(self, topics: Sequence[Topic], message: bytes) -> None:
+        draft, name = self._root / f"{self._token}.draft", f"{time.monotonic_ns():020}-{self._token}{_SUFFIX}"
+        with _translated():
+            try:
+                draft.write_bytes(message)
+                for topic in topics:
+                    try:
+                        os.link(draft, self._root / topic.name / name)
+                    except OSError:  # The topic is gone, or the file system has no links.
+                        self.publish(topic, message, keep=False)
+                    _ring(self._root / topic.name)
+            finally:
+                draft.unlink(missing_ok=True)
+
     def flush(self, timeout: float) -> bool:
         self.check()
         return True

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from mq_backends import Backend, BackendError, Handler, Settings, Topic, TopicBusyError
 from simulation.tasks import Process, Scheduler, SimulatedSignal
@@ -20,6 +21,7 @@ class Line:
 
     party: str
     upload: float = math.inf
+    usual_upload: float = math.inf
     download: float = math.inf
     latency: float = 0.001
     is_down: bool = False
@@ -81,13 +83,22 @@ class SimulatedBackend(Backend):
             signal.set()
 
     def publish(self, topic: Topic, message: bytes, *, keep: bool) -> None:
-        self._before(topic, message)
+        self._send([topic], message, keep)
+
+    def can_share(self) -> bool:
+        return True
+
+    def share(self, topics: Sequence[Topic], message: bytes) -> None:
+        self._send(topics, message, keep=False)
+
+    def _send(self, topics: Sequence[Topic], message: bytes, keep: bool) -> None:
+        self._before(topics[0], message)
         self.check()
         now = self._broker.scheduler.now
         self._free_at = max(now, self._free_at) + len(message) / self._line.upload
         self._unconfirmed += 1
         self._broker.scheduler.later(
-            self._free_at + self._line.latency - now, lambda: self._arrive(topic, message, keep)
+            self._free_at + self._line.latency - now, lambda: self._arrive(topics, message, keep)
         )
 
     def flush(self, timeout: float) -> bool:
@@ -126,17 +137,18 @@ class SimulatedBackend(Backend):
         if is_noticed:
             self._broker.scheduler.later(_HEARTBEAT_SECONDS, lambda: self.break_off("its heartbeats stopped"))
 
-    def _arrive(self, topic: Topic, message: bytes, keep: bool) -> None:
+    def _arrive(self, topics: Sequence[Topic], message: bytes, keep: bool) -> None:
         broker = self._broker
         if self._fault or self._is_swallowed:
             return
         if len(message) >= self._line.refuses_from:
             return self._fail(BackendError("the broker could not store a message"))
-        for delay, each in broker.mangle(self._line.party, topic, message):
-            if delay:
-                broker.scheduler.later(delay, lambda each=each: broker.put(topic.name, each, keep))  # type: ignore[misc]
-            else:
-                broker.put(topic.name, each, keep)
+        for topic in topics:
+            for delay, each in broker.mangle(self._line.party, topic, message):
+                if delay:
+                    broker.scheduler.later(delay, partial(broker.put, topic.name, each, keep))
+                else:
+                    broker.put(topic.name, each, keep)
         self._unconfirmed -= 1
         if not self._unconfirmed:
             self._confirmed.set()

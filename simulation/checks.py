@@ -25,7 +25,8 @@ from federation.runtime.addressing import Topics
 from federation.staging.journal import read_rows
 from federation.staging.store import Store
 from federation.staging.values import slice_file, value_file
-from federation.wire.frames import Lane, Receipt, Slice, Status
+from federation.wire.frames import Closing, Header, Lane, NoBase, Patch, Receipt, Shared, Slice, Status
+from federation.wire.sharing import is_shared
 from mq_backends import Topic
 from simulation.disk import SimulatedDisk
 from simulation.job import TIMEOUTS, Kind, Transfer
@@ -50,6 +51,7 @@ class Checks:
         self._interfered_at: defaultdict[frozenset[str], float] = defaultdict(float)
         self._cannot_remove: set[Site] = set()
         self._published: set[tuple[Party, Party, str]] = set()
+        self._ways: defaultdict[bytes, list[set[Party]]] = defaultdict(list)
         self._sent_at: dict[tuple[Transfer, Party], float] = {}
 
     @property
@@ -86,6 +88,13 @@ class Checks:
         for receiver in receivers:
             self._sent_at.setdefault((transfer, receiver), self._now)
 
+    def on_news(self, site: Site, last: int, tag: str, value: Any) -> None:
+        """`last` is the tag that `latest` last gave this process."""
+        if not self._world.job.news(int(tag)).is_value(value):
+            self._violate(f"{site.party} got a wrong value from latest, for tag {tag}")
+        if int(tag) <= last and not self._world.is_unsound:
+            self._violate(f"latest gave {site.party} tag {tag} after tag {last}")
+
     def on_progress(self, site: Site, progress: Progress) -> None:
         if progress.done < 0 or (progress.total is not None and progress.done > progress.total):
             self._violate(f"{site.party} reported {progress}")
@@ -102,7 +111,8 @@ class Checks:
         if isinstance(error, PeerLostError) and not self._has_ended_on_damage(peer):
             interfered_at = self._interfered_at[frozenset([str(site.party), str(peer)])]
             excused_until = max(self._absent_until[peer], self._line_troubled_until[peer], interfered_at)
-            if excused_until < self._now - 2 * TIMEOUTS.peer:
+            # A `remote` leaves a lost receiver behind, and says so only once the others are served.
+            if excused_until < (began if call == "remote" else self._now) - 2 * TIMEOUTS.peer:
                 self._violate(f"{site.party} called a live peer lost: {error}")
         if (
             str(error).startswith("cannot ")
@@ -154,10 +164,16 @@ class Checks:
 
     def on_publish(self, site: Site, topic: Topic, message: bytes) -> None:
         """Logged, then sent; and stored, then acknowledged."""
-        if self._world.is_unsound or (reader := self._readers.get(topic.name)) is None:
+        if self._world.is_unsound or is_shared(message) or (reader := self._readers.get(topic.name)) is None:
             return
         for frame, _ in self._envelopes[reader].unwrap(message).frames:
-            if isinstance(frame, Slice):
+            if isinstance(frame, Slice | Patch | Header | Closing | Receipt):
+                self._ways[frame.attempt].append({site.party, reader.party})
+            if isinstance(frame, Patch):
+                self._check_patch(site, reader, frame)
+            if isinstance(frame, Shared | NoBase):
+                self._world.faults.seen[type(frame).__name__] += 1
+            if isinstance(frame, Slice | Patch):
                 self._published.add((site.party, reader.party, frame.attempt.hex()))
                 if not self._holds(site, "/audit/", frame.attempt.hex().encode()):
                     self._violate(f"{site.party} published a slice that its audit log does not know of")
@@ -165,6 +181,11 @@ class Checks:
                 is_stored = any(self._holds(site, name, frame.attempt) for name in ("/journal", "/archive"))
                 if not (is_stored and self._holds(site, "/audit/", frame.attempt.hex().encode())):
                     self._violate(f"{site.party} acknowledged a value that it had not stored and logged")
+
+    def _check_patch(self, site: Site, reader: Site, patch: Patch) -> None:
+        self._world.faults.seen["Patch against a base" if patch.base else "Patch"] += 1
+        if patch.base and {site.party, reader.party} not in self._ways[patch.base]:
+            self._violate(f"{site.party} refers {reader.party} to a value that did not pass between them")
 
     def on_written(self, site: Site, path: str) -> None:
         if self._world.is_unsound or site in self._cannot_remove or site in self.has_damaged_values:

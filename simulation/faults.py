@@ -30,6 +30,8 @@ class Faults:
         self._world, self._chance = world, world.chance
         chance = world.chance
         self.counts: Counter[str] = Counter()
+        self.seen: Counter[str] = Counter()
+        """The frames that show whether the run reached sharing and patches."""
         self._message_rate, self._kill_rate = chance.choice([0, 0.1, 0.3, 0.5]), chance.choice([0, 0.0005, 0.003])
         self._write_rate = chance.choice([0, 0.01, 0.05])
         self._failing: dict[Site, tuple[int, str]] = {}
@@ -165,7 +167,8 @@ class Faults:
         self.count("line slowed", site)
         direction = self._chance.choice(["upload", "download"])
         setattr(site.line, direction, 8192 * self._world.job.unit * self._chance.choice([1, 4]))
-        self._for_a_while(partial(setattr, site.line, direction, math.inf), longest=8 * TIMEOUTS.peer)
+        usual = site.line.usual_upload if direction == "upload" else math.inf
+        self._for_a_while(partial(setattr, site.line, direction, usual), longest=8 * TIMEOUTS.peer)
 
     def _restart_broker(self, _: Site) -> None:
         self.count("broker wiped" if (is_wiped := self._chance.random() < 0.5) else "broker restarted")
@@ -198,7 +201,7 @@ class Faults:
         return bool(paths)
 
     def _harm_outbox(self, site: Site) -> None:
-        self._harm(site, "/out/")
+        self._harm(site, self._chance.choice(["/out/", "/bases/"]))
 
     def _harm_staged(self, site: Site) -> None:
         if self._harm(site, "/in/"):

@@ -24,6 +24,8 @@ class Kind(Enum):
     ARRAY = auto()
     ZEROS = auto()
     TABLE = auto()
+    WEIGHTS = auto()
+    """All of a run's are alike, but for a few floats and where they start."""
     UNSAFE = auto()
     OVERSIZED = auto()
     """Larger than any `staging.limit`."""
@@ -49,7 +51,12 @@ class Transfer:
     def content(self) -> bytes:
         if self.kind in (Kind.ZEROS, Kind.OVERSIZED):
             return bytes(self.size)
-        return random.Random(f"{self.sender} {self.name} {self.tag}").randbytes(self.size)
+        chance = random.Random(f"{self.sender} {self.name} {self.tag}")
+        if self.kind is not Kind.WEIGHTS:
+            return chance.randbytes(self.size)
+        weights = np.random.default_rng(0).standard_normal(self.size // 4, np.float32)
+        weights[chance.randrange(len(weights)) :] *= 1 + chance.random() / 1000
+        return bytes(chance.choice([0, 0, 3, 64])) + weights.tobytes()
 
     def value(self, *, fails: bool = False) -> Any:
         """With `fails`, a table's source raises near its end."""
@@ -81,6 +88,8 @@ class Job:
     is_sealed: bool
     fsync: bool
     transfers: list[Transfer] = field(default_factory=list)
+    editions: int = 0
+    """How many values the first party sends with `supersede`, of which the others want the `latest`."""
 
     @classmethod
     def draw(cls, chance: random.Random) -> "Job":
@@ -89,6 +98,7 @@ class Job:
         kinds = (
             [Kind.BYTES] * 8 + [Kind.ARRAY] * 12 + [Kind.TABLE] * 6 + [Kind.ZEROS] * 3 + [Kind.UNSAFE, Kind.OVERSIZED]
         )
+        kinds, job.editions = kinds + [Kind.WEIGHTS] * chance.choice([0, 60]), chance.choice([0, 0, 6])
         for round_ in range(chance.randint(4, 12)):
             name = chance.choice(["model", "update", "long name" + " " * 600])
             for sender in chance.sample(parties, chance.randint(1, len(parties))):
@@ -97,8 +107,13 @@ class Job:
                 size = 40 * LARGEST if kind is Kind.OVERSIZED and job.unit == 1 else chance.choice(_SIZES) * job.unit
                 if job.unit > 1 and kind in (Kind.ZEROS, Kind.OVERSIZED):
                     kind, size = Kind.ZEROS, chance.choice([size, size, 5 << 20])
+                size = (LARGEST - 64) * job.unit if kind is Kind.WEIGHTS else size
                 job.transfers.append(Transfer(sender, receivers, name, str(round_), kind, size))
         return job
+
+    def news(self, edition: int) -> Transfer:
+        size = 12_000 if edition % 3 else 100
+        return Transfer(self.parties[0], tuple(self.parties[1:]), "news", str(edition), Kind.WEIGHTS, size)
 
     def smallest_limit(self) -> int:
         """The `staging.limit` under which each value but the oversized ones fits."""

@@ -66,6 +66,8 @@ class Site:
         self.process = Process(world.scheduler)
         self.process.kill()
         self.fed: Federation | None = None
+        self.edition = 0
+        """The latest that it has sent or fetched, as its checkpoint says."""
         self.largest_limit = self.largest_share = self.least_limit = 0
         self.unfetched = deque(each for each in world.job.transfers if party in each.receivers)
         self.fetched: list[Transfer] = []
@@ -108,6 +110,7 @@ class Site:
             self.config,
             max_message_size=chance.choice([4096, 4096, 8192]) * job.unit,
             window=window,
+            compress=chance.random() < 0.9,
             staging=Staging(limit, backlog, chance.choice([0, 1, 2]), job.fsync),
         )
         self.largest_limit, self.largest_share = (
@@ -127,7 +130,7 @@ class Site:
                 self.volume.synced_names.clear()
             return self.kill(away=1)
         world.checks.note_presence(self.party)
-        for work in self._send_all, self._fetch_all:
+        for work in self._send_all, self._fetch_all, self._follow_news:
             process.spawn(partial(work, fed, process))
         while not (self.leave_by or world.is_job_done()):
             process.sleep(0.5)
@@ -169,6 +172,7 @@ class Site:
         mine = {(each.name, each.tag): each for each in world.job.transfers if each.sender == self.party}
         unsent = deque((each, each.receivers) for each in mine.values())
         self._repeat_with_another_value(fed)
+        self._publish_news(fed, process)
         while not self.leave_by:
             if unsent:
                 transfer, receivers = unsent.popleft()
@@ -187,6 +191,8 @@ class Site:
             error = errors[0]
             is_refusal = not isinstance(error, BrokerError | PeerLostError | TransferTimeoutError | UnsafePayloadError)
             failed = mine.get((error.name or "", error.tag or ""))
+            if is_refusal and error.name == "news":
+                self._publish_news(fed, process)
             if is_refusal and error.peer and failed and not _is_too_large(failed, error):
                 unsent.append((failed, (error.peer,)))
             process.sleep(0.2)
@@ -207,6 +213,30 @@ class Site:
             return True
         error = errors[0]
         return len(receivers) == 1 and (_is_too_large(transfer, error) or isinstance(error, DuplicateTransferError))
+
+    def _publish_news(self, fed: Federation, process: Process) -> None:
+        """Any edition from the last planned one on is the end. A new process sends one, in case that one was lost."""
+        job = self.world.job
+        if job.editions and self.party == job.parties[0]:
+            last = max(job.editions, self.edition + 1)
+            while self.edition < last and not self.leave_by:
+                self.edition += 1
+                news = job.news(self.edition)
+                with self._calling("sender", "remote", ()) as errors:
+                    fed.remote(news.value(), news.name, news.tag, news.receivers, supersede=True)
+                last += bool(errors) and self.edition == last and not self._gives_up("news")
+                process.sleep(self.world.chance.random() * 2)
+
+    def _follow_news(self, fed: Federation, process: Process) -> None:
+        job, last = self.world.job, 0
+        while self.party != job.parties[0] and self.edition < job.editions and not self.leave_by:
+            with self._calling("news", "latest", ()) as errors:
+                tag, value = fed.latest("news", job.parties[0], timeout=GET_SECONDS)
+                self.world.checks.on_news(self, last, tag, value)
+                self.edition = last = int(tag)
+            if errors and (self._gives_up("news") or "the staged value was" in str(errors[0])):
+                self.edition = job.editions
+            process.sleep(self.world.chance.random() * 3)
 
     def _repeat_with_another_value(self, fed: Federation) -> None:
         """What a receiver has fetched was made by an earlier process, so this must do nothing."""

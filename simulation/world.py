@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import random
 import tempfile
 from collections import Counter
@@ -62,6 +63,7 @@ class World:
         handlers, propagates = log.handlers, log.propagate
         log.handlers, log.propagate = [_Tracer(self)], False
         for site in self.sites:
+            site.line.upload = site.line.usual_upload = self.chance.choice([math.inf, 100_000 * self.job.unit])
             scheduler.later(self.chance.choice([0, 0, 0, 2, 9]), site.start)
         scheduler.later(self.chance.random(), self.faults.strike)
         try:
@@ -89,7 +91,9 @@ class World:
         if self.scheduler.now > self.recovered_at:
             # A receiver that has given up on a lost value may hold its senders back for good.
             self._is_job_done |= all(
-                (site.has_sent_all or (self.is_unsound and site.fed)) and not (site.unfetched or site.leave_by)
+                (site.has_sent_all or (self.is_unsound and site.fed))
+                and not (site.unfetched or site.leave_by)
+                and site.edition >= self.job.editions
                 for site in self.sites
             )
         return self._is_job_done
@@ -127,7 +131,8 @@ class World:
         lines = []
         for site in self.sites:
             lacking = [(str(each.sender), each.tag) for each in site.unfetched]
-            lines.append(f"{site.party} is in {site.calls}, lacks {lacking}, and has sent all: {site.has_sent_all}")
+            progress = f"lacks {lacking}, is at edition {site.edition}, and has sent all: {site.has_sent_all}"
+            lines.append(f"{site.party} is in {site.calls}, {progress}")
         return "; ".join(lines)
 
     def _unwind(self) -> None:

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 
 from testbed.servers import free_port
 
+_LEEWAY_SECONDS = 0.005
+
 
 class Proxy:
     def __init__(self, url: str, bytes_per_second: float = float("inf"), delay: float = 0) -> None:
@@ -23,6 +25,9 @@ class Proxy:
         self._open: set[socket.socket] = set()
         self._swallowed: set[socket.socket] = set()
         self._is_down = False
+        self.uploaded = 0
+        """The bytes that have gone towards `url`."""
+        self._free_at = [0.0, 0.0]
         threading.Thread(target=self._accept, daemon=True).start()
 
     def reset(self) -> None:
@@ -64,11 +69,19 @@ class Proxy:
             return near.close()
         with self._lock:
             self._open |= {near, far}
-        for source, sink in [(near, far), (far, near)]:
+        for way, (source, sink) in enumerate([(near, far), (far, near)]):
             source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=self._relay, args=(source, sink), daemon=True).start()
+            threading.Thread(target=self._relay, args=(source, sink, way), daemon=True).start()
 
-    def _relay(self, source: socket.socket, sink: socket.socket) -> None:
+    def _pause_for(self, size: int, way: int) -> float:
+        """All connections share the line. A sleep that took too long is made up for."""
+        with self._lock:
+            self.uploaded += size * (way == 0)
+            now = time.monotonic()
+            self._free_at[way] = max(self._free_at[way], now - _LEEWAY_SECONDS) + size / self._rate
+            return max(0.0, self._free_at[way] - now)
+
+    def _relay(self, source: socket.socket, sink: socket.socket, way: int) -> None:
         with (
             source,
             suppress(OSError),
@@ -76,8 +89,8 @@ class Proxy:
         ):
             while (data := source.recv(1 << 20 if self._delay else 1 << 16)) and source in self._open:
                 if source not in self._swallowed:
+                    time.sleep(self._pause_for(len(data), way))
                     send(data)
-                    time.sleep(len(data) / self._rate)
         with self._lock:
             self._open.discard(source)
         if source not in self._swallowed:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from testbed.proxy import Proxy
 from tests.jobs import Job
 
 pytest_plugins = ["tests.deployments", "tests.pulsar_deployments"]
@@ -41,3 +42,11 @@ def samples():
     if not (folder := os.environ.get("FEDBUS_TEST_DATA")):
         pytest.skip("FEDBUS_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def proxy_to():
+    proxies = []
+    yield lambda *arguments: proxies.append(Proxy(*arguments)) or proxies[-1]
+    for proxy in proxies:
+        proxy.close()

@@ -18,26 +18,28 @@ def test_workers_hand_results_to_the_connection():
     assert (run.returncode, run.stderr, run.stdout) == (0, "", "The mean of 6 gradients from 2 workers is 2.5\n")
 
 
-def test_averaging_survives_a_lost_client_and_resumes_after_a_crash(tmp_path):
+def test_averaging_takes_a_killed_client_back_and_resumes_after_a_crash(tmp_path):
     script = EXAMPLES / "federated_averaging.py"
     fedbus("init", tmp_path, "--parties", "arbiter:0,client:1,client:2,client:3", check=True)
-    with (tmp_path / "arbiter-0.yaml").open("a") as file:
-        file.write("timeouts: {peer: 4}")
     command = ["run", tmp_path, "--session", "first", "--", sys.executable, script, tmp_path / "checkpoints"]
 
-    crashed = fedbus(*command, "--lose", "client:3", "--crash")
+    crashed = fedbus(*command, "--kill", "client:3", "--crash")
     assert "Error: arbiter:0 exited with status 1" in crashed.stderr
     resumed = fedbus(*command)
     assert resumed.returncode == 0, resumed.stderr
-    rounds = [re.findall(r"round (\d+): (\d) clients", run.stdout) for run in (crashed, resumed)]
-    assert rounds[0] == [("1", "3"), ("2", "3"), ("3", "2"), ("4", "2"), ("5", "2")]
-    assert rounds[1] == [(str(number), "2") for number in range(6, 11)]
+    rounds = {
+        int(n): json.loads(who) for n, who in re.findall(r"round (\d+): clients (.*)", crashed.stdout + resumed.stdout)
+    }
+    assert list(rounds) == list(range(1, 21))
+    assert [rounds[number] for number in (2, 3, 20)] == [[1, 2, 3], [1, 2], [1, 2, 3]]
 
-    train_locally, expected = runpy.run_path(script)["train_locally"], np.zeros(3)
-    for clients in [(1, 2, 3)] * 2 + [(1, 2)] * 8:
-        expected = sum(client * train_locally(client, expected)[0] for client in clients) / sum(clients)
-    np.testing.assert_allclose(json.loads(resumed.stdout.rpartition("weights")[2]), expected, rtol=0, atol=1e-8)
-    np.testing.assert_allclose(expected, [2, -1, 0.5], atol=0.05)
+    example = runpy.run_path(script)
+    expected = np.zeros_like(example["TRUE_WEIGHTS"])
+    for clients in rounds.values():
+        expected = sum(client * example["train_locally"](client, expected)[0] for client in clients) / sum(clients)
+    error = np.abs(expected - example["TRUE_WEIGHTS"]).max()
+    assert abs(float(resumed.stdout.rpartition("largest error")[2]) - error) < 1e-8
+    assert error < 0.05
 
 
 def test_parquet_tables_are_exchanged(tmp_path):

@@ -15,8 +15,13 @@ def test_no_promise_is_broken(first):
     assert sum(World(seed).run().total() for seed in range(first, first + 10)) > 100
 
 
-def test_a_late_write_leaves_a_value_alone_that_the_other_lane_has_completed():
-    assert World(509).run().total()
+def test_it_reaches_shared_slices_patches_and_lost_bases():
+    seen = set()
+    for seed in range(60):
+        (world := World(seed)).run()
+        if len(seen := seen | set(world.faults.seen)) == 4:
+            break
+    assert seen == {"Shared", "Patch", "Patch against a base", "NoBase"}
 
 
 def test_a_seed_replays_exactly():

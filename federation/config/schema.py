@@ -104,6 +104,7 @@ class Config:
     timeouts: Annotated[Timeouts, values.section(Timeouts)] = Timeouts()
     staging: Annotated[Staging, values.section(Staging)] = Staging()
     window: Annotated[int, values.size(at_least=4 * KIB)] = 256 * MIB
+    compress: Annotated[bool, values.boolean] = True
     resume: Annotated[bool, values.boolean] = False
 
     @cached_property

@@ -20,7 +20,7 @@ class Broker:
         self._context = context
         self.generation = 0
         """Counts connections and faults, so that a caller can tell whether the connection it used has failed since."""
-        self.is_connected = False
+        self.is_connected = self.can_share = False
         self.fault: str | None = None
         self.proved_at = self.connected_at = context.now
         """The former is the latest sign that messages get through."""

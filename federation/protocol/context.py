@@ -8,7 +8,7 @@ from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
 from federation.protocol.effects import AuditKind, AuditNote, Commit
 from federation.protocol.rows import History, Key, Row
-from federation.wire.frames import Buffer
+from federation.wire.frames import Buffer, Feature
 
 NEVER = float("-inf")
 GRACE_SECONDS = 1.0
@@ -26,6 +26,8 @@ class Context:
         self.ping_interval = min(10.0, timeouts.peer / 5, timeouts.join / 5, timeouts.broker / 8)
         self.patience = timeouts.peer / 2
         """How long the disk may fail, or be too full for a value."""
+        self.features = int(~Feature(0) if config.compress else ~Feature.PATCH)
+        """Those that we announce."""
         self.pending = Commit()
         self.woken: list[Callable[[], None]] = []
         self.logs: list[tuple[int, str]] = []
@@ -107,6 +109,8 @@ class Context:
         commit.rows |= later.rows
         commit.bodies |= later.bodies
         commit.removals += later.removals
+        commit.to_keep += later.to_keep
+        commit.unkept += later.unkept
         commit.then += later.then
         if error:
             self.note_disk_fault("commit", error)

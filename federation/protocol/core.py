@@ -6,27 +6,30 @@ The driver sets `context.now` and calls one method at a time. Afterwards it perf
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Protocol
 
 from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
 from federation.party import Party
+from federation.protocol.bases import Bases
 from federation.protocol.broker import Broker
 from federation.protocol.context import NEVER, Context
-from federation.protocol.effects import Intake, Parcel
+from federation.protocol.effects import Intake, KeptValue, Parcel, Publish
 from federation.protocol.inbox import Inbox
 from federation.protocol.outbox import Outbox, unacknowledged
 from federation.protocol.peers import Peer, Peers
-from federation.protocol.rows import Contact, History, Received, ReceiveState, Row, Run, Sent, StoredSlice
+from federation.protocol.rows import Contact, History, Newest, Received, ReceiveState, Row, Run, Sent, StoredSlice
 from federation.protocol.scheduling import Scheduler
 from federation.protocol.sending import Send, Sending
 from federation.protocol.space import Space
 from federation.wire.envelope import Message, SeenMessages, fingerprint
 from federation.wire.frames import (
     Abort,
+    Feature,
     Lane,
+    NoBase,
     Payload,
     Ping,
     Pong,
@@ -47,6 +50,7 @@ _PROFILE_SECONDS = 0.25
 _DROPS_RECORDED_SINGLY = 1000
 _LISTED_VALUES = 5
 _BUSY_BYTES = 8 << 10
+_SERIALS_PER_RUN = 1 << 28
 
 
 class Waiting(Protocol):
@@ -77,16 +81,21 @@ class Core:
         incarnation: bytes,
         now: float,
         free_disk: int,
+        wall_clock: float,
         is_same_run: bool = False,
     ) -> None:
         """`rows` are the live ones that the last process left, or with `is_same_run`, this process's last core."""
         rows = list(rows)
         last = next((row for row in rows if isinstance(row, Run)), Run(0))
         context = self.context = Context(config, history, incarnation, last.number + (not is_same_run), now)
+        # The clock keeps serials rising if state_dir is lost, and the journal if the clock is set back.
+        self._first_serial = max(int(wall_clock * 1e9), last.first_serial + _SERIALS_PER_RUN)
         self.peers, self.broker, self.space = Peers(context), Broker(context), Space(context)
-        self.outbox, self.inbox = Outbox(context, self.peers), Inbox(context, self.peers, self.space)
-        self.sending = Sending(context, self.peers, self.outbox, min(config.staging.backlog, max(0, free_disk) // 2))
-        self.scheduler = Scheduler(context, self.peers, self.broker)
+        self.bases = Bases(context, self.peers, self.space, min(config.staging.limit, free_disk) // 4)
+        self.outbox, self.inbox = Outbox(context, self.peers, self.bases), Inbox(context, self.peers, self.space)
+        backlog = min(config.staging.backlog, max(0, free_disk) // 2)
+        self.sending = Sending(context, self.peers, self.outbox, self.bases, backlog, self._first_serial)
+        self.scheduler = Scheduler(context, self.peers, self.broker, self.bases)
         self.tick_seconds = min(_TICK_SECONDS, context.ping_interval / 2)
         self.idle_tick_seconds = min(_IDLE_TICK_SECONDS, context.ping_interval / 2)
         self.waits: dict[Waiting, None] = {}
@@ -137,6 +146,12 @@ class Core:
         for peer in self.peers.contacts():
             peer.tell(Abort(as_reason(reason), None))
 
+    def lend_slices(self) -> None:
+        """Other processes receive them from now on, and can take only plain ones."""
+        self.context.features &= ~int(Feature.SHARED | Feature.PATCH)
+        for peer in self.peers.contacts():
+            peer.ping()
+
     def begin_closing(self) -> None:
         self.is_closing = True
         self.sending.withdraw_all()
@@ -150,8 +165,9 @@ class Core:
         self.inbox.audit_unfinished("the connection was closed before it was whole")
         self._record_drops()
         self.space.trim()
+        self.bases.drop_all()
         self.context.audit("close")
-        self.context.put(Run(self.context.run, self.is_handed_over, is_closed=True))
+        self.context.put(Run(self.context.run, self.is_handed_over, is_closed=True, first_serial=self._first_serial))
         self._wake_all()
 
     def fail(self, error: BaseException) -> None:
@@ -199,6 +215,8 @@ class Core:
                 self.inbox.on_query(peer, frame)
             elif isinstance(frame, Refusal):
                 self.outbox.on_refusal(peer, frame)
+            elif isinstance(frame, NoBase):
+                peer.lacks.append(frame.attempt)
             elif isinstance(frame, PresenceFrame):
                 self._on_presence(peer, frame, message.incarnation)
         if attempts and not is_retry:
@@ -223,6 +241,8 @@ class Core:
             else:
                 self.outbox.on_checked(peer, check)
                 self.broker.on_progress()
+        if intake.stuck:  # They may have the disk that it needs.
+            self.bases.drop_all()
         if intake.stuck and peer.is_online():
             intake.stuck.clear()
         if intake.stuck:
@@ -250,6 +270,22 @@ class Core:
                 peer.ping()
             self._show_profile(peer)
 
+    def find_base(self, sender: Party, attempt: bytes) -> KeptValue | Received | None:
+        return self.bases.find(self.peers[sender], attempt)
+
+    def on_patch_failed(self, sender: Party, base: bytes | None) -> None:
+        if base:
+            self.peers[sender].tell(NoBase(base))
+
+    def on_packed(self, group: Sequence[Publish], slice_bytes: int, message_sizes: list[int]) -> None:
+        """For messages whose one slice was to be shared or patched."""
+        for size in message_sizes:
+            self.broker.on_handed(size)
+        for publish in group:
+            ((parcel, _),) = publish.parcels
+            assert parcel.slice is not None
+            self.peers[publish.receiver].window.on_shortened(parcel.slice.frame.attempt, parcel.position, slice_bytes)
+
     def on_unreadable(self, party: Party, parcel: Parcel, error: FederationError) -> None:
         self.outbox.on_unreadable(self.peers[party], parcel, error)
         if not isinstance(error, CorruptDataError):
@@ -257,8 +293,9 @@ class Core:
 
     # The broker and the time
 
-    def on_connected(self) -> None:
+    def on_connected(self, can_share: bool) -> None:
         self.broker.on_connected()
+        self.broker.can_share = can_share
         for peer in self.peers:
             peer.on_reconnected()
 
@@ -307,13 +344,14 @@ class Core:
 
     def _restore(self, rows: list[Row], last: Run) -> None:
         context = self.context
-        context.put(Run(context.run))
+        context.put(Run(context.run, first_serial=self._first_serial))
         names = {row.peer for row in rows if isinstance(row, Contact | Sent | Received)}
         for party in context.config.everyone if names else ():
             if str(party) in names:
                 self.peers[party].meet(greet=False)
         slices = [row for row in rows if isinstance(row, StoredSlice)]
         self.outbox.restore([row for row in rows if isinstance(row, Sent)], slices, is_handed_over=last.is_handed_over)
+        self.space.newest = {(row.peer, row.name): row.serial for row in rows if isinstance(row, Newest)}
         self.inbox.restore([row for row in rows if isinstance(row, Received)], was_closed=last.is_closed)
 
     def _admit(self, peer: Peer, message: Message) -> bool:

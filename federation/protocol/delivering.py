@@ -49,6 +49,7 @@ class DiskRoom(Wait):
         self._before: int | None = None
 
     def _advance(self) -> bool:
+        self._core.bases.drop_all()
         self._core.sending.announce(self._send)
         self._wait_for(peer for peer in self._core.peers if peer.window.used and peer.is_online())
         if not self.peers and self._context.is_hopeless(self._error, self._failing_since):

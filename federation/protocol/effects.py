@@ -7,9 +7,10 @@
 3. An `Intake`'s writes come before its checks. The broker may forget the message only when nothing of it is stuck,
    and a commit has succeeded since.
 4. Each `Publish` is handed to the broker before the next is asked for. It may then be lost like any message.
+   For one with `patching` or `followers`, the driver first reports the sizes that it came to.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -37,11 +38,15 @@ class Commit:
     """The payloads of small values. Each lasts as long as its row is live."""
     removals: list[StoredSlice | Received] = field(default_factory=list)
     """Whose files are to go."""
+    to_keep: list[StoredSlice] = field(default_factory=list)
+    """Whose files move from the outbox to the bases."""
+    unkept: list[StoredSlice] = field(default_factory=list)
+    """Whose files then go from there."""
     then: list[Callable[[], None]] = field(default_factory=list)
     """For the core itself."""
 
     def is_empty(self) -> bool:
-        return not (self.audit or self.rows or self.removals or self.then)
+        return not (self.audit or self.rows or self.removals or self.to_keep or self.unkept or self.then)
 
 
 @dataclass(slots=True, eq=False)
@@ -64,6 +69,27 @@ class Parcel:
         return self.closing is not None or isinstance(self.lead, Cancel)
 
 
+@dataclass(slots=True, eq=False)
+class KeptValue:
+    """One that we sent, and keep as a base. The driver may read its slices, in the outbox or among the bases."""
+
+    attempt: bytes
+    name: str
+    stride: int
+    size: int = 0
+    slices: dict[int, StoredSlice] = field(default_factory=dict)
+    moved: list[StoredSlice] = field(default_factory=list)
+    receivers: set[str] = field(default_factory=set)
+    holders: set[str] = field(default_factory=set)
+    """The receivers that have acknowledged it."""
+
+
+class Patching(NamedTuple):
+    line_rate: float
+    """In bytes a second."""
+    bases: list[KeptValue | Received]
+
+
 class Publish(NamedTuple):
     """One message. A statement beside a parcel or receipt is to be signed."""
 
@@ -76,6 +102,12 @@ class Publish(NamedTuple):
     control: list[Frame]
     parcels: list[tuple[Parcel, Statement | None]]
     receipts: list[tuple[Receipt, Statement | None]]
+    patching: Patching | None = None
+    """If set, its one slice is to go as a patch where that is shorter."""
+    followers: Sequence["Publish"] = ()
+    """Messages with the same one slice, whose payload is to be published once for all."""
+    slice_frames: list[Buffer] | None = None
+    """From the driver: what stands for that slice."""
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from federation.errors import (
     FederationError,
     LimitError,
     PeerAbortedError,
+    PeerLostError,
     TransferTimeoutError,
 )
 from federation.party import Party
@@ -21,7 +22,7 @@ from federation.protocol.core import Core
 from federation.protocol.peers import Peer
 from federation.protocol.rows import Label, Omitted, Received, ReceiveState
 from federation.protocol.waiting import Wait
-from federation.wire.frames import Lane, Status
+from federation.wire.frames import SUPERSEDED, Lane, Status
 
 _FAILURES: dict[Status, tuple[type[FederationError], str]] = {
     Status.CANCELLED: (PeerAbortedError, "the peer gave up sending the value"),
@@ -128,7 +129,7 @@ class Watch(Wait):
             and self._context.now > self.began
         ):
             last = self._context.find("failed", *label)
-            if last and self._has_stood(label, last.attempt, GRACE_SECONDS):
+            if last and (last.reason.startswith(SUPERSEDED) or self._has_stood(label, last.attempt, GRACE_SECONDS)):
                 kind, problem = _FAILURES.get(last.status, _FAILURES[Status.CORRUPT])
                 return kind(f"{problem}: {last.reason}", peer.party, self._name, self._tag)
         return super()._trouble_with(peer)
@@ -154,7 +155,7 @@ class Watch(Wait):
     def _why_not_again(self, row: Received) -> str | None:
         config = self._context.config
         if not row.run:
-            return "this came after `gather` had gone on without it, and is no longer staged (staging.keep_tags)"
+            return "`gather` or `latest` went on without this, and it is no longer staged (staging.keep_tags)"
         if row.run == self._context.run:
             return "this name and tag were already fetched; keep the value, or use a new tag"
         if not config.resume:
@@ -215,8 +216,19 @@ class Fetch(Watch):
         self._core.space.claimed.difference_update(self._claimed)
         self._claimed = []
 
-    def _is_over(self) -> bool:
+    def _advance(self) -> bool:
+        if super()._advance():
+            for peer in list(self._pending):
+                key, limit = peer.silence_limit()
+                problem = f"the peer has been silent for longer than timeouts.{key}, which is {limit:g} s"
+                self.fail(peer, PeerLostError(problem, peer.party, self._name, self._tag))
         return not self._pending
+
+    def _is_over(self) -> bool:
+        """With enough answers, it does not wait again for those who are known to be lost."""
+        if len(self.failures) + len(self._pending) > self._dispensable:
+            return not self._pending
+        return all(peer.is_lost(self._core.broker.echoed_at) for peer in self._pending)
 
     def _start(self) -> None:
         claimed, labels = self._core.space.claimed, list(map(self._label, self.asked))

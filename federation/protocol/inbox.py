@@ -38,6 +38,10 @@ class Inbox:
         self.arrivals = Arrivals(context, space, self._evict)
         self.watchers: dict[Label, list[Callable[[Peer], None]]] = {}
         """Called once the value can be fetched."""
+        self.listeners: dict[Callable[[], None], None] = {}
+        """Woken whenever any value can be fetched."""
+        self.superseded: dict[tuple[str, str], int] = {}
+        """By peer and name, a serial above which there is known to be a value."""
         self.uncommitted: set[Label] = set()
         self.progress: Counter[str] = Counter()
         """By peer, a count that rises whenever something of its values is staged."""
@@ -61,7 +65,9 @@ class Inbox:
 
     def on_frames(self, peer: Peer, frames: Frames, batch: Proof | None, intake: Intake) -> None:
         """Take in frames of one attempt. Those that find no room are left out, and must come again."""
-        attempt = frames[0][0].attempt
+        attempt = (first := frames[0][0]).attempt
+        if isinstance(first, Cancel) and first.serial > self.superseded.get(key := (peer.name, first.name), 0):
+            self.superseded[key] = first.serial
         if (arrival := self.arrivals.find(peer.name, attempt)) is None:
             if row := self._settled(peer, attempt):
                 return self._on_late_frames(peer, row, frames)
@@ -227,7 +233,8 @@ class Inbox:
         context = self._context
         seconds = round(context.now - arrival.began, 6)
         context.audit("receive", peer=peer.name, transfer=check.statement, proof=check.proof, seconds=seconds)
-        row = arrival.row(ReceiveState.LATE if arrival.is_omitted else ReceiveState.READY, self._space.next_order())
+        is_late = arrival.is_omitted or self._space.is_outdated(peer.name, arrival.header)
+        row = arrival.row(ReceiveState.LATE if is_late else ReceiveState.READY, self._space.next_order())
         self.arrivals.remove(arrival)
         for replaced in list(self.arrivals.named.get(label := row.label, ())):
             self._refuse(peer, replaced, Status.CANCELLED, "")
@@ -241,6 +248,7 @@ class Inbox:
         peer.owe(Receipt(row.attempt, Status.COMPLETE), statement, size)
         for watcher in list(self.watchers.get(label, ())):
             watcher(peer)
+        self._context.woken += self.listeners
 
     def _name(self, arrival: Arrival, frame: Header | Cancel) -> None:
         if arrival.name is None:

@@ -10,12 +10,23 @@ from msgspec.structs import replace
 from federation.errors import CorruptDataError, DuplicateTransferError, FederationError, LimitError, UnsafePayloadError
 from federation.party import Party
 from federation.progress import Progress
+from federation.protocol.bases import Bases
 from federation.protocol.context import Context
 from federation.protocol.effects import Check, Parcel
 from federation.protocol.peers import Peer, Peers
 from federation.protocol.rows import Label, SendState, Sent, StoredSlice
 from federation.protocol.window import Delivery, SlotState
-from federation.wire.frames import CANCEL_POSITION, Cancel, Lane, Receipt, Refusal, Status, as_reason, encode_frame
+from federation.wire.frames import (
+    CANCEL_POSITION,
+    SUPERSEDED,
+    Cancel,
+    Lane,
+    Receipt,
+    Refusal,
+    Status,
+    as_reason,
+    encode_frame,
+)
 from federation.wire.ranges import Ranges
 from federation.wire.slicing import CLOSING_BYTES
 from federation.wire.statement import Proof, Statement
@@ -45,8 +56,8 @@ def final_parcel(row: Sent, whole: StoredSlice | None) -> Parcel:
 
 
 class Outbox:
-    def __init__(self, context: Context, peers: Peers) -> None:
-        self._context, self._peers = context, peers
+    def __init__(self, context: Context, peers: Peers, bases: Bases) -> None:
+        self._context, self._peers, self._bases = context, peers, bases
         self.failures: dict[tuple[str, bytes], FederationError] = {}
         """Those that the caller has yet to hear of, by peer and attempt."""
         self._complete: dict[Label, Delivery] = {}
@@ -86,7 +97,7 @@ class Outbox:
             if parcel.slice and not parcel.holders:
                 if parcel.is_recorded:
                     self._context.drop(parcel.slice)
-                if not parcel.slice.is_inline:
+                if not (parcel.slice.is_inline or self._bases.keep(parcel.slice)):
                     self._context.pending.removals.append(parcel.slice)
 
     def cancel(self, peer: Peer, row: Sent, reason: str = "") -> None:
@@ -95,8 +106,12 @@ class Outbox:
         if earlier := peer.window.deliveries.get(header.attempt):
             self.forget(peer, earlier)
         self._context.put(row := replace(row, state=SendState.CANCELLED, reason=as_reason(reason)))
-        frame = Cancel(header.attempt, CANCEL_POSITION, header.name, header.tag, row.reason)
+        frame = Cancel(
+            header.attempt, CANCEL_POSITION, header.name, header.tag, row.reason, header.serial * row.is_superseded
+        )
         peer.window.open(delivery := Delivery(row, is_small=True))
+        if row.is_superseded:  # It counts as sent, so that a resumed job does not send it after the newer one.
+            self._complete[row.label] = delivery
         peer.window.add(delivery, Parcel(CANCEL_POSITION, Lane.DTYPE, len(encode_frame(frame)), lead=frame))
         self._context.then(partial(self.release, peer, delivery))
 
@@ -105,6 +120,13 @@ class Outbox:
         self._fail(peer, delivery.row, error)
         self.audit_incomplete(delivery.row, delivery.sent_bytes, error.args[0])
         self.cancel(peer, delivery.row, error.args[0])
+
+    def supersede(self, peer: Peer, name: str, tag: str) -> None:
+        """Withdraw the earlier values of that name. Nothing has failed, so only the receiver's `get` is told."""
+        reason = f"{SUPERSEDED} by tag {tag!r:.80}"
+        for delivery in peer.window.values_named(name):
+            self.audit_incomplete(delivery.row, delivery.sent_bytes, reason)
+            self.cancel(peer, delivery.row, reason)
 
     def audit_incomplete(self, row: Sent, size: int | None, reason: str) -> None:
         header = row.header
@@ -121,7 +143,7 @@ class Outbox:
         peer.has_no_room, was_held = receipt.status is Status.NO_ROOM, delivery.is_held
         if receipt.status is Status.COMPLETE and delivery.row.closing:
             if not delivery.is_small:
-                window.note_crossing(list(delivery.slots.values()), self._context.now)
+                window.note_crossing(list(delivery.slots.values()), receipt, self._context.now)
             if was_held:
                 peer.ask_again_soon()
             proof = Proof(receipt.signature) if receipt.signature or not batch else batch
@@ -149,6 +171,7 @@ class Outbox:
         facts = {"transfer": check.statement, "proof": check.proof, "seconds": seconds, "resent": delivery.resent}
         context.audit("receipt", peer=peer.name, **facts)
         context.put(replace(delivery.row, state=SendState.ACKNOWLEDGED))
+        self._bases.on_acknowledged(peer, check.attempt)
         if delivery.row.state is SendState.CANCELLED:  # The value got there before its cancellation.
             self.failures.pop((peer.name, check.attempt), None)
 
@@ -225,7 +248,9 @@ class Outbox:
 
     def _on_refused(self, peer: Peer, delivery: Delivery, receipt: Receipt) -> None:
         self.forget(peer, delivery)
-        if delivery.row.state is not SendState.CANCELLED:
+        if delivery.row.is_superseded:
+            self._context.put(replace(delivery.row, state=SendState.ACKNOWLEDGED))
+        elif delivery.row.state is not SendState.CANCELLED:
             kind = _REFUSALS.get(receipt.status, CorruptDataError)
             error = kind(f"the peer refused the value: {as_reason(receipt.reason)}")
             self._fail(peer, delivery.row, error)

@@ -2,7 +2,10 @@
 
 import math
 
-_QUEUE_SECONDS = 0.25
+FAST_BYTES_PER_SECOND = 150e6
+"""A little more than a gigabit. From here on, even looking for what has not changed takes too long to pay."""
+
+_QUEUE_SECONDS, _NOTICEABLE_SECONDS = 0.25, 0.1
 
 
 class Pace:
@@ -20,9 +23,34 @@ class Pace:
     def note_round_trip(self, seconds: float) -> None:
         self._shortest = min(self._shortest, seconds)
 
+    def has_queued(self, seconds: float) -> bool:
+        return seconds > self._shortest + _NOTICEABLE_SECONDS
+
     def on_crossed(self, size: int, seconds: float) -> None:
         self.note_round_trip(seconds)
         if seconds > self._shortest + _QUEUE_SECONDS:
             self.limit = max(self._floor, self.limit - size)
         elif 2 * self.used >= self.limit:
             self.limit = min(self._ceiling, self.limit + size)
+
+
+class Speed:
+    """How fast a peer takes our bytes. A line counts as slow only once a query has had to queue behind them."""
+
+    def __init__(self) -> None:
+        self.delivered = 0
+        self._rate, self._is_limit = 0.0, False
+
+    def on_sample(self, size: int, seconds: float, *, has_queued: bool) -> None:
+        rate = size / max(seconds, 1e-6)
+        if has_queued:
+            self._rate, self._is_limit = (self._rate + rate) / 2 if self._is_limit else rate, True
+        else:
+            self._rate = max(self._rate, rate)
+
+    def limit(self) -> float | None:
+        """In bytes a second. None if it is not known to have one."""
+        return self._rate if self._is_limit else None
+
+    def may_be_slow(self) -> bool:
+        return self._rate < FAST_BYTES_PER_SECOND

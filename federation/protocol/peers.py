@@ -18,7 +18,6 @@ from federation.wire.envelope import message_capacity
 from federation.wire.frames import Abort, Feature, Frame, Goodbye, Lane, Ping, Pong, PresenceFrame, Query, Receipt
 from federation.wire.statement import Statement
 
-_FEATURES = int(Feature.SIGNATURE | Feature.FRAGMENT)
 _RIPE_SECONDS, _RECEIPT_DELAY_SECONDS = 0.05, 0.1
 """Receipts are cheaper in bulk. After the first time they ride on other traffic, and after the second they go alone.
 A sender that is held up by their lack asks for them."""
@@ -58,6 +57,11 @@ class Peer:
         """Why its latest message could not be opened. Anyone could have forged that message."""
         self.has_no_room = False
         """For what we send."""
+        self.lacks: deque[bytes] = deque(maxlen=16)
+        """The bases that it has said it does not have."""
+        self.sends_patches = False
+        self.was_lost = False
+        """Whether a wait has given it up since we last heard from it."""
         self._queried_at = self._owed_since = context.now
         self._unanswered_queries = self._owed_bytes = 0
         self._oldest: bytes | None = None
@@ -77,6 +81,15 @@ class Peer:
 
     def has_ignored_pings_for(self, seconds: float) -> bool:
         return self.unanswered_since is not None and self._context.now - self.unanswered_since >= seconds
+
+    def is_lost(self, broker_echoed_at: float) -> bool:
+        """Whether its silence has already outlasted its timeout, in one wait or in several."""
+        asked_at = math.inf if self.unanswered_since is None else self.unanswered_since
+        return self.was_lost or broker_echoed_at - asked_at > self.silence_limit()[1]
+
+    def may_need_bases(self) -> bool:
+        takes_patches = (self.features if self.answered else -1) & self._context.features & Feature.PATCH
+        return bool(takes_patches) and (self.sends_patches or self.window.speed.may_be_slow())
 
     def has_aborted(self) -> bool:
         """Only once a ping has had time to find it restarted."""
@@ -100,7 +113,7 @@ class Peer:
         if self.unanswered_since is None:
             self.unanswered_since = context.now
         self.last_ping = max(self.last_ping + 1, int((context.now - context.began) * 1000))
-        self.tell(Ping(context.incarnation, self.last_ping, _FEATURES))
+        self.tell(Ping(context.incarnation, self.last_ping, context.features))
 
     def ping_if_unsure(self) -> None:
         """The pause between unanswered pings doubles, up to the interval."""
@@ -113,12 +126,15 @@ class Peer:
 
     def show_life(self) -> None:
         """For when its pings may be stuck behind messages that we have yet to read. One that had left may be back."""
-        self.tell(Pong(_NOBODY, 0, True, _FEATURES))
+        self.tell(Pong(_NOBODY, 0, True, self._context.features))
 
     def on_heard(self) -> None:
         self.heard_at, self.unanswered_since, self.mismatch = self._context.now, None, None
-        self._unanswered_queries = 0
+        self._unanswered_queries, self.was_lost = 0, False
         self.meet(greet=False)
+        if self.window.is_paused:
+            self.window.resume()
+            self.on_window_changed()
 
     def greet_back(self) -> None:
         """After a message. Until the peer answers, we cannot tell whether it was left in the broker long ago."""
@@ -136,10 +152,11 @@ class Peer:
             if isinstance(frame, Ping) or self._past_incarnations:
                 self.ping()
         if isinstance(frame, Ping):
+            self.features &= frame.features
             # When two greetings cross, each is followed by a second ping, which the first pong answers.
             if self.answered or context.now - self._ponged_at >= context.ping_interval / 4:
                 self._ponged_at = context.now
-                self.tell(Pong(frame.asker, frame.serial, self.window.used > 0, _FEATURES))
+                self.tell(Pong(frame.asker, frame.serial, self.window.used > 0, context.features))
         elif isinstance(frame, Pong):
             if is_answer:
                 self._on_answer(frame)
@@ -162,6 +179,7 @@ class Peer:
 
     def tick(self) -> None:
         now = self._context.now
+        self.window.is_paused |= self.has_ignored_pings_for(self.silence_limit()[1])
         if self.receipts and now - self._owed_since >= _RECEIPT_DELAY_SECONDS + self._slack() / 2:
             self._context.urgent[self.name] = None
         oldest, self._oldest = self._oldest, next(iter(self.window.deliveries), None)
@@ -176,11 +194,11 @@ class Peer:
     def hurry(self) -> None:
         """Ask for receipts now, if something depends on them."""
         if self.window.should_ask(is_awaited=bool(self.blocked)) and self.is_online():
-            self._ask(self.window.ask_after_latest(is_blocked=bool(self.blocked)))
+            self._ask(self.window.ask_after_latest(self._context.now, is_blocked=bool(self.blocked)))
 
     def ask_after_oldest(self) -> None:
         self._queried_at, self._unanswered_queries = self._context.now, min(8, self._unanswered_queries + 1)
-        self._ask(self.window.ask_after_oldest(is_blocked=bool(self.blocked)))
+        self._ask(self.window.ask_after_oldest(self._context.now, is_blocked=bool(self.blocked)))
 
     def on_query_answered(self) -> None:
         if self._asked_at is not None:
@@ -226,8 +244,9 @@ class Peer:
         self.window.pace.note_round_trip(self._round_trip)
         if not pong.lacks_receipts:
             self.had_receipts_at_ping = max(self.had_receipts_at_ping, pong.serial)
+        self.features = pong.features
         if not self.answered:
-            self.answered, self.features, self._unanswered_queries = True, pong.features, 0
+            self.answered, self._unanswered_queries = True, 0
             self.window.may_be_oversized = True  # In fragments if it can join them, and otherwise as they were cut.
             if self._queried_at == NEVER or self._past_incarnations:
                 self.ask_after_oldest()

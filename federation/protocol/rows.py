@@ -10,7 +10,7 @@ from typing import Protocol
 
 import msgspec
 
-from federation.wire.frames import Closing, Header, Slice, Status
+from federation.wire.frames import SUPERSEDED, Closing, Header, Slice, Status
 from federation.wire.statement import Proof
 
 Key = tuple[str | bytes | int, ...]
@@ -31,6 +31,7 @@ class Run(_Row, frozen=True, tag=0):
     is_handed_over: bool = False
     """Whether the broker had confirmed the whole outbox when it ended."""
     is_closed: bool = False
+    first_serial: int = 0
 
     def key(self) -> Key:
         return ("run",)
@@ -52,6 +53,7 @@ class SendState(IntEnum):
     """Every slice is stored or acknowledged."""
     CANCELLED = 2
     ACKNOWLEDGED = 3
+    """Or superseded, and the receiver has acknowledged that."""
 
 
 class Sent(_Row, frozen=True, tag=2):
@@ -71,6 +73,10 @@ class Sent(_Row, frozen=True, tag=2):
     @property
     def label(self) -> Label:
         return self.peer, self.header.name, self.header.tag
+
+    @property
+    def is_superseded(self) -> bool:
+        return self.reason.startswith(SUPERSEDED)
 
     def key(self) -> Key:
         return "sending", self.peer, self.header.attempt
@@ -144,6 +150,14 @@ class Received(_Row, frozen=True, tag=4):
         # One that was withdrawn without a reason must not hide why another failed, whichever came first.
         return (self.key(), ("failed", *self.label)) if self.name is not None and self.reason else (self.key(),)
 
+    @property
+    def serial(self) -> int:
+        return self.header.serial if self.header else 0
+
+    def age(self) -> tuple[int, int]:
+        """Sorts a peer's values as they were sent, or else as they came."""
+        return self.serial, self.order
+
     def bytes_staged(self) -> tuple[int, int | None]:
         """With the stream's size, or a close lower bound, if one is known."""
         slices = -(-self.extent // (self.stride or 1))
@@ -167,7 +181,18 @@ class Omitted(_Row, frozen=True, tag=5):
         return (self.key(),)
 
 
-Row = Run | Contact | Sent | StoredSlice | Received | Omitted
+class Newest(_Row, frozen=True, tag=6):
+    """`latest` has gone on without the peer's values of that name which have lower serials."""
+
+    peer: str
+    name: str
+    serial: int
+
+    def key(self) -> Key:
+        return "newest", self.peer, self.name
+
+
+Row = Run | Contact | Sent | StoredSlice | Received | Omitted | Newest
 
 
 class History(Protocol):

@@ -1,12 +1,14 @@
 """Chooses the next message. Control frames go first, and then the peers take turns, a message each."""
 
+from federation.protocol.bases import Bases
 from federation.protocol.broker import Broker
 from federation.protocol.context import GRACE_SECONDS, NEVER, Context
-from federation.protocol.effects import Parcel, Publish
+from federation.protocol.effects import Parcel, Patching, Publish
+from federation.protocol.pacing import FAST_BYTES_PER_SECOND
 from federation.protocol.peers import Peer, Peers
 from federation.protocol.window import Delivery
 from federation.wire.envelope import OVERHEAD_BYTES, message_capacity
-from federation.wire.frames import Frame, Lane, Receipt, encode_frame
+from federation.wire.frames import Feature, Frame, Lane, Receipt, encode_frame
 from federation.wire.statement import MAX_BATCH_CLAIMS, Statement
 
 SMALL_MESSAGE_BYTES = 128 << 10
@@ -15,11 +17,13 @@ _RECEIPT_BYTES, _RANGE_BYTES = 160, 12
 _SIGNATURE_FRAME_BYTES = 32
 """How much more a shared signature can take than those that it replaces."""
 _REREAD_SECONDS = 0.2
+_LEAST_SLICE_BYTES = 2048
+"""A smaller payload is not worth sharing or patching."""
 
 
 class Scheduler:
-    def __init__(self, context: Context, peers: Peers, broker: Broker) -> None:
-        self._context, self._peers, self._broker = context, peers, broker
+    def __init__(self, context: Context, peers: Peers, broker: Broker, bases: Bases) -> None:
+        self._context, self._peers, self._broker, self._bases = context, peers, broker, bases
         self._capacity = message_capacity(context.config.max_message_size)
         self._small_capacity = min(self._capacity, SMALL_MESSAGE_BYTES - OVERHEAD_BYTES)
         self._had_small_turn: set[str] = set()
@@ -115,6 +119,9 @@ class Scheduler:
     def _large_message(self, peer: Peer, delivery: Delivery) -> Publish:
         first = self._take(peer, delivery, None)
         assert first is not None
+        if message := self._cheaper_message(peer, delivery, first):
+            peer.window.pass_turn()
+            return message
         parcels, room = [first], self._capacity - first.size
         while (
             first.lane is Lane.DATA
@@ -128,6 +135,35 @@ class Scheduler:
         signed = [(parcel, delivery.statement if parcel.closing else None) for parcel in parcels]
         return self._message(peer, first.lane, self._capacity - room, [], signed, [])
 
+    def _cheaper_message(self, peer: Peer, delivery: Delivery, parcel: Parcel) -> Publish | None:
+        """One that is shared or patched, if it can be. A repeat depends on neither, in case they were the trouble."""
+        if not (parcel.slice and parcel.slice.length >= _LEAST_SLICE_BYTES and parcel.size <= self._capacity):
+            return None
+        is_repeat, group = delivery.slots[parcel.position].is_repeat, {peer: delivery}
+        if parcel.holders > 1 and self._broker.can_share and not is_repeat and _takes(peer, Feature.SHARED):
+            for other in self._peers:
+                found = other.window.slot_to_share(parcel.slice.frame.attempt, parcel)
+                if found and _takes(other, Feature.SHARED):
+                    other.window.send(*found, self._context.now, keep=False)
+                    group[other] = found[0]
+        patching = self._patching(list(group), None if is_repeat else delivery.row.header.name)
+        if len(group) == 1 and not patching:
+            return None
+        first, *followers = (
+            self._message(each, parcel.lane, None, [], [(parcel, own.statement if parcel.closing else None)], [])
+            for each, own in group.items()
+        )
+        return first._replace(patching=patching, followers=followers)
+
+    def _patching(self, peers: list[Peer], name: str | None) -> Patching | None:
+        """The fastest of the peers decides, so that a slow one does not cost it time."""
+        rate = max(filter(None, (peer.window.speed.limit() for peer in peers)), default=FAST_BYTES_PER_SECOND)
+        if rate >= FAST_BYTES_PER_SECOND or not self._context.config.compress:
+            return None
+        if not all(_takes(peer, Feature.PATCH) and peer.window.speed.may_be_slow() for peer in peers):
+            return None
+        return Patching(rate, [] if name is None else self._bases.held_by(peers, name))
+
     def _take(self, peer: Peer, delivery: Delivery, room: int | None) -> Parcel | None:
         """The delivery's next parcel, if it fits. The first of a message always does."""
         slot = delivery.next_slot()
@@ -140,12 +176,14 @@ class Scheduler:
         self,
         peer: Peer,
         lane: Lane,
-        size: int,
+        size: int | None,
         control: list[Frame],
         parcels: list[tuple[Parcel, Statement | None]],
         receipts: list[tuple[Receipt, Statement | None]],
     ) -> Publish:
-        self._broker.on_handed(size)
+        """`size` is None if only the driver can tell."""
+        if size is not None:
+            self._broker.on_handed(size)
         can_repair = _can_repair(peer)
         if parcels:
             peer.hurry()
@@ -159,6 +197,10 @@ class Scheduler:
 def _can_repair(peer: Peer) -> bool:
     """While both of us are there to repair a loss, the broker need not store what the outbox does."""
     return peer.is_online() and not peer.window.is_handing_over
+
+
+def _takes(peer: Peer, feature: Feature) -> bool:
+    return bool(peer.features & feature) and _can_repair(peer) and not peer.must_keep
 
 
 def _size_of(receipt: Receipt) -> int:

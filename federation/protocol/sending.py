@@ -8,9 +8,11 @@ import logging
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import partial
+from itertools import count
 
 from federation.errors import RERUN_ADVICE, DuplicateTransferError, FederationError, LimitError
 from federation.party import Party
+from federation.protocol.bases import Bases
 from federation.protocol.context import NEVER, UNLOGGED_BYTES, Context
 from federation.protocol.effects import Parcel
 from federation.protocol.outbox import Outbox, final_parcel, header_parcel, slice_parcel
@@ -36,10 +38,11 @@ class Phase(Enum):
 
 
 class Send:
-    def __init__(self, attempt: bytes, name: str, tag: str, began: float, peers: list[Peer]) -> None:
-        self.attempt, self.name, self.tag, self.began = attempt, name, tag, began
+    def __init__(self, attempt: bytes, name: str, tag: str, began: float, serial: int) -> None:
+        self.attempt, self.name, self.tag, self.began, self.serial = attempt, name, tag, began, serial
+        self.supersedes = False
         self.phase = Phase.NEW
-        self.peers = peers
+        self.peers: list[Peer] = []
         """A receiver that fails is left behind, in `errors`, and the others still get the value."""
         self.errors: list[FederationError] = []
         self.repeats: list[Sent] = []
@@ -52,8 +55,11 @@ class Send:
 
 
 class Sending:
-    def __init__(self, context: Context, peers: Peers, outbox: Outbox, backlog: int) -> None:
+    def __init__(
+        self, context: Context, peers: Peers, outbox: Outbox, bases: Bases, backlog: int, first_serial: int
+    ) -> None:
         self._context, self._peers, self._outbox, self._backlog = context, peers, outbox, backlog
+        self._bases, self._serials = bases, count(first_serial)
         self._claims: dict[Label, Send] = {}
         self._burst_began = NEVER
         self._repeatable: set[Label] = set()
@@ -62,7 +68,7 @@ class Sending:
     def begin(self, attempt: bytes, name: str, tag: str, parties: Sequence[Party], may_repeat: bool) -> Send:
         """With `may_repeat`, peers that this process has already sent it to are skipped."""
         context = self._context
-        send, earlier = Send(attempt, name, tag, context.now, []), []
+        send, earlier = Send(attempt, name, tag, context.now, next(self._serials)), []
         for party in parties:
             peer = self._peers[party]
             send.asked.append(label := (peer.name, name, tag))
@@ -102,6 +108,10 @@ class Sending:
         """The peers that must make room before `size` more bytes are stored."""
         self._drop_refusers(send)
         full = [peer for peer in send.peers if not peer.window.has_room(size)]
+        if send.supersedes:  # Otherwise only once the value is made, since it may yet fail.
+            for peer in full:
+                self._outbox.supersede(peer, send.name, send.tag)
+            full = [peer for peer in full if not peer.window.has_room(size)]
         if len(full) < len(send.peers):
             full = [peer for peer in full if not self._make_backlog_room(peer, size)]
         if full:
@@ -130,6 +140,7 @@ class Sending:
         self._drop_refusers(send)
         send.parcels.append(parcel := slice_parcel(stored))
         send.size += stored.frame.size
+        self._bases.add(send.name, stored, send.peers)
         self._hold(send, parcel, published_to)
         self._check(send)
         if send.size >= UNLOGGED_BYTES:
@@ -155,12 +166,16 @@ class Sending:
         self._drop_refusers(send)
         if whole:
             self._open(send, header, stride, is_small=whole.is_inline)
+            if not whole.is_inline:
+                self._bases.add(send.name, whole, send.peers)
         if not send.peers:
             if whole:
                 self._outbox.free([slice_parcel(whole)])
             return self._check(send)
         seconds = round(context.now - send.began, 6)
         for peer, delivery in send.deliveries.items():
+            if send.supersedes:
+                self._outbox.supersede(peer, send.name, send.tag)
             row = Sent(peer.name, delivery.row.header, SendState.COMPLETE, context.run, stride, closing, bool(whole))
             context.put(row)
             context.audit("send", peer=peer.name, transfer=self._outbox.complete(delivery, row), seconds=seconds)
@@ -177,6 +192,7 @@ class Sending:
     def withdraw(self, send: Send, cause: str, fails_receiver: bool) -> None:
         if send.phase not in (Phase.MADE, Phase.WITHDRAWN):
             self._drop_refusers(send)
+            self._bases.drop(send.attempt)
             for peer in list(send.peers):
                 self.leave(send, peer, cause, fails_receiver=fails_receiver)
             if send.phase is Phase.STORING:

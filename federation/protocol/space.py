@@ -1,13 +1,13 @@
 """Accounts for staging space, and keeps complete values until they are fetched and a little longer."""
 
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from federation.protocol.context import Context
-from federation.protocol.rows import Label, Received, ReceiveState
-from federation.wire.frames import Buffer
+from federation.protocol.rows import Label, Newest, Received, ReceiveState
+from federation.wire.frames import Buffer, Header
 
 _BLOCK_BYTES = 4096
 _ROW_BYTES = 256
@@ -33,6 +33,11 @@ class Space:
         """Of those values, by peer and attempt."""
         self.claimed: set[Label] = set()
         """What a `get` in progress reads is not released."""
+        self.newest: dict[tuple[str, str], int] = {}
+        """By peer and name, the serial of what `latest` last gave."""
+        self._unfetched: OrderedDict[Label, None] = OrderedDict()
+        self._fetched_before: dict[Label, None] = {}
+        self._latest_files: dict[str, deque[Label]] = {}
         self._order, self._is_trim_due = 0, False
         self._expendable: dict[ReceiveState, OrderedDict[Label, None]] = {
             state: OrderedDict() for state in (ReceiveState.LATE, ReceiveState.FETCHED)
@@ -44,6 +49,9 @@ class Space:
         for row in sorted(rows, key=lambda row: row.order):
             self.used, self._order = self.used + row.space, max(self._order, row.order)
             self._hold(row)
+            self._note_file(row)
+            if row.state is ReceiveState.FETCHED and row.run < self._context.run:
+                self._fetched_before[row.label] = None
         self._untrimmed = dict.fromkeys(self._by_name)
         self.trim()
 
@@ -68,6 +76,31 @@ class Space:
         label = self._labels.get((peer, attempt))
         return self.values[label] if label else None
 
+    def unfetched(self) -> Iterator[Received]:
+        """In order of arrival."""
+        return map(self.values.__getitem__, self._unfetched)
+
+    def fetched_before(self) -> Iterator[Received]:
+        """By an earlier process, and not again by this one."""
+        return map(self.values.__getitem__, self._fetched_before)
+
+    def note_newest(self, newest: Received) -> None:
+        """Older ones can still be fetched by their tags for a while, like values that `gather` went on without."""
+        key = newest.label[:2]
+        self.newest[key] = newest.serial
+        self._context.put(Newest(*key, newest.serial))
+        self._fetched_before = {
+            label: None for label in self._fetched_before if label[:2] != key or label == newest.label
+        }
+        for row in [row for row in self.unfetched() if row.label[:2] == key and row.age() < newest.age()]:
+            self.note_late(row.label)
+
+    def is_outdated(self, peer: str, header: Header | None) -> bool:
+        return header is not None and 0 < header.serial < self.newest.get((peer, header.name), 0)
+
+    def latest_files(self, peer: str) -> list[Received]:
+        return [self.values[label] for label in self._latest_files.get(peer, ()) if label in self.values]
+
     def next_order(self) -> int:
         self._order += 1
         return self._order
@@ -88,6 +121,7 @@ class Space:
         """A value that is on disk, or about to be, in the space that it reserved."""
         self._context.put(row, body)
         self._hold(row)
+        self._note_file(row)
         if row.state is ReceiveState.LATE:
             self._note_untrimmed(row)
             self.trim()
@@ -113,17 +147,25 @@ class Space:
     def _hold(self, row: Received) -> None:
         self._labels[row.peer, row.attempt] = label = row.label
         self.values[label] = row
-        if row.state is not ReceiveState.READY:
+        if row.state is ReceiveState.READY:
+            self._unfetched[label] = None
+        else:
             self._expendable[row.state][label] = None
             self._by_name.setdefault((row.state, *label[:2]), []).append(label)
 
     def _unlist(self, row: Received) -> None:
-        if row.state is not ReceiveState.READY:
-            label = row.label
+        self._fetched_before.pop(label := row.label, None)
+        if row.state is ReceiveState.READY:
+            del self._unfetched[label]
+        else:
             del self._expendable[row.state][label]
             (alike := self._by_name[row.state, *label[:2]]).remove(label)
             if not alike:
                 del self._by_name[row.state, *label[:2]]
+
+    def _note_file(self, row: Received) -> None:
+        if not row.is_inline:
+            self._latest_files.setdefault(row.peer, deque(maxlen=2)).append(row.label)
 
     def _note_untrimmed(self, newest: Received) -> None:
         self._untrimmed[newest.state, newest.peer, newest.name or ""] = None

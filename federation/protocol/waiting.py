@@ -130,6 +130,7 @@ class Wait(ABC):
             return ConfigError(problem, peer.party, self.name, self.tag)
         if silence <= limit or broker.is_deaf:
             return None
+        peer.was_lost = peer.window.is_paused = True
         state = "never joined" if key == "join" else "closed its connection" if peer.farewell else "went silent"
         return self._explained(PeerLostError, f"the peer {state} (timeouts.{key} is {limit:g} s)", [peer])
 

@@ -7,7 +7,7 @@ receipt was lost. So a slow peer is never sent anything twice, and the broker ho
 Small values go in order. Large ones take turns with them, and the oldest large one with the shortest.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,7 +15,7 @@ from heapq import heappop, heappush
 from itertools import chain, islice
 
 from federation.protocol.effects import Parcel
-from federation.protocol.pacing import Pace
+from federation.protocol.pacing import Pace, Speed
 from federation.protocol.rows import SendState, Sent
 from federation.wire.envelope import OVERHEAD_BYTES
 from federation.wire.frames import MAX_RANGES, Lane, Query, Receipt, Status
@@ -45,6 +45,10 @@ class Slot:
     """The serial of the first query that follows it."""
     sent_at: float | None = None
     """Set while it counts towards the pace."""
+    paced_bytes: int = 0
+    delivered_before: int = 0
+    """How much the peer had acknowledged when it was sent."""
+    is_repeat: bool = False
     is_kept: bool = False
     """Whether the broker will keep it without us."""
 
@@ -95,6 +99,9 @@ class Window:
         self.deliveries: dict[bytes, Delivery] = {}
         self.used = self.resent = 0
         self.pace = Pace(floor=3 * capacity // 2, initial=_FIRST_PACE_BYTES, ceiling=max(limit, 2 * capacity))
+        self.speed = Speed()
+        self.is_paused = False
+        """The peer is lost, so large values would only pile up on the broker. Their headers still go."""
         self.is_handing_over = False
         """We are leaving, so all that fits the window goes to the broker, whatever the peer's pace and room."""
         self.may_be_oversized = False
@@ -107,6 +114,8 @@ class Window:
         self._unasked: dict[Lane, bytes] = {}
         """By lane, the attempt that was last sent on it, unless a query has followed."""
         self._first_serial = self._serial = first_serial
+        self._asked_at: deque[float] = deque(maxlen=64)
+        """For the latest serials."""
 
     def has_room(self, size: int, beyond: int = 0) -> bool:
         """Cancellations do not count, or those for a dead peer would take the room that they were made for."""
@@ -175,6 +184,32 @@ class Window:
         slot = delivery.next_slot()
         return slot is not None and slot.parcel.lane is Lane.DATA and self._fits(slot)
 
+    def slot_to_share(self, attempt: bytes, parcel: Parcel) -> tuple[Delivery, Slot] | None:
+        """If the parcel can go now, with another peer's copy. On the data lane, that is worth passing the pace."""
+        if (delivery := self.deliveries.get(attempt)) is None or (first := self._offered_slot(delivery)) is None:
+            return None
+        slot = delivery.slots.get(parcel.position)
+        if (
+            not slot
+            or slot.state is not SlotState.QUEUED
+            or slot.is_repeat
+            or not (first.parcel.position and self._fits(slot))
+        ):
+            return None
+        if not delivery.sent_bytes and next(filter(self._is_yet_to_begin, self._large.values()), None) is not delivery:
+            return None
+        return (delivery, slot) if parcel.lane is Lane.DATA or self.pace.has_room() else None
+
+    def on_shortened(self, attempt: bytes, position: int, size: int) -> None:
+        if (each := self.deliveries.get(attempt)) and (slot := each.slots.get(position)) and slot.sent_at is not None:
+            self.pace.used -= slot.paced_bytes - size
+            slot.paced_bytes = size
+
+    def resume(self) -> None:
+        self.is_paused = False
+        for delivery in self._values:
+            self.offer(delivery)
+
     def pass_turn(self) -> None:
         self._turn += 1
 
@@ -187,7 +222,7 @@ class Window:
         if parcel.slice:
             delivery.sent_bytes = max(delivery.sent_bytes, parcel.slice.frame.offset + parcel.slice.frame.size)
             if now is not None and not delivery.is_small:
-                slot.sent_at = now
+                slot.sent_at, slot.paced_bytes, slot.delivered_before = now, parcel.size, self.speed.delivered
                 self.pace.used += parcel.size
                 self._unasked_bytes += parcel.size
 
@@ -215,6 +250,10 @@ class Window:
         """The finished values of which something has yet to be sent, oldest first."""
         return (each for each in self._values if each.row.state is SendState.COMPLETE and each.next_slot())
 
+    def values_named(self, name: str) -> list[Delivery]:
+        """Those that are finished."""
+        return [each for each in self._values if each.row.header.name == name and each.row.closing and each.is_logged]
+
     # Queries and receipts
 
     def should_ask(self, *, is_awaited: bool) -> bool:
@@ -223,15 +262,15 @@ class Window:
             return True
         return is_awaited and bool(self._unasked) and not (self.next_small() or self.next_large())
 
-    def ask_after_latest(self, *, is_blocked: bool) -> list[Query]:
+    def ask_after_latest(self, now: float, *, is_blocked: bool) -> list[Query]:
         """All the receipts that the peer owes come with the answers."""
         asked = [(attempt, lane) for lane, attempt in self._unasked.items()]
         self._unasked, self._unasked_bytes = {}, 0
-        return self._queries(asked, is_blocked)
+        return self._queries(asked, now, is_blocked)
 
-    def ask_after_oldest(self, *, is_blocked: bool) -> list[Query]:
+    def ask_after_oldest(self, now: float, *, is_blocked: bool) -> list[Query]:
         asked = ((attempt, lane) for attempt, each in self.deliveries.items() for lane in each.lanes_to_ask_on())
-        return self._queries(list(islice(asked, _MAX_QUERIES)), is_blocked)
+        return self._queries(list(islice(asked, _MAX_QUERIES)), now, is_blocked)
 
     def is_beyond_repair(self, delivery: Delivery, receipt: Receipt) -> bool:
         """Whether the peer, asked after it acknowledged some slices, lacks them: it lost its staging."""
@@ -247,7 +286,7 @@ class Window:
     def acknowledge(self, delivery: Delivery, receipt: Receipt, now: float) -> list[Parcel]:
         """Apply a receipt for an unsettled attempt, and return the parcels that it frees."""
         staged, query, freed = Ranges(receipt.staged), self._own_query(receipt), []
-        self.note_crossing([slot for position, slot in delivery.slots.items() if position in staged], now)
+        self.note_crossing([slot for position, slot in delivery.slots.items() if position in staged], receipt, now)
         for position, slot in list(delivery.slots.items()):
             if position not in staged:
                 is_overtaken = query and slot.parcel.lane is query.lane and slot.sent_before <= query.serial
@@ -264,16 +303,23 @@ class Window:
         self.offer(delivery)
         return freed
 
-    def note_crossing(self, slots: list[Slot], now: float) -> None:
-        for slot in slots:
-            if slot.sent_at is not None:
-                self.pace.on_crossed(slot.parcel.size, now - slot.sent_at)
+    def note_crossing(self, slots: list[Slot], receipt: Receipt, now: float) -> None:
+        paced = [(slot.sent_at, slot) for slot in slots if slot.sent_at is not None]
+        for sent_at, slot in paced:
+            self.pace.on_crossed(slot.paced_bytes, now - sent_at)
+            self.speed.delivered += slot.paced_bytes
+        # Only an answer is prompt enough to time the line by.
+        if paced and (query := self._own_query(receipt)) and self._serial - query.serial <= len(self._asked_at):
+            (sent_at, last), asked_at = paced[-1], self._asked_at[query.serial - self._serial]
+            size = self.speed.delivered - last.delivered_before
+            self.speed.on_sample(size, now - sent_at, has_queued=self.pace.has_queued(now - asked_at))
 
     def _offered_slot(self, delivery: Delivery) -> Slot | None:
         if not delivery.is_logged or delivery.is_handed_over or (slot := delivery.next_slot()) is None:
             return None
         is_oversized = slot.parcel.size > self._capacity and slot.parcel.slice and not self.may_be_oversized
-        return slot if self.is_handing_over or not (delivery.is_held or is_oversized) else None
+        is_paused = self.is_paused and slot.parcel.position and not delivery.is_small
+        return slot if self.is_handing_over or not (delivery.is_held or is_oversized or is_paused) else None
 
     def _is_yet_to_begin(self, delivery: Delivery) -> bool:
         return not delivery.sent_bytes and self._offered_slot(delivery) is not None
@@ -281,9 +327,10 @@ class Window:
     def _fits(self, slot: Slot) -> bool:
         return self._flying == 0 or self._flying + slot.parcel.size + OVERHEAD_BYTES <= self.limit
 
-    def _queries(self, asked: list[tuple[bytes, Lane]], is_blocked: bool) -> list[Query]:
+    def _queries(self, asked: list[tuple[bytes, Lane]], now: float, is_blocked: bool) -> list[Query]:
         """Each must be published after all that was taken so far."""
         self._serial += 1
+        self._asked_at.append(now)
         return [
             Query(attempt, self._serial - 1, lane, is_blocked) for attempt, lane in asked if attempt in self.deliveries
         ]
@@ -295,6 +342,7 @@ class Window:
     def _requeue(self, delivery: Delivery, slot: Slot) -> None:
         self._land(slot, SlotState.QUEUED)
         heappush(delivery.queue, slot.parcel.position)
+        slot.is_repeat = True
         delivery.resent += 1
         self.resent += 1
 
@@ -302,7 +350,7 @@ class Window:
         if slot.state is SlotState.FLYING:
             self._flying -= slot.parcel.size + OVERHEAD_BYTES
         if slot.sent_at is not None:
-            self.pace.used -= slot.parcel.size
+            self.pace.used -= slot.paced_bytes
         slot.state, slot.sent_at = state, None
 
     def _free(self, delivery: Delivery, slot: Slot) -> Parcel:

@@ -1,14 +1,16 @@
 """`get`: waits until values are staged whole, decodes them, and only then counts them as fetched."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from federation.codec.policy import Policy
 from federation.codec.values import decode
 from federation.engines import Receiving
-from federation.errors import CorruptDataError, FederationError
+from federation.errors import CorruptDataError, DuplicateTransferError, FederationError, LimitError, UnsafePayloadError
 from federation.party import Party
+from federation.protocol.choosing import Incoming, Latest, pass_over
 from federation.protocol.fetching import Fetch, Watch, not_yet_met
 from federation.protocol.rows import Received
 from federation.runtime.calls import Call, Waiter
@@ -65,10 +67,39 @@ class Downloads:
                 del pending[peer.party]
                 yield peer.party, self.fetch(call, [peer.party], at_least=1)[peer.party]
 
+    def fetch_latest(self, call: Call, party: Party) -> tuple[str, Fetched]:
+        apply = self._driver.apply
+        while True:
+            self._waiter.wait(latest := apply(Latest, self._core, call.name, party, call.deadline))
+            assert latest.choice is not None
+            if fetched := self._fetch_chosen(call, *latest.choice):
+                return latest.choice[1].label[2], fetched
+
+    def fetch_any(self, call: Call, parties: list[Party], ignored_name: str) -> tuple[Party, str, str, Fetched] | None:
+        """None once the parties have all closed."""
+        apply = self._driver.apply
+        while True:
+            self._waiter.wait(incoming := apply(Incoming, self._core, parties, call.deadline, ignored_name))
+            if incoming.choice is None:
+                return None
+            party, row = incoming.choice
+            try:
+                if fetched := self._fetch_chosen(call, party, row):
+                    return party, *row.label[1:], fetched
+            except (UnsafePayloadError, CorruptDataError, LimitError) as error:
+                apply(self._core.check_open)
+                apply(pass_over, self._core, row, error)
+
     def meet(self, call: Call, parties: list[Party]) -> None:
         """Wait for values whose content does not matter."""
         awaited = self._driver.apply(not_yet_met, self._core, call.name, call.tag, parties)
         self.fetch(call, awaited, len(awaited))
+
+    def _fetch_chosen(self, call: Call, party: Party, row: Received) -> Fetched | None:
+        """None if another thread was sooner."""
+        with suppress(DuplicateTransferError):
+            return self.fetch(Call(call.began, *row.label[1:]), [party], at_least=1)[party]
+        return None
 
     def _wait(self, watch: Watch, call: Call) -> None:
         try:

@@ -80,6 +80,8 @@ class Driver:
                 return False
             if commit.removals:
                 self.area.values.remove(commit.removals)
+            if commit.to_keep or commit.unkept:
+                self.area.values.keep_as_bases(commit.to_keep, commit.unkept)
             self.apply(context.on_committed, commit)
             return True
 

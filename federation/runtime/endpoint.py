@@ -46,7 +46,14 @@ class Endpoint:
             with typed_errors(f"use {area.folder}"):
                 free_disk, is_spooled = area.top.free_bytes(), bool(area.spool.names())
             core = self.core = Core(
-                config, area.journal.rows(), area.journal, incarnation, system.now(), free_disk, is_same_run
+                config,
+                area.journal.rows(),
+                area.journal,
+                incarnation,
+                system.now(),
+                free_disk,
+                system.wall_clock(),
+                is_same_run,
             )
             driver = self.driver = Driver(core, area, audit, system)
             undo.callback(driver.close)
@@ -72,6 +79,8 @@ class Endpoint:
 
     def use_engine(self, engine: Any) -> None:
         with self._attaching:
+            if engine is not None and self.engine is None:
+                self.driver.apply(self.core.lend_slices)
             self.engine = engine
             receiving = self.downloads.receiving = self.downloads.receiving or spark().receiving_for(self)
             receiving.start(engine)

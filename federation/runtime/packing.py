@@ -3,12 +3,14 @@
 from msgspec.structs import replace
 
 from federation.errors import FederationError
-from federation.protocol.effects import Publish
+from federation.protocol.effects import Parcel, Publish
 from federation.runtime.driver import Driver
+from federation.runtime.patching import Patcher
 from federation.wire.envelope import Envelopes, message_capacity
 from federation.wire.fragments import split
-from federation.wire.frames import Buffer, Feature, Signature, encode_frame
+from federation.wire.frames import Buffer, Feature, Frame, Patch, Signature, Slice, encode_frame
 from federation.wire.keys import PrivateKey
+from federation.wire.sharing import KEY_BYTES, seal_shared
 from federation.wire.statement import Claim, Statement, sign_batch, signed_form
 
 _SHARES_SIGNATURES, _JOINS_FRAGMENTS = int(Feature.SIGNATURE), int(Feature.FRAGMENT)
@@ -19,6 +21,7 @@ class Packer:
 
     def __init__(self, driver: Driver, envelopes: Envelopes, key: PrivateKey | None) -> None:
         self._driver, self._values, self._envelopes, self._key = driver, driver.area.values, envelopes, key
+        self._patcher = Patcher(driver)
         self._capacity = message_capacity(driver.core.context.config.max_message_size)
 
     def pack(self, publish: Publish) -> list[bytes]:
@@ -27,6 +30,34 @@ class Packer:
             parts = split(b"".join(chunks), self._capacity)
             return [self._envelopes.wrap(publish.receiver, part) for part in parts]
         return [self._envelopes.wrap(publish.receiver, chunks)] if chunks else []
+
+    def pack_group(self, leader: Publish) -> tuple[list[tuple[Publish, list[bytes]]], bytes | None]:
+        """For a message with `patching` or `followers`. Gives each one's own messages, and the one that all get."""
+        driver, group, ((parcel, _),) = self._driver, [leader, *leader.followers], leader.parcels
+        assert parcel.slice is not None
+        try:
+            frame: Slice | Patch = parcel.slice.frame
+            payload: Buffer = self._values.read_slice(parcel.slice)
+        except FederationError as error:
+            for publish in group:
+                driver.apply(driver.core.on_unreadable, publish.receiver, parcel, error)
+            return [], None
+        if leader.patching:
+            frame, payload = self._patcher.shortest(parcel.slice, payload, leader.patching)
+        control, frames, shared = list[Frame](), [encode_frame(frame, len(payload)), payload], None
+        if leader.followers:
+            announcement, shared = seal_shared(payload, driver.system.random_bytes(KEY_BYTES))
+            control, frames = [announcement], [encode_frame(frame)]
+        packed = [(each, self.pack(each._replace(control=control, slice_frames=frames))) for each in group]
+        for publish in group:
+            publish.stats.bytes_saved += frame.size - len(payload)
+            publish.stats.bytes_sent += len(shared or b"")
+            publish.stats.bytes_shared += 0 if publish is leader else len(shared or b"")
+        sizes = [len(message) for _, messages in packed for message in messages] + [
+            len(each) for each in [shared] if each
+        ]
+        driver.apply(driver.core.on_packed, group, len(payload), sizes)
+        return packed, shared
 
     def _frames(self, publish: Publish) -> list[Buffer]:
         key, forms = self._key, list[bytes]()
@@ -43,14 +74,13 @@ class Packer:
         chunks: list[Buffer] = list(map(encode_frame, publish.control))
         for parcel, statement in publish.parcels:
             try:
-                payload = self._values.read_slice(parcel.slice) if parcel.slice else b""
+                slice_frames = publish.slice_frames or self._slice_frames(publish, parcel)
             except FederationError as error:
                 self._driver.apply(self._driver.core.on_unreadable, publish.receiver, parcel, error)
                 continue
             if parcel.lead:
                 chunks.append(encode_frame(parcel.lead))
-            if parcel.slice:
-                chunks += encode_frame(parcel.slice.frame, len(payload)), payload
+            chunks += slice_frames
             if parcel.closing:
                 signature = sign("sent", statement)
                 chunks += encode_frame(parcel.closing, len(signature)), signature
@@ -61,3 +91,10 @@ class Packer:
             proof = sign_batch(key, forms)
             chunks += encode_frame(Signature(proof.signature), len(proof.batch)), proof.batch
         return chunks
+
+    def _slice_frames(self, publish: Publish, parcel: Parcel) -> list[Buffer]:
+        if parcel.slice is None:
+            return []
+        payload = self._values.read_slice(parcel.slice)
+        publish.stats.bytes_saved += parcel.slice.frame.size - len(payload)
+        return [encode_frame(parcel.slice.frame, len(payload)), payload]

@@ -35,7 +35,7 @@ class Publisher:
         self.join: Callable[[float], None] = lambda seconds: None
 
     def start(self) -> None:
-        self._driver.apply(self._core.on_connected)
+        self._on_connected()
         self.join = self._system.spawn("fedbus-publisher", self._run)
 
     def stop(self) -> None:
@@ -112,15 +112,25 @@ class Publisher:
     def _publish_next(self, backend: Backend, *, small_only: bool) -> bool:
         if (publish := self._driver.apply(self._next, backend.unconfirmed(), small_only)) is None:
             return False
-        topic = self._link.topics[publish.receiver, publish.lane]
-        for message in self._packer.pack(publish):
-            publish.stats.bytes_sent += len(message)
-            backend.publish(topic, message, keep=publish.keep)
+        topics, is_plain = self._link.topics, not (publish.patching or publish.followers)
+        packed, shared = (
+            ([(publish, self._packer.pack(publish))], None) if is_plain else self._packer.pack_group(publish)
+        )
+        for each, messages in packed:
+            for message in messages:
+                each.stats.bytes_sent += len(message)
+                backend.publish(topics[each.receiver, each.lane], message, keep=each.keep)
+        if shared:
+            backend.share([topics[each.receiver, each.lane] for each, _ in packed], shared)
         return True
 
     def _next(self, unconfirmed: int, small_only: bool) -> Publish | None:
         self._core.broker.on_confirms(unconfirmed)
         return self._core.scheduler.next_message(small_only=small_only)
+
+    def _on_connected(self) -> None:
+        backend = self._link.backend
+        self._driver.apply(self._core.on_connected, backend is not None and backend.can_share())
 
     def _keep_house(self) -> None:
         driver, core = self._driver, self._core
@@ -150,7 +160,7 @@ class Publisher:
                 apply(core.on_fault, str(error))
             else:
                 log.info("reconnected to %s after %.1f s", self._link.address, self._system.now() - began)
-                return apply(core.on_connected)
+                return self._on_connected()
 
     def _pause(self, seconds: float) -> bool:
         """False once stopped."""

@@ -11,12 +11,14 @@ from federation.protocol.effects import Check, Intake, Write
 from federation.protocol.rows import Received
 from federation.runtime import log
 from federation.runtime.driver import Driver
+from federation.runtime.patching import unpatched
 from federation.staging.disk import disk_error
 from federation.wire.compression import decompress
 from federation.wire.envelope import Envelopes, Message
 from federation.wire.fragments import Joiner
 from federation.wire.frames import Lane, Unpacked, ValueFrame
 from federation.wire.keys import Keys
+from federation.wire.sharing import Announcements, is_shared
 from federation.wire.statement import is_proven
 
 _RETRY_SECONDS = 0.2
@@ -29,6 +31,7 @@ class Reader:
         self._driver, self._core, self._values = driver, driver.core, driver.area.values
         self._envelopes, self._keys = envelopes, keys
         self._joiners = {lane: Joiner() for lane in _LANES}
+        self._announcements = {lane: Announcements() for lane in _LANES}
         self._busy = {lane: driver.system.lock() for lane in _LANES}
         """A failed connection's thread may still be at work when the next one's begins."""
         self._signals = {lane: driver.system.signal() for lane in _LANES}
@@ -47,15 +50,14 @@ class Reader:
         with self._busy[lane]:
             try:
                 try:
-                    opened = self._envelopes.unwrap(message) if isinstance(message, bytes) else message
-                    opened = self._joiners[lane].join(opened)
+                    opened = self._open(lane, message)
                 except (CorruptDataError, ConfigError) as error:
                     if self._core.is_receiving:
                         self._driver.apply(self._core.on_dropped, error)
                         self._driver.commit()
                         self.dispatch()
                     return self._core.is_receiving
-                return self._stage(lane, is_connected, opened)
+                return all(self._stage(lane, is_connected, unpatched(self._driver, each)) for each in opened)
             except Exception as error:
                 if not isinstance(error, FederationError):
                     log.exception("receiving failed")
@@ -78,6 +80,13 @@ class Reader:
         for lock in self._busy.values():
             if lock.acquire(timeout=seconds):
                 lock.release()
+
+    def _open(self, lane: Lane, message: bytes | Message) -> list[Message]:
+        if isinstance(message, bytes):
+            if is_shared(message):
+                return self._announcements[lane].complete(message)
+            message = self._envelopes.unwrap(message)
+        return [] if self._announcements[lane].hold(message) else [self._joiners[lane].join(message)]
 
     def _stage(self, lane: Lane, is_connected: Callable[[], bool], message: Message) -> bool:
         driver, core = self._driver, self._core

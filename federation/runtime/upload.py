@@ -28,7 +28,9 @@ _LIKELY_RETRIED = BrokerError | EncodingError | LimitError | KeyboardInterrupt
 class Upload:
     """One try at sending one value. It is the codec's sink."""
 
-    def __init__(self, waiter: Waiter, call: Call, parties: list[Party], *, may_repeat: bool = False) -> None:
+    def __init__(
+        self, waiter: Waiter, call: Call, parties: list[Party], *, may_repeat: bool = False, supersede: bool = False
+    ) -> None:
         """With `may_repeat`, peers that this process has already sent it to are skipped."""
         driver = self.driver = waiter.driver
         self._waiter, self._call, self._sending = waiter, call, driver.core.sending
@@ -36,6 +38,7 @@ class Upload:
         self._is_barrier, self._has_files = may_repeat, False
         attempt = driver.system.random_bytes(16)
         self.send = driver.apply(driver.core.begin_send, attempt, call.name, call.tag, parties, may_repeat)
+        self.send.supersedes = supersede
 
     def run(self, value: Any) -> None:
         send, apply = self.send, self.driver.apply
@@ -108,8 +111,12 @@ class Upload:
     def _encode(self, value: Any) -> None:
         send = self.send
         dtype, partitions = (Dtype.TABLE, value._known_partitions) if isinstance(value, Table) else (Dtype.OBJECT, 0)
-        capacity = message_capacity(self.driver.core.context.config.max_message_size)
-        slicer = self.slicer = Slicer(Header(send.attempt, send.name, send.tag, dtype, partitions), capacity, self._put)
+        config, header = (
+            self.driver.core.context.config,
+            Header(send.attempt, send.name, send.tag, dtype, partitions, serial=send.serial),
+        )
+        capacity = message_capacity(config.max_message_size)
+        slicer = self.slicer = Slicer(header, capacity, self._put, compresses=config.compress)
         last, closing, is_whole = slicer.finish(rows=encode(value, self))
         whole = body = None
         if last and is_whole:

@@ -79,11 +79,11 @@ class StagingArea(HeldArea):
     def __init__(self, config: Config, disk: Disk = DISK, thresholds: Thresholds | None = None) -> None:
         super().__init__(config, disk)
         fsync = config.staging.fsync
-        self.top, inbox, outbox, self.spool = (
-            Store(self.folder + name, fsync=fsync, disk=disk) for name in ("", "/in", "/out", "/spool")
+        self.top, inbox, outbox, bases, self.spool = (
+            Store(self.folder + name, fsync=fsync, disk=disk) for name in ("", "/in", "/out", "/bases", "/spool")
         )
         with self._opening(config):
-            for store in inbox, outbox, self.spool:
+            for store in inbox, outbox, bases, self.spool:
                 disk.make_folder(store.folder)
             if fsync:
                 for folder in list(Path(self.folder).parents)[:3]:
@@ -91,7 +91,7 @@ class StagingArea(HeldArea):
             self._bring_up_to_date(inbox, outbox, fsync=fsync)
             journal = Journal(disk, self.folder, thresholds or Thresholds(), fsync=fsync)
             self.journal = self._resources.enter_context(closing(journal))
-            self.values = Values(journal, inbox, outbox)
+            self.values = Values(journal, inbox, outbox, bases)
             self.values.sweep(journal.rows())
             disk.remove_folder(f"{self.folder}/scratch")
             self._resources.callback(disk.lock(f"{self.folder}/held", wait=True))

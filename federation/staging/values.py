@@ -53,8 +53,8 @@ def checksum_of(stream: memoryview, stride: int) -> int:
 
 
 class Values:
-    def __init__(self, journal: Journal, inbox: Store, outbox: Store) -> None:
-        self._journal, self.inbox, self.outbox = journal, inbox, outbox
+    def __init__(self, journal: Journal, inbox: Store, outbox: Store, bases: Store) -> None:
+        self._journal, self.inbox, self.outbox, self.bases = journal, inbox, outbox, bases
         self._spares: dict[bytes, deque[StagedFile]] = {}
         """By attempt, while it is being encoded: the files of its slices that are no longer needed."""
 
@@ -132,12 +132,24 @@ class Values:
             ):  # Asked afterwards, as its thread may just have ended.
                 _remove_all(spares)
 
+    def keep_as_bases(self, kept: Iterable[StoredSlice], unkept: Iterable[StoredSlice]) -> None:
+        for stored in kept:
+            try:
+                (file := slice_file(self.outbox, stored.frame)).disk.move(
+                    file.path, slice_file(self.bases, stored.frame).path
+                )
+            except OSError:
+                _remove_quietly(file)
+        for stored in unkept:
+            _remove_quietly(slice_file(self.bases, stored.frame))
+
     def sweep(self, rows: list[Row]) -> None:
         """Remove the files that no live row names."""
         wanted = {slice_file(self.outbox, row.frame).path for row in rows if isinstance(row, StoredSlice)}
         wanted |= {value_file(self.inbox, row.peer, row.attempt).path for row in rows if isinstance(row, Received)}
         for file in [
             *map(self.outbox.file, self.outbox.names()),
+            *map(self.bases.file, self.bases.names()),
             *map(self.inbox.file, sorted(assemblies_in(self.inbox))),
         ]:
             if file.path not in wanted:

@@ -22,6 +22,8 @@ MAX_MESSAGE_BYTES = 4 << 20
 MAX_RANGES = 128
 MAX_REASON_BYTES = 500
 CANCEL_POSITION = (1 << 32) - 1
+SUPERSEDED = "it was superseded"
+"""How the reason of a `Cancel` begins if the value will not be sent again."""
 
 Buffer = bytes | bytearray | memoryview
 Id = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
@@ -48,6 +50,8 @@ class Feature(IntFlag):
 
     SIGNATURE = 1
     FRAGMENT = 2
+    SHARED = 4
+    PATCH = 8
 
 
 class Dtype(StrEnum):
@@ -85,6 +89,8 @@ class Header(_Frame, frozen=True, tag=0):
     """For information, if known. The manifest has the last word."""
     at_least: Count = 0
     """A lower bound on the stream's size, so that the receiver can make room or refuse early."""
+    serial: Count = 0
+    """Higher for a later send, since values can overtake each other. The first release has none."""
 
 
 class Slice(_Frame, frozen=True, tag=1):
@@ -120,6 +126,8 @@ class Cancel(_Frame, frozen=True, tag=3):
     name: str
     tag: str
     reason: Reason = ""
+    serial: Count = 0
+    """The value's, if a later one has superseded it."""
 
 
 class Query(_Frame, frozen=True, tag=4):
@@ -198,9 +206,34 @@ class Fragment(_Frame, frozen=True, tag=14):
     total: SliceSize
 
 
+class Shared(_Frame, frozen=True, tag=15):
+    """Leads a message whose slice or patch has no payload. That follows, as `sharing` describes."""
+
+    key: Digest
+    digest: Digest
+
+
+class Patch(_Frame, frozen=True, tag=16):
+    """Stands for the `Slice` with these fields. `patches` describes its payload."""
+
+    attempt: Id
+    position: Position
+    stride: SliceSize
+    size: SliceSize
+    base: Id | None
+    """The attempt of an earlier value between the two parties, in either direction."""
+
+
+class NoBase(_Frame, frozen=True, tag=17):
+    """A patch against this value could not be applied."""
+
+    attempt: Id
+
+
 ValueFrame = Header | Slice | Closing | Cancel
 PresenceFrame = Ping | Pong | Goodbye | Abort
-Frame = ValueFrame | Query | Receipt | Refusal | PresenceFrame | Probe | Profile | Signature | Fragment
+Extension = Signature | Fragment | Shared | Patch | NoBase
+Frame = ValueFrame | Query | Receipt | Refusal | PresenceFrame | Probe | Profile | Extension
 
 
 class Unpacked(msgspec.Struct, array_like=True, frozen=True):

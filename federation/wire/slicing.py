@@ -75,13 +75,15 @@ class StreamDigest:
 class Slicer(StreamDigest):
     """A writable stream that calls `emit` with each slice and its payload, which is valid only during the call."""
 
-    def __init__(self, header: Header, capacity: int, emit: Callable[[Slice, Buffer], None]) -> None:
+    def __init__(
+        self, header: Header, capacity: int, emit: Callable[[Slice, Buffer], None], *, compresses: bool = True
+    ) -> None:
         super().__init__(stride_for(capacity))
         self._header_size = size = len(encode_frame(header))
         if size > (room := capacity - _HEADER_SLACK_BYTES):
             raise LimitError(f"the name and tag take {size} bytes, and max_message_size leaves room for {room}")
         self._header, self._capacity, self._emit = header, capacity, emit
-        self._at_least, self._is_whole = 0, False
+        self._at_least, self._is_whole, self._compresses = 0, False, compresses
 
     @property
     def header(self) -> Header:
@@ -113,4 +115,6 @@ class Slicer(StreamDigest):
 
     def _slice(self, data: memoryview) -> tuple[Slice, Buffer]:
         self._count(blake3(data).digest())
-        return Slice(self._header.attempt, self.slices, self.stride, len(data)), compress(data)
+        return Slice(self._header.attempt, self.slices, self.stride, len(data)), compress(
+            data
+        ) if self._compresses else data

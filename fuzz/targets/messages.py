@@ -58,7 +58,7 @@ def check(data: bytes) -> None:
 
 
 def _take_in(message: Message) -> None:
-    core = Core(_CONFIG, [], _NoHistory(), bytes(16), 0, _FREE_BYTES)
+    core = Core(_CONFIG, [], _NoHistory(), bytes(16), 0, _FREE_BYTES, 0)
     intake = core.on_message(message, _FREE_BYTES)
     assert intake is not None
     for write in intake.writes:

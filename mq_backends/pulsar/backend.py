@@ -9,7 +9,7 @@ from contextlib import suppress
 import pulsar
 
 from mq_backends.admin import AdminApi
-from mq_backends.base import Backend, BackendError, Handler
+from mq_backends.base import Backend, BackendError, Handler, RefusedError
 from mq_backends.confirms import Confirms
 from mq_backends.pulsar.connecting import MissingTopicError, connect, disconnect, translated
 from mq_backends.pulsar.links import Links
@@ -17,6 +17,7 @@ from mq_backends.pulsar.naming import SUBSCRIPTION, address_of, is_far, is_neigh
 from mq_backends.pulsar.reader import Reader
 from mq_backends.pulsar.replicators import Replicators
 from mq_backends.pulsar.routes import read_routes
+from mq_backends.pulsar.sharing import POINTER, Fetcher, new_shared_topic
 from mq_backends.pulsar.writer import Writer, first_position
 from mq_backends.settings import Settings, Topic
 
@@ -46,6 +47,8 @@ class PulsarBackend(Backend):
         self._readers: dict[Topic, Reader] = {}
         self._created: set[Topic] = set()
         self._writers: dict[Topic, Writer] = {}
+        self._shared_topic: Topic | None = new_shared_topic()
+        self._fetchers: dict[Topic, Fetcher] = {}
         self._closing = threading.Lock()
         self._admin = _admin_api(settings)
         self._links: Links | None = None
@@ -63,9 +66,14 @@ class PulsarBackend(Backend):
             raise
 
     def subscribe(self, topic: Topic, handler: Handler, *, prefetch: int | None = None) -> None:
+        fetcher = self._fetchers[topic] = Fetcher(self._client, self.settings)
+
         def take(message: pulsar.Message) -> bool:
             if self.settings.replication:
                 self._replicators.on_message_from(message.producer_name(), self._writers, self._links)
+            if shared_topic := message.properties().get(POINTER):
+                shared = fetcher.fetch(shared_topic, message.data())
+                return shared is None or handler(shared)
             return handler(message.data())
 
         if self._links and topic not in self._created:
@@ -85,15 +93,27 @@ class PulsarBackend(Backend):
             reader.stop(_STOP_SECONDS)
             reader.close()
             reader.join(_STOP_SECONDS)
+            self._fetchers.pop(topic).close()
 
     def publish(self, topic: Topic, message: bytes, *, keep: bool) -> None:
-        self._confirms.wait(math.inf, self.check, at_most=self.settings.prefetch - 1)
-        try:
-            self._writer_for(topic, keep).send(message, keep=keep)
-        except MissingTopicError:
-            if keep or is_far(topic, self.settings):
-                raise
-        super().check()  # A client that is shut down meanwhile may not complain.
+        self._send(topic, message, keep, None)
+
+    def can_share(self) -> bool:
+        return not self.settings.replication  # A pointer means nothing on another cluster.
+
+    def share(self, topics: Sequence[Topic], message: bytes) -> None:
+        properties = None
+        if shared_topic := self._shared_topic:
+            try:
+                writer = self._writer_for(shared_topic, False)
+            except (MissingTopicError, RefusedError):  # The operator allows only the topics that they made.
+                self._shared_topic = None
+            else:
+                writer.send(message, keep=False)
+                self._confirms.wait(math.inf, self.check)
+                message, properties = writer.last_stored, {POINTER: shared_topic.name}
+        for topic in topics:
+            self._send(topic, message, False, properties)
 
     def flush(self, timeout: float) -> bool:
         if not self._confirms.wait(timeout, self.check):
@@ -126,7 +146,7 @@ class PulsarBackend(Backend):
         if self._links and self._links.is_managed:
             self._links.remove(topics, outbound=links)
         elif self._admin and not self.settings.replication:
-            self._delete(self._admin, topics)
+            self._delete(self._admin, [*topics, *(each for each in self._writers if each == self._shared_topic)])
         else:
             # The broker collects an idle topic that has no subscription.
             for reader in list(self._readers.values()):
@@ -150,6 +170,15 @@ class PulsarBackend(Backend):
 
     def diagnose(self, topic: Topic) -> str | None:
         return self._links.describe(topic) if self._links and is_far(topic, self.settings) else None
+
+    def _send(self, topic: Topic, message: bytes, keep: bool, properties: dict[str, str] | None) -> None:
+        self._confirms.wait(math.inf, self.check, at_most=self.settings.prefetch - 1)
+        try:
+            self._writer_for(topic, keep).send(message, keep=keep, properties=properties)
+        except MissingTopicError:
+            if keep or is_far(topic, self.settings):
+                raise
+        super().check()  # A client that is shut down meanwhile may not complain.
 
     def _check_namespace(self) -> None:
         """A look-up proves that it exists and is open to us, and creates no topic."""

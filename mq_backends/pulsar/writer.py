@@ -43,6 +43,8 @@ class Writer:
         self._is_far = is_far(topic, settings)  # Then the replicator's cursor holds the messages.
         self._subscribed_at, self._absent_since = -math.inf, math.inf
         self._ledger: int | None = None
+        self.last_stored = b""
+        """The id of the latest message that the broker has confirmed."""
         self._may_be_recreated = self._is_closing = False
         with translated(self._address):
             self._producer = client.create_producer(
@@ -53,11 +55,11 @@ class Writer:
                 send_timeout_millis=round(1000 * max(_SHORTEST_SEND_SECONDS, 4 * settings.heartbeat)),
             )
 
-    def send(self, message: bytes, *, keep: bool) -> None:
+    def send(self, message: bytes, *, keep: bool, properties: dict[str, str] | None = None) -> None:
         self.secure_sent()
         if keep and not self._is_far and time.monotonic() - self._subscribed_at > _TRUST_SECONDS:
             self._subscribe(first_position(self._settings))
-        self._producer.send_async(message, partial(self._on_confirm, self._confirms.issue(), keep))
+        self._producer.send_async(message, partial(self._on_confirm, self._confirms.issue(), keep), properties)
 
     def secure_sent(self) -> None:
         """The client silently creates a deleted topic again, without the subscription."""
@@ -104,4 +106,5 @@ class Writer:
             if self._ledger not in (None, ledger := message_id.ledger_id()):
                 self._may_be_recreated = True
             self._ledger = ledger
+        self.last_stored = message_id.serialize()
         self._confirms.settle(number)

@@ -77,9 +77,18 @@ class RabbitBackend(Backend):
             self._writing.tell(self._declaration(queue, nowait=True))
             self._declared.add(queue)
         self._writing.publish(queue, message, keep=keep)
-        self._unread_bytes += len(message)
-        if self._writing.unsent:
-            self._has_work.set()
+        self._on_published(message)
+
+    def can_share(self) -> bool:
+        return True
+
+    def share(self, topics: Sequence[Topic], message: bytes) -> None:
+        self.check()
+        queues = list(map(self._queue_for, topics))
+        for start in range(0, len(queues), step := self._writing.most_copies):
+            first, *others = queues[start : start + step]
+            self._writing.publish(first, message, keep=False, copies=others)
+            self._on_published(message)
 
     def flush(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
@@ -125,6 +134,11 @@ class RabbitBackend(Backend):
     def diagnose(self, topic: Topic) -> str | None:
         is_far = self._queue_for(topic) != topic.name
         return self._writing.alarm or (self._shovels.trouble(topic) if is_far and self._shovels else None)
+
+    def _on_published(self, message: bytes) -> None:
+        self._unread_bytes += len(message)
+        if self._writing.unsent:
+            self._has_work.set()
 
     def _keep_up(self) -> None:
         """Does for each connection whatever its user is not there to do."""

@@ -8,7 +8,7 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from io import BytesIO
@@ -26,7 +26,7 @@ _CHANNEL = 1
 _HEAD, _END = struct.Struct(">BHI"), bytes([spec.FRAME_END])
 _CONTENT = struct.Struct(">HHQ")
 _DELIVER = spec.Basic.Deliver.INDEX.to_bytes(4)
-_MOST_PARTS = 1024
+_MOST_PARTS, _QUEUE_NAME_BYTES = 1024, 260
 _BUFFER_BYTES = 4 * spec.FRAME_MAX_SIZE
 _PROPERTIES = {
     keep: b"".join(spec.BasicProperties(delivery_mode=2 if keep else None).encode()) for keep in (False, True)
@@ -69,8 +69,10 @@ class Connection:
         self.tell(method, channel)
         return self._reply(_CALL_SECONDS)
 
-    def publish(self, queue: str, message: bytes, *, keep: bool) -> None:
+    def publish(self, queue: str, message: bytes, *, keep: bool, copies: Sequence[str] = ()) -> None:
         properties, view, step = _PROPERTIES[keep], memoryview(message), self._body_bytes
+        if copies:  # The broker routes it to these queues too, and takes the header off.
+            properties = b"".join(spec.BasicProperties(headers={"BCC": list(copies)}).encode())
         content = _CONTENT.pack(spec.Basic.INDEX, 0, len(message)) + properties
         parts: list[bytes | memoryview] = [
             _publish_frame(queue, keep),
@@ -158,6 +160,8 @@ class Connection:
         tune = self.call(spec.Connection.StartOk(properties, mechanism, response, parameters.locale), 0)
         frame_max = min(tune.frame_max or parameters.frame_max, parameters.frame_max)
         self._body_bytes = frame_max - _HEAD.size - len(_END)
+        self.most_copies = self._body_bytes // _QUEUE_NAME_BYTES
+        """How many queues one publish can name, since its headers must fit a frame."""
         self.tell(spec.Connection.TuneOk(_CHANNEL, frame_max, self._heartbeat), 0)
         self.call(spec.Connection.Open(parameters.virtual_host), 0)
         self.call(spec.Channel.Open())

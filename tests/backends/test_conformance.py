@@ -141,3 +141,22 @@ def test_a_kept_message_is_never_confirmed_into_the_void(open_backend):
     except BackendError:
         send(open_backend(), topic, b"after")
     assert read(open_backend(), topic)() == b"after"
+
+
+def test_a_shared_message_reaches_each_topic_in_its_place(open_backend):
+    topics, absent, sender = [new_topic() for _ in range(3)], new_topic(), open_backend()
+    readers, shared = (
+        [read(open_backend(), topic) for topic in topics],
+        [secrets.token_bytes(300_000) for _ in range(6)],
+    )
+    audiences = [topics, topics, topics[1:], [absent, *topics], topics[:1], topics]
+    assert sender.can_share()
+    for message, audience in zip(shared, audiences, strict=True):
+        for topic in topics:
+            sender.publish(topic, b"before", keep=False)
+        sender.share(audience, message)
+    assert sender.flush(60)
+    for topic, next_message in zip(topics, readers, strict=True):
+        for message, audience in zip(shared, audiences, strict=True):
+            assert next_message() == b"before"
+            assert topic not in audience or next_message() == message

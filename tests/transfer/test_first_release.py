@@ -16,7 +16,7 @@ from federation.audit.verification import verify
 from testbed.first_release import first_release
 from tests.audit.test_audit_log import log_of
 from tests.deployments import on
-from tests.jobs import GUEST, HOST, KIB, MIB, noise
+from tests.jobs import GUEST, HOST, HOST2, HOST3, KIB, MIB, noise
 
 PRELUDE = f"""
 import json, os, sys, numpy as np, federation
@@ -140,3 +140,25 @@ def test_the_first_release_refuses_a_folder_of_this_one_and_leaves_it_whole(job)
         guest.flush()
     run_old_host(job, fails_with="is a version 2 ledger")
     receive(job.connect(HOST), GUEST)
+
+
+@on("rabbitmq")
+def test_it_gets_plain_values_while_the_others_get_shared_patches(job, proxy_to):
+    job.shared["parties"] = [GUEST, HOST, HOST2, HOST3]
+    guest = job.connect(GUEST, broker={"url": proxy_to(job.deployment.url, 12e6).url})
+    others = [job.connect(HOST2), job.connect(HOST3)]
+    program = """
+        fed.remote(None, "hello", 0, GUEST)
+        for tag in range(2):
+            assert np.array_equal(fed.get("model", tag, GUEST)[0], noise(8 * MIB))
+    """
+    with old_host(job, program):
+        guest.get("hello", 0, HOST)
+        for tag in range(2):
+            guest.remote(noise(8 * MIB), "model", tag, guest.parties(), supersede=True)
+            assert all(np.array_equal(fed.get("model", tag, GUEST)[0], noise(8 * MIB)) for fed in others)
+            guest.flush()
+    old, *new = guest.stats().values()
+    assert (old.bytes_saved, old.bytes_shared, old.resends) == (0, 0, 0)
+    assert all(each.bytes_saved > 7 * MIB for each in new)
+    assert sum(each.bytes_shared for each in new) > 4 * MIB

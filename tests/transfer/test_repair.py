@@ -27,14 +27,6 @@ from tests.faults import (
 from tests.jobs import ARBITER, GUEST, HOST, KIB, MIB, in_background, noise, peer_of, processes
 
 
-@pytest.fixture
-def proxy_to():
-    proxies = []
-    yield lambda *arguments: proxies.append(Proxy(*arguments)) or proxies[-1]
-    for proxy in proxies:
-        proxy.close()
-
-
 @pytest.mark.parametrize(
     ("deployment", "wiped"),
     [(name, False) for name in NETWORKED] + [(name, True) for name in SHARED + REPLICATED],

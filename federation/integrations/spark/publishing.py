@@ -126,7 +126,8 @@ def run_task(task: PublishTask) -> Outcome:
     slices = []
     for frame, extents in task.slices:
         data = b"".join([file.read(offset, size) for file, offset, size in extents]).ljust(frame.size, b"\0")
-        slices.append((store_slice(task.outbox, frame, compress(memoryview(data))), blake3(data).digest()))
+        payload = compress(memoryview(data)) if task.config.compress else data
+        slices.append((store_slice(task.outbox, frame, payload), blake3(data).digest()))
     try:
         return Outcome(slices, _publish(task, [stored for stored, _ in slices]))
     except BackendError:  # The connection knows how to wait for a broker.
