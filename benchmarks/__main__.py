@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import sites
+from benchmarks import rounds, sites
 from benchmarks.chart import draw
 from benchmarks.setups import SETUPS, Brokers
 from testbed.fate import fate_python, fedbus_dependencies
@@ -20,7 +20,7 @@ from testbed.flare import flare_python
 
 REFERENCE = ["ping", "burst", "array", "pairs", "arrow"]
 WORKLOADS = [*REFERENCE, "tensors", "huge"]
-_ON_RABBITMQ_ONLY = ["huge", "stragglers", "scale"]
+_ON_RABBITMQ_ONLY = ["huge", "stragglers", "scale", "round"]
 """Unless they are asked for by name."""
 _CAN_RUN = {
     "fedbus": WORKLOADS,
@@ -35,11 +35,14 @@ Results = dict[tuple[str, str], list[dict[str, float]]]
 
 @click.command()
 @click.option("--setup", "setups", multiple=True, default=list(SETUPS), type=click.Choice(list(SETUPS)))
-@click.option("--workload", "named", multiple=True, type=click.Choice([*WORKLOADS, *sites.WORKLOADS]))
+@click.option("--workload", "named", multiple=True, type=click.Choice([*WORKLOADS, *sites.WORKLOADS, "round"]))
 @click.option("--contender", "contenders", multiple=True, default=list(_CAN_RUN), type=click.Choice(list(_CAN_RUN)))
 @click.option("--runs", default=3, show_default=True)
 @click.option("--chart", type=click.Path(path_type=Path), help="Draw the figures on RabbitMQ into this SVG file.")
-def main(setups: list[str], named: list[str], contenders: list[str], runs: int, chart: Path | None) -> None:
+@click.option("--weights", default=400_000, show_default=True, help="For `round`: the most to take of each tensor.")
+def main(
+    setups: list[str], named: list[str], contenders: list[str], runs: int, chart: Path | None, weights: int
+) -> None:
     for setup in setups:
         results: Results = defaultdict(list)
         chosen = named or REFERENCE + _ON_RABBITMQ_ONLY * (setup == "rabbitmq")
@@ -55,6 +58,10 @@ def main(setups: list[str], named: list[str], contenders: list[str], runs: int, 
             _report(setup, medians, results)
             for name in [name for name in chosen if name in sites.WORKLOADS]:
                 for line in sites.WORKLOADS[name](brokers["guest"]["broker"], runs):
+                    click.echo(line)
+            if "round" in chosen:
+                rivals = [_LABELS[name] for name in ("fate", "flare") if name in contenders and _runs_on(name, setup)]
+                for line in rounds.report(brokers["guest"]["broker"], weights, rivals):
                     click.echo(line)
         if chart and setup == "rabbitmq":
             chart.write_text(draw({name: medians[name] for name in medians if name in REFERENCE}))

@@ -44,7 +44,8 @@ class Sites:
     def connect(self, party: str, bytes_per_second: float | None = None) -> Federation:
         broker = self._broker
         if bytes_per_second:
-            broker = broker | {"url": self._stack.enter_context(closing(Proxy(broker["url"], bytes_per_second))).url}
+            self.line = self._stack.enter_context(closing(Proxy(broker["url"], bytes_per_second)))
+            broker = broker | {"url": self.line.url}
         return federation.connect(self._shared, party=party, private_key=self._folder / f"{party}.key", broker=broker)
 
     def start(self, client: str, play: Callable[[Federation], None], bytes_per_second: float | None = None) -> None:
@@ -59,7 +60,7 @@ class Sites:
 
 
 @contextmanager
-def _sites(broker: Broker, clients: int, **settings: Any) -> Iterator[Sites]:
+def open_sites(broker: Broker, clients: int, **settings: Any) -> Iterator[Sites]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         yield Sites(Path(folder), broker, clients, stack, **settings)
 
@@ -87,7 +88,7 @@ def _round(fed: Federation, round_: int, model: Any, to: list[str], awaited: lis
 
 def healthy_seconds(broker: Broker, fifth: str) -> float:
     """The median round of 32 MiB to five clients through a window of 8 MiB, until four of them have answered."""
-    with _sites(broker, 5, window="8MiB") as sites:
+    with open_sites(broker, 5, window="8MiB") as sites:
         *healthy, last = sites.clients
         for client in sites.clients:
             sites.start(client, _answer(5), 1e6 if (client, fifth) == (last, "slow") else None)
@@ -102,7 +103,7 @@ def healthy_seconds(broker: Broker, fifth: str) -> float:
 
 def overtaking_seconds(broker: Broker, slow_end: str) -> float:
     """How long 1.1 MB takes right behind 30 MiB, when the line of the sender or of the receiver carries 1 MB/s."""
-    with _sites(broker, 1) as sites:
+    with open_sites(broker, 1) as sites:
         sites.start(client := sites.clients[0], _answer(1), 1e6 if slow_end == "receiver" else None)
         fed = sites.connect(ARBITER, 1e6 if slow_end == "sender" else None)
         fed.get("hello", 0, client)
@@ -114,7 +115,7 @@ def overtaking_seconds(broker: Broker, slow_end: str) -> float:
 
 def thin_line_seconds(broker: Broker) -> float:
     """2 MiB to 16 clients over the arbiter's 100 KB/s, at default timeouts. Raises if anyone is taken for lost."""
-    with _sites(broker, 16) as sites:
+    with open_sites(broker, 16) as sites:
         for client in sites.clients:
             sites.start(client, _answer(1))
         with sites.connect(ARBITER, 1e5) as fed:
@@ -137,7 +138,7 @@ def crowd(broker: Broker, clients: int) -> tuple[int, float]:
         everyone.wait(_PATIENCE_SECONDS)
         _answer(_ROUNDS)(fed)
 
-    with _sites(broker, clients) as sites, ExitStack() as stack:
+    with open_sites(broker, clients) as sites, ExitStack() as stack:
         setattr(backend, "publish", counted)  # noqa: B010
         stack.callback(setattr, backend, "publish", publish)
         for client in sites.clients:
