@@ -96,7 +96,6 @@ def test_ids_that_arrow_has_already_lost_draw_a_warning(caplog):
         pa.array([[("k", BIG), ("l", None)]], pa.map_(pa.string(), pa.int64())),
         pa.array([BIG, None]).dictionary_encode(),
     ],
-    ids=str,
 )
 def test_large_integers_beside_a_null_reach_pandas_unchanged(column):
     table = Table.from_arrow({"x": column, "n": range(len(column))})
@@ -131,7 +130,6 @@ def test_small_integers_beside_a_null_are_floats_as_in_pyarrow():
         [[2**63 + 5], [], None],
         [{"a": None}, {"a": 2**64}],
     ],
-    ids=str,
 )
 @pytest.mark.parametrize("gap", [0, 2000])
 def test_pairs_that_pyarrow_alone_would_change_or_refuse_are_kept(values, gap, tmp_path):
@@ -159,7 +157,6 @@ def test_pairs_that_pyarrow_alone_would_change_or_refuse_are_kept(values, gap, t
         [[date(2020, 1, 1)], [datetime(2020, 1, 1, 12)]],
         [{"at": date(2020, 1, 1)}, {"at": datetime(2020, 1, 1, 12)}],
     ],
-    ids=str,
 )
 @pytest.mark.parametrize("gap", [0, 2000])
 def test_values_that_no_one_type_keeps_are_refused(values, gap, tmp_path):
@@ -174,7 +171,7 @@ def test_values_that_no_one_type_keeps_are_refused(values, gap, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "cells", [[["x", np.nan]], [{"k": date(2020, 1, 1)}, {"k": pd.NaT}], [[BIG, np.nan]], [[1, pd.NA], np.nan]], ids=str
+    "cells", [[["x", np.nan]], [{"k": date(2020, 1, 1)}, {"k": pd.NaT}], [[BIG, np.nan]], [[1, pd.NA], np.nan]]
 )
 def test_what_pandas_calls_missing_is_null_at_any_depth(cells):
     frame = pd.DataFrame({"x": cells})
@@ -222,7 +219,6 @@ def test_any_pairs_are_kept_or_refused(data):
         [[Decimal("1.5")], [100]],
         [pa.array([1000], pa.timestamp("ms")), pa.array([1], pa.timestamp("us"))],
     ],
-    ids=str,
 )
 def test_parts_whose_types_can_be_unified_are(tmp_path, parts):
     table = round_trip(Table.read(folder_of(tmp_path, *({"x": part} for part in parts))))
@@ -244,7 +240,6 @@ def test_the_first_files_pandas_dtype_does_not_narrow_the_others(tmp_path):
         [[datetime(2020, 1, 1)], [datetime(2020, 1, 1, tzinfo=UTC)]],
         [pa.array([2**63], pa.uint64()), [-1]],
     ],
-    ids=str,
 )
 def test_parts_that_would_change_are_refused(tmp_path, parts):
     with pytest.raises(ConfigError, match="parquet: column 'x'"):
@@ -252,7 +247,7 @@ def test_parts_that_would_change_are_refused(tmp_path, parts):
 
 
 @pytest.mark.parametrize("format", ["parquet", "arrow", "csv"])
-@pytest.mark.parametrize("values", [[None, 1.5], [None, None], [], ["a", None], [None, date(2020, 1, 2)]], ids=str)
+@pytest.mark.parametrize("values", [[None, 1.5], [None, None], [], ["a", None], [None, date(2020, 1, 2)]])
 def test_a_folder_that_was_written_can_be_read(tmp_path, format, values):
     Table.from_pairs(list(enumerate(values)), 3).write(tmp_path / "out", format=format)
     assert [row["value"] for row in Table.read(tmp_path / "out")] == values

@@ -6,7 +6,7 @@ import pytest
 from federation import PeerAbortedError, Table
 from federation.codec.layout import ColumnsEntry
 from federation.integrations.spark import publishing
-from federation.tables.columnar import HeldColumns
+from federation.tables.held import HeldColumns
 from federation.wire.frames import Slice
 from mq_backends import BackendError
 from tests.deployments import on
