@@ -4,6 +4,7 @@ Each ends with a `choice`, which the driver then fetches as `get` would.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from federation.errors import FederationError
 from federation.party import Party
@@ -36,12 +37,10 @@ class _Choosing(Wait):
         core.inbox.listeners[self.wake] = None
         context.end_batching()
         again = core.space.fetched_before() if context.config.resume else ()
-        for rows in again, core.space.unfetched():
-            for row in rows:
-                if row.peer in self._asked and not (
-                    row.label in core.space.claimed or row.label in core.inbox.uncommitted
-                ):
-                    yield row
+        for row in chain(again, core.space.unfetched()):
+            is_taken = row.label in core.space.claimed or row.label in core.inbox.uncommitted
+            if row.peer in self._asked and not is_taken:
+                yield row
 
     def _choose(self, row: Received | None) -> bool:
         self.choice = (self._asked[row.peer].party, row) if row else None

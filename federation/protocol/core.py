@@ -5,7 +5,6 @@ The driver sets `context.now` and calls one method at a time. Afterwards it perf
 """
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Protocol
@@ -16,6 +15,7 @@ from federation.party import Party
 from federation.protocol.bases import Bases
 from federation.protocol.broker import Broker
 from federation.protocol.context import NEVER, Context
+from federation.protocol.drops import Drops
 from federation.protocol.effects import Intake, KeptValue, Parcel, Publish
 from federation.protocol.inbox import Inbox
 from federation.protocol.outbox import Outbox, unacknowledged
@@ -47,7 +47,6 @@ from federation.wire.statement import Proof
 
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 1.0
 _PROFILE_SECONDS = 0.25
-_DROPS_RECORDED_SINGLY = 1000
 _LISTED_VALUES = 5
 _BUSY_BYTES = 8 << 10
 _SERIALS_PER_RUN = 1 << 28
@@ -104,10 +103,9 @@ class Core:
         self.is_receiving = True
         self.is_closing = self.is_closed = self.is_handed_over = False
         self.failure: BaseException | None = None
-        self.last_dropped: str | None = None
+        self.drops = Drops(context)
         self._seen = SeenMessages()
-        self._drops = self._last_echo = 0
-        self._unrecorded_drops: Counter[tuple[str | None, str]] = Counter()
+        self._last_echo = 0
         self._shown_at = NEVER
         self._traffic = 0
         """Read since we last pinged ourselves. While it flows, that ping shows whether we are behind."""
@@ -163,7 +161,7 @@ class Core:
         """One last commit may follow."""
         self.is_closed, self.is_receiving = True, False
         self.inbox.audit_unfinished("the connection was closed before it was whole")
-        self._record_drops()
+        self.drops.record()
         self.space.trim()
         self.bases.drop_all()
         self.context.audit("close")
@@ -258,10 +256,7 @@ class Core:
 
     def on_dropped(self, error: FederationError) -> None:
         """A message could not be opened."""
-        self._note_drop(str(error.peer) if error.peer else None, error.args[0])
-        self.last_dropped = str(error)
-        if self._drops.bit_count() == 1:  # The 1st, 2nd, 4th and so on, so that junk cannot flood the log.
-            self.context.warn(f"dropped a message ({self._drops} so far): {error}")
+        self.drops.note_unopened(error)
         if error.peer:
             peer = self.peers[error.peer]
             peer.mismatch = error.args[0]
@@ -359,7 +354,7 @@ class Core:
         peer.stats.bytes_received += message.size
         if message in self._seen:
             peer.stats.duplicates += 1
-            self._note_drop(peer.name, "it was replayed, or delivered twice")
+            self.drops.note(peer.name, "it was replayed, or delivered twice")
             return False
         if message.frames and isinstance(message.frames[0][0], Probe):
             self._show_profile(peer)
@@ -385,18 +380,6 @@ class Core:
         elif isinstance(frame, Abort):
             context.audit("abort", peer=peer.name, reason=as_reason(frame.reason))
         peer.on_presence(frame, incarnation)
-
-    def _note_drop(self, peer: str | None, reason: str) -> None:
-        """Anyone with access to the broker can cause these, so past a limit they are counted instead."""
-        self._drops += 1
-        self._unrecorded_drops[peer, reason] += 1
-        if self._drops <= _DROPS_RECORDED_SINGLY or self._drops.bit_count() == 1:
-            self._record_drops()
-
-    def _record_drops(self) -> None:
-        drops, self._unrecorded_drops = self._unrecorded_drops, Counter()
-        for (peer, reason), count in drops.items():
-            self.context.audit("refusal", peer=peer, reason=f"dropped a message: {reason}", repeats=count - 1)
 
     def _show_profile(self, peer: Peer) -> None:
         if self.context.now - peer.profiled_at >= _PROFILE_SECONDS:

@@ -170,6 +170,6 @@ class Wait(ABC):
             facts.append(f"and {len(peers) - _DESCRIBED_PEERS} more peers")
         if core.broker.fault:
             facts.append(f"the broker is away: {core.broker.fault}")
-        if core.last_dropped:
-            facts.append(f"a message was dropped: {core.last_dropped}")
+        if core.drops.last_error:
+            facts.append(f"a message was dropped: {core.drops.last_error}")
         return kind("; ".join(facts), peers[0].party if peers else None, self.name, self.tag)

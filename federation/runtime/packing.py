@@ -53,9 +53,9 @@ class Packer:
             publish.stats.bytes_saved += frame.size - len(payload)
             publish.stats.bytes_sent += len(shared or b"")
             publish.stats.bytes_shared += 0 if publish is leader else len(shared or b"")
-        sizes = [len(message) for _, messages in packed for message in messages] + [
-            len(each) for each in [shared] if each
-        ]
+        sizes = [len(message) for _, messages in packed for message in messages]
+        if shared:
+            sizes.append(len(shared))
         driver.apply(driver.core.on_packed, group, len(payload), sizes)
         return packed, shared
 

@@ -112,10 +112,11 @@ class Publisher:
     def _publish_next(self, backend: Backend, *, small_only: bool) -> bool:
         if (publish := self._driver.apply(self._next, backend.unconfirmed(), small_only)) is None:
             return False
-        topics, is_plain = self._link.topics, not (publish.patching or publish.followers)
-        packed, shared = (
-            ([(publish, self._packer.pack(publish))], None) if is_plain else self._packer.pack_group(publish)
-        )
+        topics = self._link.topics
+        if publish.patching or publish.followers:
+            packed, shared = self._packer.pack_group(publish)
+        else:
+            packed, shared = [(publish, self._packer.pack(publish))], None
         for each, messages in packed:
             for message in messages:
                 each.stats.bytes_sent += len(message)
