@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import rounds, sites
+from benchmarks import apps, rounds, sites
 from benchmarks.chart import draw
 from benchmarks.setups import SETUPS, Brokers
 from testbed.fate import fate_python, fedbus_dependencies
@@ -20,8 +20,9 @@ from testbed.flare import flare_python
 
 REFERENCE = ["ping", "burst", "array", "pairs", "arrow"]
 WORKLOADS = [*REFERENCE, "tensors", "huge"]
-_ON_RABBITMQ_ONLY = ["huge", "stragglers", "scale", "round"]
+_ON_RABBITMQ_ONLY = ["huge", "stragglers", "scale", "round", "flower", "asyncio"]
 """Unless they are asked for by name."""
+_REPORTS = sites.WORKLOADS | apps.WORKLOADS
 _CAN_RUN = {
     "fedbus": WORKLOADS,
     "fate": ["ping", "array", "pairs", "tensors"],
@@ -35,7 +36,7 @@ Results = dict[tuple[str, str], list[dict[str, float]]]
 
 @click.command()
 @click.option("--setup", "setups", multiple=True, default=list(SETUPS), type=click.Choice(list(SETUPS)))
-@click.option("--workload", "named", multiple=True, type=click.Choice([*WORKLOADS, *sites.WORKLOADS, "round"]))
+@click.option("--workload", "named", multiple=True, type=click.Choice([*WORKLOADS, *_REPORTS, "round"]))
 @click.option("--contender", "contenders", multiple=True, default=list(_CAN_RUN), type=click.Choice(list(_CAN_RUN)))
 @click.option("--runs", default=3, show_default=True)
 @click.option("--chart", type=click.Path(path_type=Path), help="Draw the figures on RabbitMQ into this SVG file.")
@@ -56,8 +57,8 @@ def main(
                         click.echo(f"{setup} {workload} {contender} {results[workload, contender][-1]}", err=True)
             medians = {workload: _medians(workload, results) for workload in workloads}
             _report(setup, medians, results)
-            for name in [name for name in chosen if name in sites.WORKLOADS]:
-                for line in sites.WORKLOADS[name](brokers["guest"]["broker"], runs):
+            for name in [name for name in chosen if name in _REPORTS]:
+                for line in _REPORTS[name](brokers["guest"]["broker"], runs):
                     click.echo(line)
             if "round" in chosen:
                 rivals = [_LABELS[name] for name in ("fate", "flare") if name in contenders and _runs_on(name, setup)]

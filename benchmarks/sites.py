@@ -46,7 +46,10 @@ class Sites:
         if bytes_per_second:
             self.line = self._stack.enter_context(closing(Proxy(broker["url"], bytes_per_second)))
             broker = broker | {"url": self.line.url}
-        return federation.connect(self._shared, party=party, private_key=self._folder / f"{party}.key", broker=broker)
+        return federation.connect(self.config(party), broker=broker)
+
+    def config(self, party: str) -> dict[str, Any]:
+        return self._shared | {"party": party, "private_key": self._folder / f"{party}.key", "broker": self._broker}
 
     def start(self, client: str, play: Callable[[Federation], None], bytes_per_second: float | None = None) -> None:
         def run() -> None:

@@ -19,14 +19,31 @@ from federation.party import Party
 from federation.progress import Progress, Stats
 
 if TYPE_CHECKING:
+    from federation import testing as testing
+    from federation.asynchronous import AsyncFederation, connect_async
     from federation.base import Federation, FederationBase
+    from federation.codec.needs import needs
+    from federation.codec.survey import Needs
     from federation.connection import connect
+    from federation.files import Files
     from federation.tables import Table
 else:
     # These bring in numpy and cryptography, which `fedbus --help` and a worker that needs one module can do without.
-    _HOMES = {"Federation": "base", "FederationBase": "base", "connect": "connection", "Table": "tables"}
+    _HOMES = {
+        "Federation": "base",
+        "FederationBase": "base",
+        "connect": "connection",
+        "Table": "tables",
+        "Files": "files",
+        "AsyncFederation": "asynchronous",
+        "connect_async": "asynchronous",
+        "Needs": "codec.survey",
+        "needs": "codec.needs",
+    }
 
     def __getattr__(name):
+        if name == "testing":
+            return import_module("federation.testing")
         if name not in _HOMES:
             raise AttributeError(f"module 'federation' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"federation.{_HOMES[name]}"), name)
@@ -37,6 +54,7 @@ else:
 
 
 __all__ = [
+    "AsyncFederation",
     "BrokerError",
     "ConfigError",
     "CorruptDataError",
@@ -44,7 +62,9 @@ __all__ = [
     "Federation",
     "FederationBase",
     "FederationError",
+    "Files",
     "LimitError",
+    "Needs",
     "Party",
     "PeerAbortedError",
     "PeerLostError",
@@ -54,4 +74,6 @@ __all__ = [
     "TransferTimeoutError",
     "UnsafePayloadError",
     "connect",
+    "connect_async",
+    "needs",
 ]

@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Any, Protocol, Self
 
 from federation.arguments import Parties, Tag, as_parties, as_tag, as_text, check_waiting
+from federation.codec.risks import risk_of
 from federation.config import Config, load_config
 from federation.config.fate import ENGINES, convert_arguments
 from federation.errors import ConfigError, FederationError
@@ -25,6 +26,8 @@ from federation.runtime.upload import Upload
 Arrived = tuple[Party, str, str, Any]
 
 _BARRIER = "fedbus.barrier"
+
+log = logging.getLogger(__name__)
 
 
 class Collector(Protocol):
@@ -43,7 +46,6 @@ class FederationBase(ABC):
         """FATE 1.x's constructor. Give `rabbitmq_config` or `pulsar_config`; other keywords go to `connect`."""
         sections = {engine: kwargs.pop(f"{engine}_config", None) for engine in ENGINES}
         conversion = convert_arguments(federation_session_id, party, runtime_conf, sections)
-        log = logging.getLogger(__name__)
         for line in conversion.left_out:
             log.info("not carried over: %s", line)
         for party_id in conversion.routes_without_login:
@@ -172,9 +174,13 @@ class Federation(FederationBase):
     def __init__(self, config: Config, engine: Any = None, system: System | None = None) -> None:
         self._config, self._system, self._pid = config, system or System(), os.getpid()
         self._everyone = dict.fromkeys(config.everyone)
+        self._noted_roles: set[str] = set()
         self._ending = threading.RLock()
         self._is_closed = self._is_destroyed = False
         self._abort_reason: str | None = None
+        for name in config.serialization.allow:
+            if risk := risk_of(name):
+                log.warning("serialization.allow has %s, with which any peer can %s", name, risk)
         self._open(engine)
 
     @property
@@ -187,6 +193,10 @@ class Federation(FederationBase):
 
     def parties(self, *roles: str) -> list[Party]:
         roles = tuple(as_text(role, "role") for role in roles)
+        for role in set(roles) - self._noted_roles:
+            self._noted_roles.add(role)
+            if role not in (known := dict.fromkeys(party.role for party in self._everyone)):
+                log.warning("no party has the role %r; the roles are %s", role, ", ".join(known))
         others = [party for party in self._config.everyone if party != self.party]
         return [party for party in others if party.role in roles or not roles]
 

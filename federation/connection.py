@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from federation.base import Federation
-from federation.config import ConfigSource, load_config
+from federation.config import Config, ConfigSource, load_config
 from federation.errors import ConfigError
 
 __all__ = ["Federation", "connect"]
@@ -16,6 +16,10 @@ def connect(config: ConfigSource | None = None, *, engine: Any = None, **overrid
     By default it is the file that the environment variable FEDBUS_CONFIG names. With a Spark session as `engine`,
     its executors receive large values.
     """
+    return Federation(config_from(config, overrides), engine)
+
+
+def config_from(config: ConfigSource | None, overrides: dict[str, Any]) -> Config:
     if config is None and not (config := os.environ.get("FEDBUS_CONFIG")):
         raise ConfigError("give connect() a party file, set FEDBUS_CONFIG to one, or start it with `fedbus run`")
-    return Federation(load_config(config, **overrides), engine)
+    return load_config(config, **overrides)

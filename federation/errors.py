@@ -62,7 +62,8 @@ class DuplicateTransferError(FederationError):
 
 
 class UnsafePayloadError(FederationError):
-    pass
+    _refused: str | None = None
+    """The name, if a setting would let it in."""
 
 
 class CorruptDataError(FederationError):

@@ -14,7 +14,8 @@ from mq_backends.base import PROMPT_BYTES
 ROOT = Path(__file__).parents[1]
 
 PACKAGES = (
-    "errors party progress arguments wire config codec protocol staging engines tables audit runtime base connection"
+    "errors party progress arguments wire codec config protocol staging engines tables files audit runtime base "
+    "connection asynchronous testing"
 )
 LAYERS = ["mq_backends", *(f"federation.{name}" for name in PACKAGES.split())]
 LAYERS += ["federation", "federation.integrations", "federation.demo", "federation.cli"]

@@ -10,8 +10,9 @@ from federation.cli.failures import in_one_line
 _SUMMARIES = {
     "init": "Write the party files and keys of a new federation.",
     "run": "Start every party on this machine.",
-    "send": "Send a table or a file to a party.",
-    "receive": "Receive a table or a file from a party.",
+    "flower": "Play a party's part in a Flower app.",
+    "send": "Send a table, a file or a folder to a party.",
+    "receive": "Receive a table, a file or a folder from a party.",
     "doctor": "Check a party's setup, its broker and its peers.",
     "status": "Show what a party's job is doing, or has left.",
     "clean": "Remove what a dead job left.",

@@ -8,7 +8,7 @@ import click
 
 from federation.cli.checks.broker import explain_failure, explain_findings
 from federation.cli.checks.check import Check, Outcome
-from federation.cli.checks.local import check_key_file, check_staging
+from federation.cli.checks.local import check_allowed, check_key_file, check_staging
 from federation.cli.checks.peers import check_links, check_peer
 from federation.cli.failures import Failure
 from federation.cli.options import json_option, load_party_file, party_file_argument, session_option
@@ -63,6 +63,7 @@ def _examine(party_file: Path, session: str | None, wait: float) -> Iterator[Che
     except ConfigError as error:
         yield Check("keys", Outcome.FAILED, str(error), _KEY_ADVICE)
         can_ask_peers = False
+    yield from check_allowed(config)
     yield check_staging(config)
     try:
         findings = probe(config, wait) if can_ask_peers else probe(replace(config, private_key=None), 0)

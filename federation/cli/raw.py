@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 from federation.codec.rows import Pair
 from federation.errors import CorruptDataError
+from federation.files import Files
 from federation.tables import Table
 from federation.tables.pairs import PairSource
 from federation.tables.source import RowRange
@@ -39,6 +40,8 @@ def as_value(file: BinaryIO) -> dict[str, Table]:
 
 def file_content(value: object) -> Iterator[bytes] | None:
     """None if the value is not a file."""
+    if isinstance(value, Files) and not value.is_folder:
+        return value._bytes()
     chunks = value.get(_KEY) if isinstance(value, dict) else None
     return _checked(chunks) if isinstance(chunks, Table) else None
 

@@ -17,6 +17,7 @@ from federation.cli.options import load_party_file, name_option, party_file_argu
 from federation.cli.raw import file_content
 from federation.cli.text import say, size
 from federation.errors import DuplicateTransferError
+from federation.files import Files
 from federation.party import as_party
 from federation.staging.area import staging_folder
 from federation.tables import Table
@@ -31,17 +32,17 @@ from federation.wire.envelope import fingerprint
 @tag_option
 @click.option("--out", required=True, metavar="PATH", help="For a table, no suffix means a folder of partitions.")
 @session_option
-@click.option("--raw", is_flag=True, help="Accept only a file sent with --raw.")
+@click.option("--raw", is_flag=True, help="Accept only a file or folder sent with --raw.")
 @format_option
 def receive(
     party_file: Path, sender: str, name: str, tag: str, out: str, session: str | None, raw: bool, format: str | None
 ) -> None:
-    """Wait for a table or a file, and write it to --out. If that fails, the command can be repeated.
+    """Wait for a table, a file or a folder, and write it to --out. If that fails, the command can be repeated.
 
     Example: fedbus receive job/host-10000.yaml --from guest:9999 --name sales --out sales.parquet
     """
     config, party = load_party_file(party_file, session), as_party(sender)
-    target = _checked_target(out, must_be_file=raw)
+    target = _checked_target(out)
     unwritten = staging_folder(config) / f"unwritten-{fingerprint(str(party), name, tag)[:16].hex()}"
     staging = replace(config.staging, keep_tags=max(1, config.staging.keep_tags))
     config = replace(config, staging=staging, resume=config.resume or os.path.exists(unwritten))
@@ -62,12 +63,10 @@ def receive(
     say(f"Wrote {written} to {out}.")
 
 
-def _checked_target(out: str, *, must_be_file: bool) -> str:
+def _checked_target(out: str) -> str:
     """Links are followed, since the finished file is renamed into place."""
     target = Path(os.path.realpath(out))
     is_folder = target.is_dir() or out.endswith("/")
-    if must_be_file and is_folder:
-        raise Failure(f"--out {out} is a folder; name the file to write")
     if target.is_dir() and any(target.iterdir()):
         raise Failure(f"--out {out} is a folder that is not empty; name a file or a new folder")
     if os.path.exists(out) and not (target.is_file() or target.is_dir()):
@@ -82,8 +81,13 @@ def _checked_target(out: str, *, must_be_file: bool) -> str:
 def _write(value: object, target: str, must_be_file: bool, format: str | None) -> str:
     """Returns what was written, in words."""
     if (content := file_content(value)) is not None:
+        if target.endswith("/"):
+            raise Failure("it is a folder, but the peer sent one file; name the file to write")
         with Location.of(target).create() as file:
             return size(sum(map(file.write, content)))
+    if isinstance(value, Files):
+        value.save(target)
+        return "1 file" if len(value.names) == 1 else f"{len(value.names):,} files"
     if not isinstance(value, Table):
         raise Failure(f"the peer sent a {type(value).__name__}, not a table or a file; get it with resume=True")
     if must_be_file:

@@ -12,6 +12,7 @@ from federation.cli.failures import Failure
 from federation.cli.moving import connected, format_option, keywords_as_flags, progress_bar
 from federation.cli.options import load_party_file, name_option, party_file_argument, session_option, tag_option
 from federation.cli.text import say
+from federation.files import Files
 from federation.party import as_party
 from federation.runtime.status import read_status
 from federation.tables import Table
@@ -38,7 +39,8 @@ def _delimiter(_context: click.Context, _option: click.Parameter, text: str | No
 @name_option
 @tag_option
 @session_option
-@click.option("--raw", is_flag=True, help="Send any file, byte for byte.")
+@click.option("--raw", is_flag=True, help="Send any file or folder, byte for byte.")
+@click.option("--follow-links", is_flag=True, help="With --raw: also those that lead out of the folder.")
 @format_option
 @click.option("--columns", metavar="A,B", callback=_listed, help="Send only these.")
 @click.option("--column-names", "names", metavar="A,B", callback=_listed, help="CSV or TSV with no header.")
@@ -54,7 +56,15 @@ def _delimiter(_context: click.Context, _option: click.Parameter, text: str | No
 @click.option("--decimal", metavar="CHAR", help="CSV: '.' or ','.")
 @click.option("--max-row-bytes", type=int, metavar="N", help="CSV: for rows longer than 1 MiB.")
 def send(
-    party_file: Path, path: str, receiver: str, name: str, tag: str, session: str | None, raw: bool, **reading: Any
+    party_file: Path,
+    path: str,
+    receiver: str,
+    name: str,
+    tag: str,
+    session: str | None,
+    raw: bool,
+    follow_links: bool,
+    **reading: Any,
 ) -> None:
     """Send the table at PATH: a Parquet, CSV, TSV or Arrow file, a folder of them, or a quoted glob.
 
@@ -68,7 +78,9 @@ def send(
     with ExitStack() as stack:
         stack.enter_context(keywords_as_flags())
         value: object
-        if raw:
+        if raw and os.path.isdir(path):
+            value, total = Files(path, follow_links=follow_links), None
+        elif raw:
             file = stack.enter_context(open(path, "rb"))
             value, total = raw_files.as_value(file), os.fstat(file.fileno()).st_size or None
         else:

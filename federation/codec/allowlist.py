@@ -4,6 +4,8 @@ Each is safe to call with any arguments. None is a general constructor such as `
 `numpy.ndarray`, which would allocate or dereference whatever it was told to.
 """
 
+from typing import NamedTuple
+
 Name = tuple[str, str]
 """A module, and a qualified name in it."""
 
@@ -31,6 +33,7 @@ SIMPLE = CONTAINERS.union(
 REHEARSED = frozenset().union(
     _names("builtins", "Ellipsis range slice"),
     _constructors("numpy", "item masked_array masked_constant record_array string_array string_dtype view"),
+    _names("federation.files", "build_files"),
     _constructors("arrow", "array batch chunked_array field scalar schema table type"),
     _constructors("scipy", "compressed coordinates diagonals"),
     _constructors("torch", "device dtype parameter size sparse_tensor tensor"),
@@ -41,3 +44,45 @@ REHEARSED = frozenset().union(
 """A pickle that names one of these must first show, in a rehearsal, that it leaves what it builds alone."""
 
 BUILT_IN = SIMPLE | REHEARSED
+
+
+class Checked(NamedTuple):
+    """How to read a library's own pickle, which we send so that a first release with the right `allow` can read it."""
+
+    library: str
+    build: str = ""
+    """What a peer gets in place of the name."""
+    set_state: str = ""
+    preset: str = ""
+    """Without this one, the name is refused."""
+
+
+_BIT_GENERATORS = ["_mt19937.MT19937", "_pcg64.PCG64", "_pcg64.PCG64DXSM", "_philox.Philox", "_sfc64.SFC64"]
+_RANDOM = {
+    **{name: (name.partition(".")[2], "set_bits") for name in _BIT_GENERATORS},
+    "_pickle.__bit_generator_ctor": ("build_bits", ""),
+    "_pickle.__generator_ctor": ("build_generator", ""),
+    "_pickle.__randomstate_ctor": ("build_random_state", ""),
+    "_generator.Generator": ("", "set_generator"),
+    "mtrand.RandomState": ("", "set_random_state"),
+    "bit_generator.SeedSequence": ("SEEDS", "set_seeds"),
+    "bit_generator.SeedlessSeedSequence": ("SEEDLESS", ""),
+    "bit_generator.__pyx_unpickle_SeedSequence": ("build_seeds", ""),
+    "bit_generator.__pyx_unpickle_SeedlessSeedSequence": ("build_seedless", ""),
+}
+
+CHECKED = {
+    **{f"numpy.random.{name}": Checked("numpy_random", *functions) for name, functions in _RANDOM.items()},
+    **{
+        f"{module}.{name}": Checked("python", name)
+        for module in ("pathlib", "pathlib._local")
+        for name in ("PurePosixPath", "PureWindowsPath")
+    },
+    "types.SimpleNamespace": Checked("python", "empty_namespace", "set_namespace"),
+    "polars.dataframe.frame.DataFrame": Checked("polars", "EmptyFrame", "set_columns"),
+    "polars.series.series.Series": Checked("polars", "EmptySeries", "set_columns"),
+    "functools.partial": Checked("models", "build_partial", "set_partial", "preset:sklearn"),
+    "xgboost.core.Booster": Checked("models", "XGBoostBooster", "set_booster", "preset:xgboost"),
+    "lightgbm.basic.Booster": Checked("models", "LightGBMBooster", "set_booster", "preset:lightgbm"),
+}
+"""These are rehearsed too."""

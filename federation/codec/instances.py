@@ -5,7 +5,7 @@ import sys
 from enum import Enum
 from typing import Any
 
-from federation.codec.policy import Policy, module_of, not_allowed
+from federation.codec.policy import Policy, library_part, module_of, not_allowed
 from federation.errors import UnsafePayloadError
 
 
@@ -15,6 +15,15 @@ def reduce_instance(obj: Any) -> Any:
     if isinstance(reduced, tuple) and 3 <= len(reduced) < 6 and reduced[2] is not None:
         return (*reduced, None, None)[:5] + (set_state,)  # noqa: RUF005
     return reduced
+
+
+def unnamed_class(obj: Any, reduced: Any) -> str | None:
+    """The class of an object that a function makes, and whose state is then set. Its pickle need not name it."""
+    if type(reduced) is not tuple or reduced[-1] is not set_state:
+        return None
+    if reduced[0] is (kind := type(obj)) or (reduced[1] and reduced[1][0] is kind):
+        return None
+    return f"{module_of(kind)}.{kind.__qualname__}"
 
 
 def reduce_member(member: Enum) -> Any:
@@ -41,7 +50,10 @@ def set_allowed_state(policy: Policy, obj: Any, state: Any, /) -> None:
     if not policy.trust_code:
         if isinstance(obj, (type, Enum)):
             raise UnsafePayloadError("the value tries to change a class or an enum's member")
-        kind = type(obj)
-        if not policy.permits(module_of(kind), kind.__qualname__):
-            raise not_allowed(module_of(kind), kind.__qualname__)
+        name = module_of(type(obj)), type(obj).__qualname__
+        if not policy.permits(*name):
+            if not ((checked := policy.check_for(*name)) and checked.set_state):
+                raise not_allowed(*name)
+            library_part(checked, checked.set_state)(obj, state)
+            return
     set_state(obj, state)

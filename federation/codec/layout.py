@@ -19,9 +19,15 @@ Span = tuple[Count, Count]
 """Offset and size."""
 
 
-class Pickled(msgspec.Struct, array_like=True, frozen=True):
+class Pickled(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
     pickle: Span
     buffers: list[Span]
+    classes: tuple[str, ...] = ()
+    """Those that need allowing though the pickle does not name them. It serves only to make a refusal complete."""
+
+    def moved_by(self, offset: int) -> "Pickled":
+        pickle, *buffers = [(start + offset, size) for start, size in (self.pickle, *self.buffers)]
+        return Pickled(pickle, buffers, self.classes)
 
 
 class PairsEntry(msgspec.Struct, array_like=True, frozen=True, tag="pairs"):

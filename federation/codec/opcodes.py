@@ -6,7 +6,10 @@ family, which can bypass `find_class`; and all that protocol 5 has no use for.
 
 import pickle
 import re
+from collections.abc import Callable
+from functools import cache
 
+from federation.codec.nesting import CALL_LEVELS, CALLS, MAX_DEPTH, check_depth
 from federation.errors import CorruptDataError, UnsafePayloadError
 
 
@@ -18,11 +21,10 @@ def _one_of(names: str) -> bytes:
     return b"[" + re.escape(_codes(names)) + b"]"
 
 
-_BARE = (
-    "MARK POP POP_MARK NONE NEWTRUE NEWFALSE EMPTY_TUPLE TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST APPEND APPENDS "
-    "EMPTY_DICT SETITEM SETITEMS EMPTY_SET ADDITEMS FROZENSET STACK_GLOBAL REDUCE NEWOBJ NEWOBJ_EX MEMOIZE "
-    "NEXT_BUFFER READONLY_BUFFER"
-)
+_BARE_LITERALS = "NONE NEWTRUE NEWFALSE EMPTY_TUPLE EMPTY_LIST EMPTY_DICT EMPTY_SET NEXT_BUFFER"
+_NOT_NESTING = f"{_BARE_LITERALS} MARK POP POP_MARK STACK_GLOBAL MEMOIZE READONLY_BUFFER"
+_TO_MARK = "TUPLE APPENDS SETITEMS ADDITEMS FROZENSET"
+_NESTING = f"{_TO_MARK} TUPLE1 TUPLE2 TUPLE3 APPEND SETITEM REDUCE NEWOBJ NEWOBJ_EX"
 _ARGUMENT_BYTES = {"BINFLOAT": 8, "BININT": 4, "BININT2": 2, "BININT1": 1, "BINGET": 1, "LONG_BINGET": 4}
 _LENGTH_BYTES = {
     **dict.fromkeys(_codes("BINUNICODE BINBYTES LONG4"), 4),
@@ -30,40 +32,88 @@ _LENGTH_BYTES = {
 }
 
 
-def _short_opcodes() -> re.Pattern[bytes]:
-    """Matches a run of opcodes with up to 255 bytes each, many times faster than a loop in Python could."""
-    fixed = [re.escape(_codes(name)) + b".{%d}+" % size for name, size in _ARGUMENT_BYTES.items()]
-    counted = b"|".join(re.escape(bytes([size])) + b".{%d}+" % size for size in range(256))
-    bare = _one_of(_BARE)
-    choices = [
-        _one_of("SHORT_BINUNICODE SHORT_BINBYTES LONG1") + b"(?:" + counted + b")",
-        # Each turn of the outer loop is costly, and numbers come in runs.
-        *(opcode * repeats for opcode in fixed for repeats in (16, 1)),
-        bare,
-        _one_of("PROTO") + b".",
-        _one_of("FRAME") + b".{8}",
-        b"(?!)",  # Before Python 3.11.5, a possessive loop would otherwise end inside the opcode that failed.
-    ]
-    return re.compile(b"(?:(?:" + b"|".join(choices) + b")" + bare + b"*+)*+", re.DOTALL)
+_STOP, _NESTING_CODES = pickle.STOP[0], _codes(_NESTING)
+_SHORT_MEMO = 256
+
+_Matcher = Callable[[memoryview, int], re.Match[bytes] | None]
 
 
-_match_run = _short_opcodes().match
-_STOP = pickle.STOP[0]
+def _fixed(name: str) -> bytes:
+    return re.escape(_codes(name)) + b".{%d}+" % _ARGUMENT_BYTES[name]
+
+
+def _counted() -> bytes:
+    sizes = b"|".join(re.escape(bytes([size])) + b".{%d}+" % size for size in range(256))
+    return _one_of("SHORT_BINUNICODE SHORT_BINBYTES LONG1") + b"(?:" + sizes + b")"
+
+
+def _runs_of(choices: list[bytes], after_each: bytes = b"") -> _Matcher:
+    """Matches many opcodes with up to 255 bytes each, many times faster than a loop in Python could."""
+    # Before Python 3.11.5, a possessive loop would end inside the opcode that failed, but for the last choice.
+    choices = [*choices, _one_of("PROTO") + b".", _one_of("FRAME") + b".{8}", b"(?!)"]
+    return re.compile(b"(?:(?:" + b"|".join(choices) + b")" + after_each + b")*+", re.DOTALL).match
+
+
+@cache
+def _any_run() -> _Matcher:
+    bare = _one_of(f"{_NOT_NESTING} {_NESTING}")
+    # Each turn of the outer loop is costly, and numbers come in runs.
+    numbers = [_fixed(name) * repeats for name in _ARGUMENT_BYTES for repeats in (16, 1)]
+    return _runs_of([_counted(), *numbers, bare], bare + b"*+")
+
+
+@cache
+def _flat_run() -> _Matcher:
+    """Stops at each opcode that nests, unless all that it takes are literals or among the memo's first entries."""
+    numbers = [_fixed(name) * repeats for name in _ARGUMENT_BYTES if name != "LONG_BINGET" for repeats in (16, 1)]
+    literal = b"|".join([_counted(), *numbers, _one_of(_BARE_LITERALS)])
+    item = b"(?:" + literal + b")" + _one_of("MEMOIZE") + b"?+"
+    items = b"(?:" + item + b"|(?!))*+"
+    tuples = [_one_of(" ".join(f"TUPLE{size}" for size in range(1, longest + 1))) for longest in (1, 2, 3)]
+    loose = item + b"(?:" + item + b"(?:" + item + items + tuples[2] + b"?|" + tuples[1] + b")?|" + tuples[0] + b")?"
+    marked = _one_of("MARK") + items + _one_of(_TO_MARK) + b"?"
+    return _runs_of([marked, loose, _fixed("LONG_BINGET"), _one_of(_NOT_NESTING)])
 
 
 def check_opcodes(data: memoryview) -> None:
     position, end = 0, len(data)
+    # Following the stack is slow, so that is left for a pickle with enough nesting opcodes to be too deep.
+    match_run, spare = _any_run() if end <= MAX_DEPTH else _flat_run(), MAX_DEPTH - (_SHORT_MEMO + 1) * CALL_LEVELS
     while position < end:
         opcode = data[position]
         if width := _LENGTH_BYTES.get(opcode):
             start = position + 1 + width
             position = start + int.from_bytes(data[position + 1 : start], "little")
-        elif (run := _match_run(data, position)) and run.end() > position:
+        elif opcode in _NESTING_CODES:
+            position, spare = position + 1, spare - (CALL_LEVELS if opcode in CALLS else 1)
+            if spare < 0:
+                match_run = _any_run()
+        elif (run := match_run(data, position)) and run.end() > position:
             position = run.end()
         elif opcode == _STOP and position == end - 1:
-            return
+            return check_depth(data) if spare < 0 else None
         elif opcode in _codes("BUILD EXT1 EXT2 EXT4 GLOBAL INST OBJ PERSID BINPERSID"):
             raise UnsafePayloadError("the value's pickle has an instruction that could run code; fedbus sends none")
         else:
             break
     raise CorruptDataError("the value's pickle is malformed")
+
+
+class AllAtOnce:
+    """Lends the unpickler the whole pickle as its look-ahead, without a copy.
+
+    Fed in pieces, it would skip the rest of a frame that ends inside an opcode, and so run other opcodes than
+    those that were checked. It calls `read` only to discard what it has used, or when the pickle is cut short.
+    """
+
+    def __init__(self, data: memoryview) -> None:
+        self._data: memoryview | bytes = data
+
+    def peek(self, size: int) -> memoryview | bytes:
+        data, self._data = self._data, b""
+        return data
+
+    def read(self, size: int = 0) -> bytes:
+        return b""
+
+    readline = read

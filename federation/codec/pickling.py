@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from federation.codec.bulk import as_bulk
-from federation.codec.instances import reduce_instance, reduce_member
+from federation.codec.instances import reduce_instance, reduce_member, unnamed_class
 from federation.codec.layout import Pickled, StreamWriter
 from federation.codec.libraries import Reducer, library_reducer, memo
 from federation.codec.shipping import needs_cloudpickle, reduce_definition, reduce_opaque
@@ -19,12 +19,16 @@ def write_object(value: Any, stream: StreamWriter, reduce_first: Reducer | None 
     start = stream.begin()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(stream, 5, buffer_callback=buffers.append)
-    pickler.reduce_first = reduce_first
+    pickler.reduce_first, pickler.classes = reduce_first, set()
     outer = memo.set({})
     try:
         pickler.dump(value)
     except FederationError:
         raise
+    except RecursionError:
+        raise EncodingError(
+            "the value cannot be pickled: it is nested too deeply for Python's recursion limit"
+        ) from None
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise EncodingError(f"the value cannot be pickled: {error}") from error
     finally:
@@ -36,11 +40,12 @@ def write_object(value: Any, stream: StreamWriter, reduce_first: Reducer | None 
         start = stream.begin()
         bulk.write(stream)
         buffer_spans.append(stream.since(start))
-    return Pickled(pickle_span, buffer_spans)
+    return Pickled(pickle_span, buffer_spans, tuple(sorted(pickler.classes)))
 
 
 class _Pickler(pickle.Pickler):
     reduce_first: Reducer | None
+    classes: set[str]
 
     def reducer_override(self, obj: Any) -> Any:
         reducer = _reducer_for(type(obj))
@@ -50,7 +55,9 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if self.reduce_first and (reduced := self.reduce_first(obj)) is not NotImplemented:
             return reduced
-        return reduce_instance(obj)
+        if name := unnamed_class(obj, reduced := reduce_instance(obj)):
+            self.classes.add(name)
+        return reduced
 
 
 def _find_reducer(kind: type) -> Reducer | None:

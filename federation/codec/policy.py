@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from federation.codec.allowlist import CHECKED, Checked
+from federation.codec.presets import PRESETS, names_in
 from federation.errors import CorruptDataError, FederationError, UnsafePayloadError
 
 _MAX_NAME_CHARS = 200
@@ -18,7 +20,19 @@ class Policy:
     """Sees each decoding error before it is raised, a table's late ones too."""
 
     def permits(self, module: str, name: str) -> bool:
-        return self.trust_code or f"{module}.{name}" in self.allow
+        return self.trust_code or f"{module}.{name}" in self.allow or self.has_in_preset(module, name)
+
+    def has_in_preset(self, module: str, name: str) -> bool:
+        return any(preset in self.allow and f"{module}.{name}" in names_in(preset) for preset in PRESETS)
+
+    def check_for(self, module: str, name: str) -> Checked | None:
+        """The way in for a name that is not permitted as it is."""
+        checked = CHECKED.get(f"{module}.{name}")
+        return checked if checked and (not checked.preset or checked.preset in self.allow) else None
+
+
+def library_part(checked: Checked, name: str) -> Any:
+    return getattr(importlib.import_module(f"federation.codec.libraries.{checked.library}"), name)
 
 
 def module_of(definition: Any) -> str:
@@ -39,20 +53,28 @@ def look_up(module: str, name: str) -> Any:
 
 def not_allowed(module: str, name: str) -> FederationError:
     advice = "add it to serialization.allow, or the peer to serialization.trust_code_from"
-    return _refusal(module, name, f"is not allowed; {advice}")
+    return _refusal(module, name, f"is not allowed; {advice}", can_be_allowed=True)
 
 
 def not_trusted(module: str, name: str) -> FederationError:
-    return _refusal(module, name, "can only travel as code; add the peer to serialization.trust_code_from")
+    return _refusal(
+        module, name, "can only travel as code; add the peer to serialization.trust_code_from", can_be_allowed=True
+    )
 
 
 def not_found(module: str, name: str) -> FederationError:
     return _refusal(module, name, "cannot be imported here")
 
 
-def _refusal(module: str, name: str, problem: str) -> FederationError:
+def is_printable_name(name: str) -> bool:
+    """A peer chose it, and it ends up in logs."""
+    return len(name) <= _MAX_NAME_CHARS and all(part.strip("<>").isidentifier() for part in name.split("."))
+
+
+def _refusal(module: str, name: str, problem: str, can_be_allowed: bool = False) -> FederationError:
     full_name = f"{module}.{name}"[:_MAX_NAME_CHARS]
-    # The peer chose the name, and it ends up in logs.
-    if not all(part.strip("<>").isidentifier() for part in full_name.rstrip(".").split(".")):
+    if not is_printable_name(full_name.rstrip(".")):
         return CorruptDataError("the value holds a class whose name is malformed")
-    return UnsafePayloadError(f"the value holds {full_name}, which {problem}")
+    error = UnsafePayloadError(f"the value holds {full_name}, which {problem}")
+    error._refused = full_name if can_be_allowed else None
+    return error

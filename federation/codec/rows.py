@@ -25,14 +25,18 @@ _MAX_PACKED_ROW_BYTES = 64 << 10
 
 
 def write_pairs(pairs: Iterable[Pair], stream: StreamWriter) -> list[tuple[int, Pickled]]:
+    return list(write_batches(pairs, stream))
+
+
+def write_batches(pairs: Iterable[Pair], stream: StreamWriter) -> Iterator[tuple[int, Pickled]]:
+    """Yields each batch once it is written, with its number of rows."""
     rows, limit = iter(pairs), 1
-    batches: list[tuple[int, Pickled]] = []
     while True:
         keys, values = _next_batch(rows, limit)
         if not keys:
-            return batches
+            return
         start = stream.begin()
-        batches.append((len(keys), write_object((_pack(keys), _pack(values)), stream)))
+        yield len(keys), write_object((_pack(keys), _pack(values)), stream)
         # The last batch's real size also covers rows whose bulk is nested out of `_next_batch`'s sight.
         limit = max(1, min(4 * limit, MAX_BATCH_ROWS, len(keys) * _BATCH_BYTES // stream.since(start)[1]))
 

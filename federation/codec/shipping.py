@@ -14,7 +14,7 @@ import cloudpickle
 from federation.codec.allowlist import BUILT_IN
 from federation.codec.bulk import InBand
 from federation.codec.libraries import library_reducer
-from federation.codec.policy import Policy, look_up, module_of, not_allowed, not_found, not_trusted
+from federation.codec.policy import Policy, library_part, look_up, module_of, not_allowed, not_found, not_trusted
 
 
 def needs_cloudpickle(kind: type) -> bool:
@@ -52,7 +52,9 @@ def receive(policy: Policy, module: str, name: str, has_name: bool, code: bytes 
         raise TypeError("not a name")
     if not has_name and not policy.trust_code:
         raise not_trusted(module, name)
-    if not policy.permits(module, name):
+    if not (policy.trust_code or f"{module}.{name}" in policy.allow):  # A preset's names never come this way.
+        if (checked := policy.check_for(module, name)) and module == "types":  # cloudpickle claims this module.
+            return library_part(checked, checked.build)
         raise not_allowed(module, name)
     if has_name:
         with suppress(ImportError, AttributeError):

@@ -7,9 +7,9 @@ from itertools import repeat
 from typing import Any
 
 from federation.codec import instances, shipping
-from federation.codec.allowlist import BUILT_IN, CONTAINERS, REHEARSED, Name
-from federation.codec.opcodes import check_opcodes
-from federation.codec.policy import Policy, look_up, not_allowed, not_found
+from federation.codec.allowlist import BUILT_IN, CHECKED, CONTAINERS, REHEARSED, Name
+from federation.codec.opcodes import AllAtOnce, check_opcodes
+from federation.codec.policy import Policy, library_part, look_up, not_allowed, not_found
 from federation.errors import CorruptDataError, LimitError, UnsafePayloadError
 
 _BOUND_TO_POLICY: dict[Name, Callable[..., Any]] = {
@@ -29,7 +29,7 @@ def read_object(
     """`provided` gives our own objects for some of the names in the pickle. The `buffers` are used up."""
     if not policy.trust_code:
         check_opcodes(data)
-    unpickler = _Unpickler(_AllAtOnce(data), buffers=buffers, fix_imports=False)
+    unpickler = _Unpickler(AllAtOnce(data), buffers=buffers, fix_imports=False)
     unpickler.policy, unpickler.provided = policy, provided or {}
     unpickler.unrehearsed = None if policy.trust_code else data
     try:
@@ -51,28 +51,38 @@ class _Unpickler(pickle.Unpickler):
             return self.provided[pair]
         if pair in _BOUND_TO_POLICY:
             return partial(_BOUND_TO_POLICY[pair], self.policy)
-        if pair in REHEARSED and self.unrehearsed is not None:
-            _Rehearsal(_AllAtOnce(self.unrehearsed), buffers=repeat(b""), fix_imports=False).load()
-            self.unrehearsed = None
-        if pair not in BUILT_IN and not self.policy.permits(module, name):
-            raise not_allowed(module, name)
+        is_known = pair in BUILT_IN
+        is_listed = is_known or self.policy.trust_code or f"{module}.{name}" in self.policy.allow
+        if (pair in REHEARSED or not is_listed) and self.unrehearsed is not None:
+            self._rehearse(module, name)
         try:
-            if pair in BUILT_IN:
+            if is_known:
                 return _look_up_built_in(module, name)
-            return super().find_class(module, name) if self.policy.trust_code else look_up(module, name)
+            if self.policy.permits(module, name):
+                return super().find_class(module, name) if self.policy.trust_code else look_up(module, name)
+            if (checked := self.policy.check_for(module, name)) and checked.build:
+                return library_part(checked, checked.build)
         except (ImportError, AttributeError):
             raise not_found(module, name) from None
+        raise not_allowed(module, name)
+
+    def _rehearse(self, module: str, name: str) -> None:
+        """Unless the name is about to be refused anyway."""
+        if (module, name) in REHEARSED or self.policy.check_for(module, name) or self.policy.permits(module, name):
+            assert self.unrehearsed is not None
+            _Rehearsal(AllAtOnce(self.unrehearsed), buffers=repeat(b""), fix_imports=False).load()
+            self.unrehearsed = None
 
 
 class _Rehearsal(pickle.Unpickler):
-    """Runs a pickle on stand-ins, and fails if it would change data that a constructor has built.
+    """Runs a pickle on stand-ins, and fails if it would change or call what a constructor has built.
 
     The opcodes that fill containers call `__setitem__`, `extend` or `add` on anything. On a frame or a tensor
     that is a library's code, run with a peer's arguments after our checks; with a slice, it can double a list.
     """
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in BUILT_IN and (module, name) not in CONTAINERS:
+        if ((module, name) in BUILT_IN and (module, name) not in CONTAINERS) or f"{module}.{name}" in CHECKED:
             return _Finished
         return _ship_stand_in if module == shipping.__name__ else _Fillable
 
@@ -92,23 +102,3 @@ class _Fillable(_Finished):
 
 def _ship_stand_in(*arguments: Any) -> type:
     return _Fillable
-
-
-class _AllAtOnce:
-    """Lends the unpickler the whole pickle as its look-ahead, without a copy.
-
-    Fed in pieces, it would skip the rest of a frame that ends inside an opcode, and so run other opcodes than
-    those that were checked. It calls `read` only to discard what it has used, or when the pickle is cut short.
-    """
-
-    def __init__(self, data: memoryview) -> None:
-        self._data: memoryview | bytes = data
-
-    def peek(self, size: int) -> memoryview | bytes:
-        data, self._data = self._data, b""
-        return data
-
-    def read(self, size: int = 0) -> bytes:
-        return b""
-
-    readline = read

@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from federation.codec.layout import Manifest, Sink, StreamWriter, TableEntry, read_manifest, section
 from federation.codec.pickling import write_object
 from federation.codec.policy import Policy
+from federation.codec.survey import complete, survey
 from federation.codec.unpickling import read_object
-from federation.errors import FederationError
+from federation.errors import FederationError, UnsafePayloadError
 
 
 class Tabular(ABC):
@@ -57,10 +59,19 @@ def decode(views: Views, policy: Policy, open_table: Opener[_Table]) -> tuple[An
     with reported(policy):
         stream = views.readable
         manifest = read_manifest(stream)
+    policy = Policy(policy.allow, policy.trust_code, partial(_explain, stream, manifest, policy))
+    with reported(policy):
         tables = [open_table(entry, stream, policy) for entry in manifest.tables]
         buffers = [section(views.writable, span) for span in manifest.root.buffers]
         provided = {(__name__, table_at.__name__): tables.__getitem__}
         return read_object(section(stream, manifest.root.pickle), buffers, policy, provided), tables
+
+
+def _explain(stream: memoryview, manifest: Manifest, policy: Policy, error: FederationError) -> None:
+    if isinstance(error, UnsafePayloadError) and error._refused:
+        complete(error, survey(stream, manifest, policy))
+        error._refused = None
+    policy.on_error(error)
 
 
 def decode_own(stream: memoryview) -> Any:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
+from federation.codec.presets import PRESETS
 from federation.config import values
 from federation.config.broker import Broker, check_broker, default_state_dir
 from federation.config.sources import Node, merge, read_file, read_mapping
@@ -62,8 +63,18 @@ def _party(node: Node) -> Party:
     return _member(node).party
 
 
+def _entry_text(node: Node) -> str:
+    """YAML reads `preset: sklearn` as a mapping."""
+    if isinstance(node.value, dict) and list(node.value) == ["preset"]:
+        return f"preset:{node.value['preset'].text()}"
+    return node.text()
+
+
 def _class_name(node: Node) -> str:
-    if not re.fullmatch(r"\w+(\.\w+)+", name := node.text()):
+    if (name := _entry_text(node)).startswith("preset:"):
+        if name not in PRESETS:
+            raise node.error(f"there is no {name}; the presets are {', '.join(PRESETS)}")
+    elif not re.fullmatch(r"\w+(\.\w+)+", name):
         raise node.error(f"expected an exact name such as mypackage.Update, not {name!r}")
     return name
 

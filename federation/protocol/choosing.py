@@ -4,6 +4,7 @@ Each ends with a `choice`, which the driver then fetches as `get` would.
 """
 
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from itertools import chain
 
 from federation.errors import FederationError
@@ -134,6 +135,24 @@ class Incoming(_Choosing):
         errors = [self._trouble_with(peer) for peer in self._asked.values() if not self._has_closed(peer)]
         if errors and None not in errors:
             raise next(filter(None, errors))
+
+
+class Presence(Enum):
+    ONLINE = auto()
+    UNSURE = auto()
+    """It has yet to answer, or has just restarted."""
+    GONE = auto()
+
+
+def presence(core: Core, parties: Sequence[Party]) -> dict[Party, Presence]:
+    """Silence shows only while some call waits for these parties, and so has them pinged."""
+
+    def of(peer: Peer) -> Presence:
+        if peer.farewell is not None or peer.is_lost(core.broker.echoed_at):
+            return Presence.GONE
+        return Presence.ONLINE if peer.answered else Presence.UNSURE
+
+    return {party: of(core.peers[party]) for party in parties}
 
 
 def pass_over(core: Core, row: Received, error: FederationError) -> None:

@@ -46,7 +46,7 @@ class Send:
         """A receiver that fails is left behind, in `errors`, and the others still get the value."""
         self.errors: list[FederationError] = []
         self.repeats: list[Sent] = []
-        """What an earlier process sent under this name and tag, to peers that are now skipped."""
+        """What was sent before under this name and tag, to peers that are now skipped."""
         self.asked: list[Label] = []
         self.claimed: list[Label] = []
         self.deliveries: dict[Peer, Delivery] = {}
@@ -87,8 +87,8 @@ class Sending:
             context.logs.append(
                 (logging.INFO, f"not sending {name!r}, tag {tag!r}, to {row.peer} again: it was sent before")
             )
+            send.repeats.append(row)
             if row.run < context.run:
-                send.repeats.append(row)
                 self._outbox.adopt(row)
         for peer, label in zip(send.peers, send.claimed, strict=True):
             self._claims[label] = send
@@ -99,7 +99,7 @@ class Sending:
         """`digest` is that of the value that was not sent, if it could be worked out."""
         name, tag = row.header.name, row.header.tag
         reason = "it differs from the value" if digest else "it could not be compared with the value"
-        reason += " that an earlier process sent, which stands"
+        reason += f" that an earlier {'process' if row.run < self._context.run else 'call'} sent, which stands"
         self._context.warn(f"not sending {name!r}, tag {tag!r}, to {row.peer}: {reason}")
         facts = {"attempt": row.header.attempt.hex(), "digest": digest.hex() if digest else None, "reason": reason}
         self._context.audit("repeat", peer=row.peer, name=name, tag=tag, **facts)
@@ -226,6 +226,10 @@ class Sending:
             self._repeatable.update(label for label in send.asked if label[0] not in failed)
         elif self._repeatable and send.phase is not Phase.WITHDRAWN:
             self._repeatable.difference_update(send.asked)
+
+    def allow_repeat(self, send: Send) -> None:
+        """Its caller never learnt whether it was made."""
+        self._repeatable.update(send.asked)
 
     def _open(self, send: Send, header: Header, stride: int, *, is_small: bool) -> None:
         for peer in send.peers:

@@ -5,7 +5,8 @@
 
 `endpoint` puts these together and takes them apart. `driver` holds the one lock, under which only the core runs:
 encoding, hashing, signing, sealing, files and the broker are all outside it. `system` is the way to the machine.
-`status`, `probing` and `cleanup` serve the commands that work beside a connection or after it.
+`tasks` runs the same calls for asyncio. `status`, `probing` and `cleanup` serve the commands that work beside a
+connection or after it.
 """
 
 import logging

@@ -46,16 +46,14 @@ class Downloads:
                         apply(fetch.fail, peer, error._about(peer.party, call.name, call.tag))
             if call.callback:
                 call.report(apply(fetch.progress))
-            apply(fetch.finish)
+            caller = driver.system.caller()
+            caller.if_cancelled(partial(apply, fetch.abandon))
+            caller.on_return(partial(apply, fetch.finish), self._record)
         except BaseException:
             apply(fetch.abandon)
             raise
         finally:
-            # If this fails, the values are still good. It is tried again before anything made of them can be sent.
-            driver.commit()
-            self._waiter.dispatch()
-        if self._core.broker.stalled:
-            self._on_room()
+            self._record()
         return values
 
     def fetch_each(self, call: Call, parties: list[Party]) -> Iterator[tuple[Party, Fetched]]:
@@ -94,6 +92,13 @@ class Downloads:
         """Wait for values whose content does not matter."""
         awaited = self._driver.apply(not_yet_met, self._core, call.name, call.tag, parties)
         self.fetch(call, awaited, len(awaited))
+
+    def _record(self) -> None:
+        # If this fails, the values are still good. It is tried again before anything made of them can be sent.
+        self._driver.commit()
+        self._waiter.dispatch()
+        if self._core.broker.stalled:
+            self._on_room()
 
     def _fetch_chosen(self, call: Call, party: Party, row: Received) -> Fetched | None:
         """None if another thread was sooner."""

@@ -107,7 +107,7 @@ class Endpoint:
         self.driver.commit()
         if call.callback:
             call.report(self.driver.apply(flush.progress))
-        self._raise_failure(parties, undelivered_only)
+        self.driver.system.caller().on_return(partial(self._raise_failure, parties, undelivered_only))
 
     def close(self) -> None:
         with self._shutting_down(is_quiet=False):

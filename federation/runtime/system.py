@@ -1,13 +1,13 @@
 """All that a connection asks of the machine. The simulation puts one of its own in its place."""
 
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
 
 from federation.runtime.addressing import open_backend
+from federation.runtime.callers import Caller, Signal
 from federation.staging.disk import DISK, Disk
 from federation.staging.journal import Thresholds
 
@@ -25,23 +25,6 @@ class Lock(Protocol):
     def __exit__(self, kind: None, error: None, traceback: None, /) -> None: ...
 
 
-class Signal:
-    """Ends one thread's next sleep. It costs a tenth of a `threading.Event`."""
-
-    def __init__(self) -> None:
-        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
-
-    def set(self) -> None:
-        if self._tokens.empty():
-            self._tokens.put(None)
-
-    def sleep(self, seconds: float) -> None:
-        try:  # noqa: SIM105
-            self._tokens.get(timeout=max(0, seconds))
-        except queue.Empty:
-            pass
-
-
 class System:
     def __init__(self, disk: Disk = DISK) -> None:
         self.disk, self.thresholds = disk, Thresholds()
@@ -51,6 +34,7 @@ class System:
         self.random_bytes: Callable[[int], bytes] = os.urandom
         self.lock: Callable[[], Lock] = threading.RLock  # type: ignore[assignment]
         self.signal: Callable[[], Signal] = Signal
+        self.caller: Callable[[], Caller] = Caller
         self.open_backend = open_backend
 
     def spawn(self, name: str, work: Callable[[], None]) -> Callable[[float], None]:

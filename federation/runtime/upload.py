@@ -1,6 +1,7 @@
 """`remote`: encodes a value once, into the outbox, as fast as its receivers' windows allow."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from federation.protocol.delivering import DiskRoom, Stored, WindowRoom
 from federation.protocol.outbox import SLICE_FRAME_BYTES
 from federation.protocol.rows import INLINE_BYTES, StoredSlice
 from federation.protocol.sending import Phase
+from federation.runtime.callers import CallCancelled
 from federation.runtime.calls import Call, Waiter
 from federation.staging.disk import typed_errors
 from federation.tables import Table
@@ -22,7 +24,7 @@ from federation.wire.frames import Buffer, Dtype, Header, Slice
 from federation.wire.slicing import CLOSING_BYTES, Slicer, StreamDigest
 
 _Result = TypeVar("_Result")
-_LIKELY_RETRIED = BrokerError | EncodingError | LimitError | KeyboardInterrupt
+_LIKELY_RETRIED = BrokerError | EncodingError | LimitError | KeyboardInterrupt | CallCancelled
 
 
 class Upload:
@@ -39,6 +41,8 @@ class Upload:
         attempt = driver.system.random_bytes(16)
         self.send = driver.apply(driver.core.begin_send, attempt, call.name, call.tag, parties, may_repeat)
         self.send.supersedes = supersede
+        self._caller = driver.system.caller()
+        self._caller.if_cancelled(partial(driver.apply, self._sending.allow_repeat, self.send))
 
     def run(self, value: Any) -> None:
         send, apply = self.send, self.driver.apply
@@ -142,6 +146,7 @@ class Upload:
         self._waiter.dispatch()
         if not is_last:
             self.report_so_far()
+            self._caller.pause()
 
     def _store(self, frame: Slice, payload: Buffer) -> StoredSlice:
         driver, outbox = self.driver, self.driver.area.values.outbox

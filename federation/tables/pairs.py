@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import mmap
+import os
 import tempfile
 import threading
+import weakref
 from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import IO, TYPE_CHECKING
 
 from federation.codec.layout import PairsEntry, Pickled, StreamWriter
 from federation.codec.policy import Policy
-from federation.codec.rows import Pair, read_pairs, write_pairs
+from federation.codec.rows import Pair, read_pairs, write_batches, write_pairs
 from federation.codec.values import reported
 from federation.errors import FederationError
 from federation.tables.source import Partitioner, RowRange, Source, overlap
@@ -19,6 +21,8 @@ from federation.wire.frames import Buffer
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_PIECE_BYTES = 1 << 20
 
 
 class PairSource(Source):
@@ -62,11 +66,17 @@ class EncodedPairs(PairSource):
 
 
 class StreamedPairs(PairSource):
-    """An iterator can be read only once, so its first reading is also copied to a temporary file."""
+    """An iterator can be read only once, so it is copied to a temporary file, as far as anybody has asked.
+
+    A send follows that copy. So one that fails or is cancelled loses no row, and several can run at once.
+    """
 
     def __init__(self, pairs: Iterator[Pair]) -> None:
-        self._unread: Iterator[Pair] | None = pairs
+        self._file = _Spool()
+        self._unread = write_batches(pairs, StreamWriter(self._file))
+        self._batches: list[tuple[int, Pickled]] = []
         self._copy: EncodedPairs | None = None
+        self._is_broken = False
         self._lock = threading.RLock()
 
     def count(self) -> int:
@@ -76,43 +86,66 @@ class StreamedPairs(PairSource):
         return self._copied().rows(span)
 
     def write_to(self, stream: StreamWriter, span: RowRange, partitioner: Partitioner) -> PairsEntry:
+        if span != (0, None):
+            return super().write_to(stream, span, partitioner)
+        start = stream.begin()
+        while piece := self._piece_at(stream.position - start):
+            stream.write(piece)
+        return _entry([(rows, batch.moved_by(start)) for rows, batch in self._batches], partitioner)
+
+    def _piece_at(self, offset: int) -> bytes:
         with self._lock:
-            if self._unread is not None and span == (0, None):
-                return _entry(self._read(self._unread, stream), partitioner)
-        return super().write_to(stream, span, partitioner)
+            if offset == self._file.size or self._is_broken:
+                self._copy_batch()
+            return self._file.read(offset)
 
     def _copied(self) -> EncodedPairs:
         with self._lock:
-            if self._unread is not None:
-                self._read(self._unread, None)
-            if self._copy is None:
-                raise FederationError("this table's iterator was left half read by an error; make a new table")
+            while self._copy is None:
+                self._copy_batch()
             return self._copy
 
-    def _read(self, pairs: Iterator[Pair], also: StreamWriter | None) -> list[tuple[int, Pickled]]:
-        self._unread = None
-        start = also.begin() if also else 0
-        with tempfile.TemporaryFile() as file:
-            file.seek(start)  # So that the batches lie at the same offsets in both.
-            batches = write_pairs(pairs, StreamWriter(_Tee(file, also), start))
-            file.flush()
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if batches else b""
-        self._copy = EncodedPairs(memoryview(content), batches, Policy(trust_code=True))
-        return batches
+    def _copy_batch(self) -> None:
+        if self._is_broken:
+            raise FederationError("this table's iterator was left half read by an error; make a new table")
+        self._is_broken = True
+        if batch := next(self._unread, None):
+            self._batches.append(batch)
+        elif self._copy is None:
+            self._copy = EncodedPairs(self._file.finish(), self._batches, Policy(trust_code=True))
+        self._is_broken = False
 
 
-class _Tee:
-    def __init__(self, file: IO[bytes], also: StreamWriter | None) -> None:
-        self._file, self._also = file, also
+class _Spool:
+    """A temporary file, which is made at the first write."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._file: IO[bytes] | None = None
+        self._mapped = memoryview(b"")
 
     def expect(self, size: int) -> None:
-        if self._also:
-            self._also.expect(size)
+        pass
 
     def write(self, data: Buffer) -> None:
-        self._file.write(data)
-        if self._also:
-            self._also.write(data)
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self.size += self._file.write(data)
+
+    def read(self, offset: int) -> bytes:
+        if self._file is None:
+            return bytes(self._mapped[offset : offset + _PIECE_BYTES])
+        self._file.flush()
+        return os.pread(self._file.fileno(), _PIECE_BYTES, offset)
+
+    def finish(self) -> memoryview:
+        if self._file:
+            self._file.flush()
+            self._mapped = memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+            self._file.close()
+            self._file = None
+        return self._mapped
 
 
 def _entry(batches: list[tuple[int, Pickled]], partitioner: Partitioner) -> PairsEntry:

@@ -123,3 +123,18 @@ def test_tls_and_the_size_limit(job):
     assert_only_failure(doctor(job, broker=by_address), "tls", "use the host name")
     without_certificate = doctor(job, broker={"tls": {"ca": tls["ca"]}})
     assert any(check.startswith("failed") and "broker.tls.cert" in check for check in without_certificate.values())
+
+
+@on("local")
+@pytest.mark.parametrize(
+    ("entry", "finding"),
+    [
+        ("builtins.eval", "warning: with builtins.eval, any peer can run any code"),
+        ("tests.jobs.Jbo", "warning: tests.jobs.Jbo cannot be imported here"),
+        ("federation.Stats", "warning: .* => write federation.progress.Stats instead"),
+        ("federation.progress.Stats", "ok"),
+        ("preset:sklearn", "ok"),
+    ],
+)
+def test_entries_of_the_allow_list(job, entry, finding):
+    assert re.match(finding, doctor(job, serialization={"allow": [entry, "__main__.Own"]})["allow"])

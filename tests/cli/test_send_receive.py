@@ -104,6 +104,19 @@ def test_any_file_arrives_as_it_is_and_only_once(send, receive, out, content):
 
 
 @on("local")
+def test_a_folder_streams_in_flat_memory(send, receive, start, out, tmp_path):
+    (tmp_path / "checkpoint/shards").mkdir(parents=True)
+    names = [f"shards/{seed}" for seed in range(25)]
+    for seed, name in enumerate(names):
+        (tmp_path / "checkpoint" / name).write_bytes(noise(10 * MIB, seed))
+    processes = start(*send, tmp_path / "checkpoint", "--raw"), start(*receive, out / "copy", "--raw")
+    peaks = [in_background(peak_private_mib, process) for process in processes]
+    assert max(peak.result() for peak in peaks) < 150
+    assert "Wrote 25 files" in finish(processes[1]).stdout
+    assert filecmp.cmpfiles(tmp_path / "checkpoint", out / "copy", names, shallow=False)[0] == names
+
+
+@on("local")
 def test_a_terminal_gets_a_progress_bar(send, receive, start, out, tmp_path):
     (tmp_path / "file").write_bytes(noise(3 * MIB))
     assert re.search(r"Sending .*100% .*3.0 MiB", on_a_terminal(start, *send, tmp_path / "file", "--raw"))

@@ -3,11 +3,15 @@
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from fractions import Fraction
+from pathlib import PurePosixPath as PurePosixPath
+from pathlib import PureWindowsPath as PureWindowsPath
+from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from federation.codec.libraries import Reducer, require
+from federation.codec.policy import not_allowed
 from federation.party import Party
 
 _FACTORIES = {
@@ -85,6 +89,18 @@ def _reduce_zone(zone: ZoneInfo) -> Any:
 def build_zone(key: str) -> ZoneInfo:
     require(ZONE_KEY.fullmatch(key), "time zone")
     return ZoneInfo(key)
+
+
+def empty_namespace() -> SimpleNamespace:
+    return SimpleNamespace()
+
+
+def set_namespace(namespace: SimpleNamespace, attributes: dict[str, Any]) -> None:
+    """Libraries act on attributes such as `__array_interface__`, which holds a pointer."""
+    require(type(attributes) is dict and all(type(name) is str for name in attributes), "namespace")
+    if any(name.startswith("_") for name in attributes):
+        raise not_allowed("types", "SimpleNamespace")
+    vars(namespace).update(attributes)
 
 
 def build_party(role: str, party_id: str) -> Party:

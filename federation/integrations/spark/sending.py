@@ -59,7 +59,7 @@ class SparkPairs(PairSource):
         offset, _ = splice(stream, [part.file for part in parts], Executors(self._rdd.context))
         batches = []
         for part in parts:
-            batches += [(rows, _moved(batch, offset)) for rows, batch in part.batches]
+            batches += [(rows, batch.moved_by(offset)) for rows, batch in part.batches]
             offset += part.size
         return PairsEntry([part.rows for part in parts] or [0], batches)
 
@@ -114,11 +114,6 @@ def _parts(outcomes: list[_Part | FederationError]) -> list[_Part]:
             raise outcome
         parts.append(outcome)
     return parts
-
-
-def _moved(batch: Pickled, offset: int) -> Pickled:
-    first, *buffers = [(start + offset, size) for start, size in [batch.pickle, *batch.buffers]]
-    return Pickled(first, buffers)
 
 
 def _write_part(folder: Path, encode: _Encoder, rows: Iterator[Any]) -> _Part | FederationError:

@@ -1,0 +1,210 @@
+"""`connect_async`: the calls of `connect`, as coroutines and async iterators."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from functools import partial
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+from federation.arguments import Parties, Tag
+from federation.base import Arrived, Collector, Federation
+from federation.config import ConfigSource
+from federation.connection import config_from
+from federation.party import Party
+from federation.progress import Progress, ProgressCallback, Stats
+from federation.runtime.tasks import TaskSystem, Threads
+
+_Item = TypeVar("_Item")
+_SENDING_THREADS = 3
+
+
+class AsyncFederation:
+    """Each call behaves as that of `FederationBase`. One that is cancelled takes nothing, and can be repeated."""
+
+    def __init__(self, fed: Federation) -> None:
+        self._fed = fed
+        self._run = Threads("fedbus-calls", 1).run
+        self._run_send = Threads("fedbus-sends", _SENDING_THREADS).run  # Apart, since a table's source may stall.
+
+    @property
+    def party(self) -> Party:
+        return self._fed.party
+
+    @property
+    def session_id(self) -> str:
+        return self._fed.session_id
+
+    def parties(self, *roles: str) -> list[Party]:
+        return self._fed.parties(*roles)
+
+    def stats(self) -> dict[Party, Stats]:
+        return self._fed.stats()
+
+    async def remote(
+        self,
+        v: Any,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        gc: Collector | None = None,
+        *,
+        progress: ProgressCallback | None = None,
+        supersede: bool = False,
+    ) -> None:
+        progress = _on_this_loop(progress)
+        await self._run_send(
+            lambda: self._fed.remote(v, name, tag, parties, gc, progress=progress, supersede=supersede)
+        )
+
+    async def get(
+        self,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        gc: Collector | None = None,
+        *,
+        timeout: float | None = None,
+        engine: Any = None,
+        progress: ProgressCallback | None = None,
+    ) -> list[Any]:
+        get = partial(self._fed.get, timeout=timeout, engine=engine, progress=_on_this_loop(progress))
+        return await self._run(lambda: get(name, tag, parties, gc))
+
+    async def gather(
+        self,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        *,
+        at_least: int | None = None,
+        timeout: float | None = None,
+        progress: ProgressCallback | None = None,
+    ) -> dict[Party, Any]:
+        gather = partial(self._fed.gather, at_least=at_least, timeout=timeout, progress=_on_this_loop(progress))
+        return await self._run(lambda: gather(name, tag, parties))
+
+    def as_completed(
+        self,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        *,
+        timeout: float | None = None,
+        progress: ProgressCallback | None = None,
+    ) -> AsyncIterator[tuple[Party, Any]]:
+        began, pending = time.monotonic(), self._fed._peers(parties)
+        self._fed._call(name, tag, timeout, progress)  # A bad argument fails here, and not at the first item.
+
+        async def next_one() -> tuple[Party, Any] | None:
+            left = None if timeout is None else timeout - (time.monotonic() - began)
+            arrivals = self._fed.as_completed(name, tag, pending, timeout=left, progress=_on_this_loop(progress))
+            if found := await self._run(lambda: next(arrivals, None)):
+                pending.remove(found[0])
+            return found
+
+        return _Items(next_one)
+
+    async def latest(self, name: str, party: Party | str, *, timeout: float | None = None) -> tuple[str, Any]:
+        return await self._run(lambda: self._fed.latest(name, party, timeout=timeout))
+
+    def incoming(self, parties: Parties | None = None, *, timeout: float | None = None) -> AsyncIterator[Arrived]:
+        arrivals = self._fed.incoming(parties, timeout=timeout)
+        return _Items(lambda: self._run(lambda: next(arrivals, None)))
+
+    async def barrier(self, tag: Tag, parties: Parties | None = None, *, timeout: float | None = None) -> None:
+        await self._run(lambda: self._fed.barrier(tag, parties, timeout=timeout))
+
+    async def flush(self, timeout: float | None = None, *, progress: ProgressCallback | None = None) -> None:
+        progress = _on_this_loop(progress)
+        await self._run(lambda: self._fed.flush(timeout, progress=progress))
+
+    # An ending joins threads, and so takes one of its own. If its task is cancelled, it still runs to its end.
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._fed.close)
+
+    async def abort(self, reason: str) -> None:
+        await asyncio.to_thread(self._fed.abort, reason)
+
+    async def destroy(self, parties: Parties | None = None) -> None:
+        await asyncio.to_thread(self._fed.destroy, parties)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await asyncio.to_thread(self._fed.__exit__, kind, error, traceback)
+
+    def __repr__(self) -> str:
+        return f"<AsyncFederation of {self.party} in session {self.session_id!r}>"
+
+
+class _Connecting(Coroutine[Any, Any, AsyncFederation]):
+    """A coroutine that also serves in `async with`."""
+
+    def __init__(self, opening: Coroutine[Any, Any, AsyncFederation]) -> None:
+        self._opening = opening
+
+    def send(self, value: Any) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    def __await__(self) -> Generator[Any, None, AsyncFederation]:
+        return self._opening.__await__()
+
+    async def __aenter__(self) -> AsyncFederation:
+        self._fed = await self._opening
+        return self._fed
+
+    async def __aexit__(self, *ending: Any) -> None:
+        await self._fed.__aexit__(*ending)
+
+
+class _Items(Generic[_Item]):
+    """Unlike an async generator, it can go on after a wait for an item was cancelled."""
+
+    def __init__(self, next_one: Callable[[], Awaitable[_Item | None]]) -> None:
+        self._next_one = next_one
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> _Item:
+        if (item := await self._next_one()) is None:
+            raise StopAsyncIteration
+        return item
+
+
+def connect_async(config: ConfigSource | None = None, *, engine: Any = None, **overrides: Any) -> _Connecting:
+    """As `connect`, for `async with` or `await`."""
+    return _Connecting(_open(lambda: Federation(config_from(config, overrides), engine, TaskSystem())))
+
+
+async def _open(connect: Callable[[], Federation]) -> AsyncFederation:
+    opening = asyncio.get_running_loop().run_in_executor(None, connect)
+    try:
+        return AsyncFederation(await asyncio.shield(opening))
+    except asyncio.CancelledError:  # A connection that nobody holds would keep the party from connecting again.
+        await asyncio.wait([opening])
+        if not opening.exception():
+            await asyncio.to_thread(opening.result().close)
+        raise
+
+
+def _on_this_loop(callback: ProgressCallback | None) -> ProgressCallback | None:
+    if not callable(callback):
+        return callback
+    loop = asyncio.get_running_loop()
+
+    def report(progress: Progress) -> None:
+        loop.call_soon_threadsafe(callback, progress)
+
+    return report

@@ -1,0 +1,55 @@
+"""`fedbus flower`"""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from federation.arguments import as_parties
+from federation.cli.failures import Failure
+from federation.cli.options import load_party_file, session_option
+from federation.config.schema import Serialization
+
+
+@click.command()
+@click.argument("app_dir", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--server", required=True, metavar="PARTY", help="The one that runs the ServerApp.")
+@click.option(
+    "--party-file", envvar="FEDBUS_CONFIG", type=click.Path(path_type=Path), help="By default, FEDBUS_CONFIG."
+)
+@session_option
+@click.option("--run-config", "-c", multiple=True, metavar="KEY=VALUE", help="As in Flower. Only the server's counts.")
+@click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="As in Flower, for a client.")
+@click.option("--wait", type=click.FloatRange(0), default=30, show_default=True, metavar="SECONDS", help="For clients.")
+def flower(
+    app_dir: Path,
+    server: str,
+    party_file: Path | None,
+    session: str | None,
+    run_config: tuple[str, ...],
+    node_config: tuple[str, ...],
+    wait: float,
+) -> None:
+    """Run the Flower app in APP_DIR: its ServerApp at the server, and its ClientApp at every other party.
+
+    Example: fedbus run job -- fedbus flower my-app --server arbiter:1
+    """
+    if party_file is None:
+        raise Failure("give --party-file, set FEDBUS_CONFIG, or start it with `fedbus run`")
+    if not find_spec("flwr"):
+        raise Failure("Flower is not installed; install fedbus with its `flower` extra")
+    from federation.integrations.flower.app import App, parse_settings
+    from federation.integrations.flower.client import take_part
+    from federation.integrations.flower.server import serve
+
+    config = load_party_file(party_file, session)
+    # Flower's records are plain data, so no peer has a reason to send more.
+    staging = replace(config.staging, keep_tags=max(2, config.staging.keep_tags))
+    config = replace(config, resume=True, staging=staging, serialization=Serialization())
+    (party,) = as_parties(server, dict.fromkeys(config.everyone))
+    app, overrides, own = App(app_dir), parse_settings(run_config), parse_settings(node_config)
+    if party == config.party:
+        serve(config, app, overrides, wait)
+    else:
+        take_part(config, app, party, own)
