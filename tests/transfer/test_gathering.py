@@ -88,7 +88,7 @@ def test_a_stragglers_values_do_not_pile_up_even_after_a_restart(job):
         deliver(straggler, noise(MIB, round_), tag=round_)
     assert job.staged_bytes(GUEST, "in") < 3 * MIB
     assert (guest.get("update", 7, HOST)[0] == noise(MIB, 7)).all()
-    with pytest.raises(DuplicateTransferError, match="after `gather` had gone on without it"):
+    with pytest.raises(DuplicateTransferError, match="went on without this"):
         guest.get("update", 0, HOST)
 
 
