@@ -12,7 +12,8 @@ from flwr.serverapp.strategy import FedAvg
 
 _ROUNDS = 4
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 @server.main()

@@ -6,7 +6,7 @@ family, which can bypass `find_class`; and all that protocol 5 has no use for.
 
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from federation.codec.nesting import CALL_LEVELS, CALLS, MAX_DEPTH, check_depth
@@ -33,7 +33,11 @@ _LENGTH_BYTES = {
 
 
 _STOP, _NESTING_CODES = pickle.STOP[0], _codes(_NESTING)
+_BYTES_CODES = _codes("BINBYTES BINBYTES8 BYTEARRAY8")
 _SHORT_MEMO = 256
+_LARGE_BYTES = 64 << 10
+"""From this size on, the pickler puts bytes outside any frame."""
+_COPIED_BYTES = 1 << 20
 
 _Matcher = Callable[[memoryview, int], re.Match[bytes] | None]
 
@@ -75,8 +79,9 @@ def _flat_run() -> _Matcher:
     return _runs_of([marked, loose, _fixed("LONG_BINGET"), _one_of(_NOT_NESTING)])
 
 
-def check_opcodes(data: memoryview) -> None:
-    position, end = 0, len(data)
+def check_opcodes(data: memoryview) -> list[int]:
+    """Returns where the contents of its large bytes objects start."""
+    position, end, cuts = 0, len(data), []
     # Following the stack is slow, so that is left for a pickle with enough nesting opcodes to be too deep.
     match_run, spare = _any_run() if end <= MAX_DEPTH else _flat_run(), MAX_DEPTH - (_SHORT_MEMO + 1) * CALL_LEVELS
     while position < end:
@@ -84,6 +89,8 @@ def check_opcodes(data: memoryview) -> None:
         if width := _LENGTH_BYTES.get(opcode):
             start = position + 1 + width
             position = start + int.from_bytes(data[position + 1 : start], "little")
+            if position - start >= _LARGE_BYTES and opcode in _BYTES_CODES:
+                cuts.append(start)
         elif opcode in _NESTING_CODES:
             position, spare = position + 1, spare - (CALL_LEVELS if opcode in CALLS else 1)
             if spare < 0:
@@ -91,7 +98,9 @@ def check_opcodes(data: memoryview) -> None:
         elif (run := match_run(data, position)) and run.end() > position:
             position = run.end()
         elif opcode == _STOP and position == end - 1:
-            return check_depth(data) if spare < 0 else None
+            if spare < 0:
+                check_depth(data)
+            return cuts
         elif opcode in _codes("BUILD EXT1 EXT2 EXT4 GLOBAL INST OBJ PERSID BINPERSID"):
             raise UnsafePayloadError("the value's pickle has an instruction that could run code; fedbus sends none")
         else:
@@ -99,21 +108,30 @@ def check_opcodes(data: memoryview) -> None:
     raise CorruptDataError("the value's pickle is malformed")
 
 
-class AllAtOnce:
-    """Lends the unpickler the whole pickle as its look-ahead, without a copy.
+class PickleFile:
+    """Lends the unpickler a pickle as its look-ahead, without a copy.
 
-    Fed in pieces, it would skip the rest of a frame that ends inside an opcode, and so run other opcodes than
+    Given bytes by `read`, it would skip the rest of a frame that ends inside an opcode, and so run other opcodes than
     those that were checked. It calls `read` only to discard what it has used, or when the pickle is cut short.
+    The look-ahead ends at each cut, so that large bytes are copied here, in steps between which other threads can run.
     """
 
-    def __init__(self, data: memoryview) -> None:
-        self._data: memoryview | bytes = data
+    def __init__(self, data: memoryview, cuts: Sequence[int] = ()) -> None:
+        self._data, self._position, self._ends = data, 0, iter(cuts)
 
-    def peek(self, size: int) -> memoryview | bytes:
-        data, self._data = self._data, b""
-        return data
+    def peek(self, size: int) -> memoryview:
+        return self._data[self._position : next(self._ends, len(self._data))]
 
     def read(self, size: int = 0) -> bytes:
+        self._position += size
         return b""
 
     readline = read
+
+    def readinto(self, target: memoryview) -> int:
+        source = self._data[self._position :][: len(target)]
+        for start in range(0, len(source), _COPIED_BYTES):
+            part = source[start : start + _COPIED_BYTES]
+            target[start : start + len(part)] = part
+        self._position += len(source)
+        return len(source)

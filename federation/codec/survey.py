@@ -10,7 +10,7 @@ from typing import Any
 from federation.codec import instances, shipping
 from federation.codec.allowlist import BUILT_IN
 from federation.codec.layout import Manifest, PairsEntry, Pickled, section
-from federation.codec.opcodes import AllAtOnce, check_opcodes
+from federation.codec.opcodes import PickleFile, check_opcodes
 from federation.codec.policy import Policy, is_printable_name
 from federation.codec.presets import preset_for
 from federation.codec.risks import risk_of
@@ -38,7 +38,7 @@ def survey(stream: memoryview, manifest: Manifest, policy: Policy) -> Needs:
         named.update(name.rpartition(".")[::2] for name in pickled.classes)
         with suppress(Exception):
             check_opcodes(data := section(stream, pickled.pickle))
-            unpickler = _Survey(AllAtOnce(data), buffers=repeat(b""), fix_imports=False)
+            unpickler = _Survey(PickleFile(data), buffers=repeat(b""), fix_imports=False)
             unpickler.named, unpickler.code = named, code
             unpickler.load()
     missing = {pair for pair in named if not (policy.permits(*pair) or policy.check_for(*pair))}

@@ -8,7 +8,7 @@ from typing import Any
 
 from federation.codec import instances, shipping
 from federation.codec.allowlist import BUILT_IN, CHECKED, CONTAINERS, REHEARSED, Name
-from federation.codec.opcodes import AllAtOnce, check_opcodes
+from federation.codec.opcodes import PickleFile, check_opcodes
 from federation.codec.policy import Policy, library_part, look_up, not_allowed, not_found
 from federation.errors import CorruptDataError, LimitError, UnsafePayloadError
 
@@ -27,11 +27,10 @@ def read_object(
     provided: Mapping[tuple[str, str], Any] | None = None,
 ) -> Any:
     """`provided` gives our own objects for some of the names in the pickle. The `buffers` are used up."""
-    if not policy.trust_code:
-        check_opcodes(data)
-    unpickler = _Unpickler(AllAtOnce(data), buffers=buffers, fix_imports=False)
+    cuts = [] if policy.trust_code else check_opcodes(data)
+    unpickler = _Unpickler(PickleFile(data, cuts), buffers=buffers, fix_imports=False)
     unpickler.policy, unpickler.provided = policy, provided or {}
-    unpickler.unrehearsed = None if policy.trust_code else data
+    unpickler.unrehearsed = None if policy.trust_code else PickleFile(data, cuts)
     try:
         return unpickler.load()
     except (UnsafePayloadError, CorruptDataError, LimitError):
@@ -43,7 +42,7 @@ def read_object(
 class _Unpickler(pickle.Unpickler):
     policy: Policy
     provided: Mapping[Name, Any]
-    unrehearsed: memoryview | None
+    unrehearsed: PickleFile | None
 
     def find_class(self, module: str, name: str) -> Any:
         pair = module, name
@@ -70,7 +69,7 @@ class _Unpickler(pickle.Unpickler):
         """Unless the name is about to be refused anyway."""
         if (module, name) in REHEARSED or self.policy.check_for(module, name) or self.policy.permits(module, name):
             assert self.unrehearsed is not None
-            _Rehearsal(AllAtOnce(self.unrehearsed), buffers=repeat(b""), fix_imports=False).load()
+            _Rehearsal(self.unrehearsed, buffers=repeat(b""), fix_imports=False).load()
             self.unrehearsed = None
 
 

@@ -10,6 +10,8 @@ from hypothesis.extra import numpy as numpy_st
 
 from federation import CorruptDataError, LimitError, UnsafePayloadError
 from federation.codec.opcodes import check_opcodes
+from federation.codec.policy import Policy
+from federation.codec.unpickling import read_object
 from tests.codec import samples
 from tests.codec.helpers import Stream, encoded, round_trip
 
@@ -33,6 +35,22 @@ def test_plain_values_arrive_equal(value):
 def test_arrays_arrive_bit_for_bit(array):
     received = round_trip(array)
     assert (received.dtype, received.shape, received.tobytes()) == (array.dtype, array.shape, array.tobytes())
+
+
+@seeded
+@given(st.lists(st.tuples(st.sampled_from([bytes, bytearray]), st.sampled_from([0, 65535, 65536, 1 << 20, 1500000]))))
+def test_large_bytes_arrive_equal(shapes):
+    value = [kind(np.random.default_rng(size).bytes(size)) for kind, size in shapes[:4]]
+    assert round_trip((value, np.arange(3)))[0] == value
+
+
+@pytest.mark.parametrize("frame_bytes", [1, 3, 6, 7, 9, 65542, 65543, 140000])
+def test_a_frame_that_ends_in_large_bytes_hides_no_opcode(frame_bytes):
+    hidden = b"N." * 32768
+    large = pickle.BINBYTES + len(hidden).to_bytes(4, "little") + hidden
+    data = pickle.FRAME + frame_bytes.to_bytes(8, "little") + pickle.MARK + large * 3 + pickle.TUPLE + pickle.STOP
+    with suppress(CorruptDataError):
+        assert read_object(memoryview(data), [], Policy()) == (hidden,) * 3
 
 
 @pytest.mark.parametrize("number", [0.5, 114, 0x7272, 0x72727272])
