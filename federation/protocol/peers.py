@@ -22,6 +22,8 @@ _RIPE_SECONDS, _RECEIPT_DELAY_SECONDS = 0.05, 0.1
 """Receipts are cheaper in bulk. After the first time they ride on other traffic, and after the second they go alone.
 A sender that is held up by their lack asks for them."""
 _MOST_OWED_RECEIPTS = 512
+_LARGE_BYTES = 1 << 20
+"""Such a value's receipt goes at once, since the peer can refer to the value only after that."""
 _QUERY_SECONDS, _SLOWEST_QUERY_SECONDS = 0.5, 3.0
 _NOBODY = bytes(16)
 
@@ -215,7 +217,8 @@ class Peer:
         self.receipts[receipt.attempt, receipt.answers.lane if receipt.answers else None] = receipt, statement
         self._owed_bytes += size
         # Our own window is the best guess at the peer's, which must not run dry.
-        if receipt.answers or self._owed_bytes >= self.window.limit // 8 or len(self.receipts) >= _MOST_OWED_RECEIPTS:
+        is_much = self._owed_bytes >= self.window.limit // 8 or len(self.receipts) >= _MOST_OWED_RECEIPTS
+        if receipt.answers or is_much or (statement and statement.bytes >= _LARGE_BYTES):
             self._context.urgent[self.name] = None
 
     def has_ripe_receipts(self) -> bool:
