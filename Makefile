@@ -15,13 +15,16 @@ test: export FEDBUS_TEST_PULSAR_URL = pulsar://127.0.0.1:6650
 test: export FEDBUS_TEST_PULSAR_ADMIN_URL = http://127.0.0.1:8080
 endif
 
-.PHONY: simulate soak demo test test-fate lint bench fuzz compose-brokers compose-demo compose-test compose-down
+.PHONY: simulate soak demo test test-fate test-hosts lint bench fuzz compose-brokers compose-demo compose-test compose-down
 
 demo: .venv/ready
 	$(BIN)/fedbus demo
 
 test: .venv/ready
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup --ignore tests/integrations $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --ignore tests/integrations --ignore tests/hosts $(ARGS)
+
+test-hosts: .venv/ready
+	$(BIN)/pytest tests/hosts $(ARGS)
 
 test-fate: .venv/ready
 	$(BIN)/pytest tests/integrations $(ARGS)

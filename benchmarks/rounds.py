@@ -120,7 +120,7 @@ def _over_rival(rival: str, broker: Broker, files: list[Path]) -> float:
         settings = {"session": (session := f"round{secrets.token_hex(4)}"), "receivers": _RECEIVERS, "folder": folder}
         if rival == "FATE":
             ports["admin_port"] = urlsplit(broker["admin_url"]).port
-            admin = AdminApi(f"{broker['admin_url']}/api", Tls(), f"Basic {b64encode(b'guest:guest').decode()}")
+            admin = AdminApi(f"{broker['admin_url']}/api", Tls(), lambda: f"Basic {b64encode(b'guest:guest').decode()}")
             for number in range(1, _RECEIVERS + 1):  # Left to FATE, both ends create it at once, and one may hang.
                 admin.call("PUT", f"/vhosts/{session}-guest-0-host-{number}")
         python = fate_python() if rival == "FATE" else flare_python()

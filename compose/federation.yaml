@@ -2,3 +2,4 @@
 session: ${SESSION}
 parties: [guest:9999, host:10000, arbiter:10000]
 party: ${PARTY}
+timeouts: {connect: 2m}

@@ -3,23 +3,20 @@
 import http.client
 import json
 import ssl
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urljoin, urlsplit
 
 from mq_backends.base import BackendError, RefusedError
 from mq_backends.settings import Tls, redact
 
-_TIMEOUT_SECONDS = 15
+_TIMEOUT_SECONDS, _MOST_REDIRECTS = 15, 10
 
 
 class AdminApi:
-    def __init__(self, url: str, tls: Tls, authorization: str | None) -> None:
-        self._url, self._address, self._tls = urlsplit(url), redact(url), tls
-        self._headers = {"Content-Type": "application/json"}
-        if authorization:
-            self._headers["Authorization"] = authorization
+    def __init__(self, url: str, tls: Tls, authorization: Callable[[], str | None]) -> None:
+        self._address, self._tls, self._authorization = redact(url).rstrip("/"), tls, authorization
 
     def call(self, method: str, path: str, body: Any = None, *, tolerate: Collection[int] = ()) -> Any:
         """The decoded answer, or None for an empty one or a status in `tolerate`."""
@@ -36,18 +33,34 @@ class AdminApi:
             raise RefusedError(f"{self._address} is not the broker's admin API; check admin_url") from None
 
     def request(self, method: str, path: str, body: Any = None) -> tuple[int, bytes]:
+        """Follows a broker that says which node of its cluster owns the thing."""
+        url, content = urlsplit(self._address + path), None if body is None else json.dumps(body)
+        for _ in range(_MOST_REDIRECTS):
+            status, location, answer = self._ask(method, url, content)
+            if status not in (307, 308) or not location:
+                return status, answer
+            try:
+                earlier, url = url, urlsplit(urljoin(url.geturl(), location))
+            except ValueError:
+                break
+            if url.scheme not in ("https", earlier.scheme):
+                raise RefusedError(f"the admin API at {self._address} redirects to a URL without TLS")
+        raise BackendError(f"the admin API at {self._address} redirects {method} {path} without end")
+
+    def _ask(self, method: str, url: SplitResult, content: str | None) -> tuple[int, str | None, bytes]:
+        headers = {"Content-Type": "application/json"}
+        if authorization := self._authorization():
+            headers["Authorization"] = authorization
         try:
-            with closing(self._connect()) as connection:
-                content = None if body is None else json.dumps(body)
-                connection.request(method, f"{self._url.path.rstrip('/')}{path}", content, self._headers)
+            with closing(self._connect(url)) as connection:
+                connection.request(method, url._replace(scheme="", netloc="").geturl(), content, headers)
                 response = connection.getresponse()
-                return response.status, response.read()
+                return response.status, response.getheader("Location"), response.read()
         except (OSError, http.client.HTTPException) as error:
             kind = RefusedError if isinstance(error, ssl.SSLCertVerificationError) else BackendError
-            raise kind(f"cannot reach the admin API at {self._address}: {error}") from None
+            raise kind(f"cannot reach the admin API at {url.scheme}://{url.netloc}: {error}") from None
 
-    def _connect(self) -> http.client.HTTPConnection:
-        host, port = self._url.hostname or "", self._url.port
-        if self._url.scheme == "https":
-            return http.client.HTTPSConnection(host, port, timeout=_TIMEOUT_SECONDS, context=self._tls.context())
-        return http.client.HTTPConnection(host, port, timeout=_TIMEOUT_SECONDS)
+    def _connect(self, url: SplitResult) -> http.client.HTTPConnection:
+        if url.scheme == "https":
+            return http.client.HTTPSConnection(url.netloc, timeout=_TIMEOUT_SECONDS, context=self._tls.context())
+        return http.client.HTTPConnection(url.netloc, timeout=_TIMEOUT_SECONDS)

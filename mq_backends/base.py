@@ -9,6 +9,7 @@ Threads: one thread at a time calls `publish`. Any thread may call the other met
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from mq_backends.settings import Settings, Topic
 
@@ -27,6 +28,13 @@ class RefusedError(BackendError):
 
 class TopicBusyError(BackendError):
     """The topic already has a subscriber."""
+
+
+class Risk(NamedTuple):
+    """Something in the broker's set-up that can cost a job its messages."""
+
+    detail: str
+    advice: str
 
 
 class Backend(ABC):
@@ -102,6 +110,14 @@ class Backend(ABC):
         It is called rarely, may ask the broker, and never raises.
         """
         return None
+
+    def review(self, topics: Sequence[Topic]) -> list[Risk] | None:
+        """Ask the admin API how the broker would treat these topics. None if there is nobody to ask."""
+        return None
+
+    def count_nodes(self) -> int:
+        """As far as the broker tells us. It never raises."""
+        return 1
 
     def _fail(self, fault: BackendError) -> None:
         """Record a fault. The first one is the cause of the others, so it stays."""

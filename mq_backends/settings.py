@@ -44,6 +44,8 @@ class Replication:
     """Names this party in this session, in the alphabet of topics. Parties of one site share its broker."""
     routes: Mapping[str, str] = field(repr=False)
     """By site: the URL at which our broker reaches that site's."""
+    spare_routes: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False)
+    """By site: the URLs of the other nodes of its cluster."""
     far_topics: Sequence[Topic]
     """Every topic at another site that we may publish to."""
     manage_links: bool = True
@@ -53,6 +55,7 @@ class Replication:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     url: str = field(repr=False)
+    """Of one node. The caller tries the others of a cluster."""
     admin_url: str | None = field(default=None, repr=False)
     tls: Tls = Tls()
     replication: Replication | None = None
@@ -61,10 +64,14 @@ class Settings:
     heartbeat: float = 30
     """Seconds between checks that the broker is still there."""
     queue_type: str = "classic"
+    exchange: str = ""
+    """If given, an operator has made it and the queues, and we create and delete nothing."""
     tenant: str = "public"
     namespace: str = "default"
     cluster: str | None = None
     token: str | None = field(default=None, repr=False)
+    token_file: Path | None = None
+    """Read anew for each use, so that the token can be renewed."""
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Settings of an outside backend, passed through unread."""
 

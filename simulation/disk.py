@@ -145,6 +145,9 @@ class SimulatedDisk(Disk):
         for name in [name for name in self.volume.files if name.startswith(f"{path}/")]:
             self.remove(name)
 
+    def remove_empty_folders(self, path: str) -> None:
+        """It has no folders but those of its files."""
+
     def sync_folder(self, path: str) -> None:
         self.before("sync", path)
         volume, folder = self.volume, f"{path}/"

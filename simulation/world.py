@@ -119,7 +119,7 @@ class World:
             tuple(members),
             private_key=_key_of(party)[1] if is_sealed else None,
             state_dir=Path("/state"),
-            broker=BrokerSettings(url="file:///simulated"),
+            broker=BrokerSettings(url=("file:///simulated",)),
             timeouts=TIMEOUTS,
             resume=True,
         )

@@ -1,6 +1,7 @@
 """A throwaway certificate authority."""
 
 import datetime
+from collections.abc import Sequence
 from pathlib import Path
 
 from cryptography import x509
@@ -16,16 +17,16 @@ class Authority:
         usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
         self.ca = self._sign("ca", self._name, self._key, x509.BasicConstraints(ca=True, path_length=0), usage)
 
-    def issue(self, name: str) -> tuple[Path, Path]:
-        """A certificate and its key, for a server or a client. It names `localhost`, and not 127.0.0.1."""
+    def issue(self, name: str, hosts: Sequence[str] = ("localhost",)) -> tuple[Path, Path]:
+        """A certificate and its key, for a server or a client. It names these hosts, and not 127.0.0.1."""
         key, key_file = _new_key(), self._folder / f"{name}.key"
         key_file.write_bytes(
             key.private_bytes(
                 serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
             )
         )
-        hosts = x509.SubjectAlternativeName([x509.DNSName("localhost")])
-        return self._sign(name, x509.Name.from_rfc4514_string(f"CN={name}"), key, hosts), key_file
+        names = x509.SubjectAlternativeName(map(x509.DNSName, hosts))
+        return self._sign(name, x509.Name.from_rfc4514_string(f"CN={name}"), key, names), key_file
 
     def _sign(self, name: str, subject: x509.Name, key: rsa.RSAPrivateKey, *extensions: x509.ExtensionType) -> Path:
         now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)

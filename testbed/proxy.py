@@ -15,10 +15,10 @@ _LEEWAY_SECONDS = 0.005
 
 
 class Proxy:
-    def __init__(self, url: str, bytes_per_second: float = float("inf"), delay: float = 0) -> None:
+    def __init__(self, url: str, bytes_per_second: float = float("inf"), delay: float = 0, port: int = 0) -> None:
         """`self.url` is `url`, by way of the proxy. The delay is in seconds, each way."""
         self._delay = delay
-        self._target, self._rate, port = urlsplit(url).port or 0, bytes_per_second, free_port()
+        self._target, self._rate, port = urlsplit(url).port or 0, bytes_per_second, port or free_port()
         self.url = url.replace(f":{self._target}", f":{port}")
         self._listener = socket.create_server(("127.0.0.1", port))
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-<!-- Lists the jars of a Pulsar standalone broker. Nothing is built. -->
+<!-- Lists the jars of a Pulsar broker and proxy. Nothing is built. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>fedbus</groupId>
@@ -28,6 +28,27 @@
           <artifactId>jetcd-core-shaded</artifactId>
         </exclusion>
       </exclusions>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.pulsar</groupId>
+      <artifactId>pulsar-proxy</artifactId>
+      <version>4.0.6</version>
+      <exclusions>
+        <!-- It runs on the broker's jars and the two below. -->
+        <exclusion>
+          <groupId>*</groupId>
+          <artifactId>*</artifactId>
+        </exclusion>
+      </exclusions>
+    </dependency>
+    <dependency>
+      <groupId>org.eclipse.jetty</groupId>
+      <artifactId>jetty-proxy</artifactId>
+    </dependency>
+    <dependency>
+      <groupId>com.github.seancfoley</groupId>
+      <artifactId>ipaddress</artifactId>
+      <version>5.5.0</version>
     </dependency>
   </dependencies>
 </project>

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -49,8 +49,8 @@ _ONE_PRIVATE_MACHINE = {
 
 
 @cache
-def _jars() -> Path:
-    with installing(f"pulsar-{RELEASE}") as (folder, is_missing):
+def jars() -> Path:
+    with installing(f"pulsar-with-proxy-{RELEASE}") as (folder, is_missing):
         if is_missing:
             if not shutil.which("mvn"):
                 raise RuntimeError("install Maven and Java 17, or set FEDBUS_TEST_PULSAR_URL")
@@ -60,6 +60,23 @@ def _jars() -> Path:
             command = ["mvn", "-B", "-q", "dependency:copy-dependencies", "-DoutputDirectory=lib"]
             subprocess.run([*command, *(f"-D{option}" for option in options)], cwd=folder, check=True)
     return folder / "lib"
+
+
+def write_config(file: Path, config: Mapping[str, str]) -> None:
+    file.write_text("".join(f"{key}={value}\n" for key, value in config.items()))
+
+
+def java(arguments: Sequence[str], folder: Path, *, frugal: bool = True) -> list[str]:
+    return [
+        *("java", "-cp", f"{jars()}/*", "-XX:MaxDirectMemorySize=1g", "-XX:-UsePerfData"),
+        *(_FRUGAL if frugal else _FULL_SPEED),
+        *(f"--add-opens={package}=ALL-UNNAMED" for package in _OPENED_PACKAGES),
+        "-Dio.netty.tryReflectionSetAccessible=true",
+        "-Djava.net.preferIPv4Stack=true",
+        f"-Djava.io.tmpdir={folder}",  # A killed JVM leaves its unpacked native libraries behind.
+        f"-Dlog4j.configurationFile={_HERE / 'pulsar-log4j2.xml'}",
+        *arguments,
+    ]
 
 
 class PulsarNode:
@@ -77,24 +94,19 @@ class PulsarNode:
         self._bookie_port, self._frugal = free_port(), frugal
         self._servers: list[Server] = []
 
-    def start(self, *, wait: bool = True) -> None:
-        (self.folder / "pulsar.conf").write_text("".join(f"{key}={value}\n" for key, value in self.config.items()))
-        java = [
-            *("java", "-cp", f"{_jars()}/*", "-XX:MaxDirectMemorySize=1g", "-XX:-UsePerfData"),
-            *(_FRUGAL if self._frugal else _FULL_SPEED),
-            *(f"--add-opens={package}=ALL-UNNAMED" for package in _OPENED_PACKAGES),
-            "-Dio.netty.tryReflectionSetAccessible=true",
-            "-Djava.net.preferIPv4Stack=true",
-            f"-Djava.io.tmpdir={self.folder}",  # A killed JVM leaves its unpacked native libraries behind.
-            f"-Dlog4j.configurationFile={_HERE / 'pulsar-log4j2.xml'}",
-        ]
+    def command(self) -> list[str]:
         standalone = [
             *("org.apache.pulsar.PulsarStandaloneStarter", "--config", "pulsar.conf"),
             *("--no-functions-worker", "--no-stream-storage", "--bookkeeper-port", str(self._bookie_port)),
-            *("--metadata-dir", f"{self.folder}/data/metadata", "--bookkeeper-dir", f"{self.folder}/data/bookie"),
+            *("--metadata-dir", f"{self.folder}/data/metadata"),
+            *("--bookkeeper-dir", f"{self.folder}/data/bookie"),
         ]
+        return java(standalone, self.folder, frugal=self._frugal)
+
+    def start(self, *, wait: bool = True) -> None:
+        write_config(self.folder / "pulsar.conf", self.config)
         self._joins_before = self._bookie_joins()
-        self._servers.append(Server([*java, *standalone], self.folder / "output.log"))
+        self._servers.append(Server(self.command(), self.folder / "output.log"))
         if wait:
             self.wait_until_ready()
 
@@ -200,6 +212,7 @@ class SecurePulsarNode(PulsarNode):
             "authorizationEnabled": "true",
             "authenticationProviders": "org.apache.pulsar.broker.authentication.AuthenticationProviderToken",
             "tokenSecretKey": f"data:;base64,{base64.b64encode(self._secret).decode()}",
+            "authenticationRefreshCheckSeconds": "1",
             "superUserRoles": "admin",
             # The broker is also a client of itself.
             "brokerClientTlsEnabled": "true",
@@ -210,8 +223,9 @@ class SecurePulsarNode(PulsarNode):
             "brokerClientAuthenticationParameters": f"token:{self.token('admin')}",
         }
 
-    def token(self, role: str) -> str:
-        claims = b".".join(_token_part(json.dumps(part).encode()) for part in ({"alg": "HS256"}, {"sub": role}))
+    def token(self, role: str, expires_at: int | None = None) -> str:
+        body = {"sub": role} | ({"exp": expires_at} if expires_at else {})
+        claims = b".".join(_token_part(json.dumps(part).encode()) for part in ({"alg": "HS256"}, body))
         return (claims + b"." + _token_part(hmac.digest(self._secret, claims, "sha256"))).decode()
 
     def _open(self, request: urllib.request.Request) -> Any:

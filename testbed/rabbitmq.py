@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import urllib.request
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,15 @@ from testbed.certificates import Authority
 from testbed.servers import Server, conda_forge, free_port, is_listening, wait_until
 
 _DEBIAN_BIN = Path("/usr/lib/rabbitmq/bin")
+_LOOPBACK = "-kernel inet_dist_use_interface {127,0,0,1}"
 
 
 @cache
-def _programs() -> str:
+def programs(version: str | None = None) -> str:
     """A PATH that has RabbitMQ and Erlang."""
-    if shutil.which("micromamba"):
+    if version:
+        folder = conda_forge(f"rabbitmq-{version}", f"rabbitmq-server={version}")
+    elif shutil.which("micromamba"):
         folder = conda_forge("rabbitmq", "rabbitmq-server")
     elif _DEBIAN_BIN.exists():
         folder = _DEBIAN_BIN
@@ -32,7 +36,7 @@ def _programs() -> str:
 
 
 class RabbitNode:
-    def __init__(self, folder: Path, extra_config: str = "") -> None:
+    def __init__(self, folder: Path, extra_config: str = "", version: str | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.port, self.admin_port = folder, free_port(), free_port()
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}"
@@ -40,33 +44,33 @@ class RabbitNode:
         self.admin_url = f"http://127.0.0.1:{self.admin_port}"
         (folder / "plugins").write_text("[rabbitmq_management,rabbitmq_shovel,rabbitmq_shovel_management].\n")
         (folder / "rabbitmq.conf").write_text(
-            f"{self._listeners()}\ndistribution.listener.interface = 127.0.0.1\n"
-            f"collect_statistics_interval = 250\n{extra_config}\n"
+            f"{self._listeners()}\ncollect_statistics_interval = 250\n{extra_config}\n"
         )
-        self._environment = {
-            "PATH": _programs(),
+        self.name = f"fedbus{self.port}@localhost"
+        self.environment = {
+            "PATH": programs(version),
             "HOME": str(folder),
             "LANG": "C.UTF-8",
             "ERL_EPMD_ADDRESS": "127.0.0.1",
             "ERL_EPMD_PORT": str(free_port()),
-            "RABBITMQ_NODENAME": f"fedbus{self.port}@localhost",
+            "RABBITMQ_NODENAME": self.name,
             "RABBITMQ_DIST_PORT": str(free_port()),
             "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(folder / "data"),
             "RABBITMQ_LOG_BASE": str(folder / "log"),
             # Busy-waiting schedulers would starve the other servers on a small machine.
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
-            "RABBITMQ_CTL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"+sbwt none +sbwtdcpu none +sbwtdio none {_LOOPBACK}",
+            "RABBITMQ_CTL_ERL_ARGS": _LOOPBACK,
         }
         self._servers: list[Server] = []
 
     def start(self, *, wait: bool = True) -> None:
         # Left to itself, Erlang starts epmd as a daemon that we could not end.
-        epmd = Server(["epmd"], self.folder / "output.log", self._environment)
-        self._servers = [epmd]
-        epmd.wait_until(lambda: is_listening(int(self._environment["ERL_EPMD_PORT"])))
-        self._servers.append(Server(["rabbitmq-server"], self.folder / "output.log", self._environment))
+        if not is_listening(epmd_port := int(self.environment["ERL_EPMD_PORT"])):
+            self._servers = [Server(["epmd"], self.folder / "output.log", self.environment)]
+            self._servers[0].wait_until(lambda: is_listening(epmd_port))
+        self._servers.append(Server(["rabbitmq-server"], self.folder / "output.log", self.environment))
         if wait:
             self.wait_until_ready()
 
@@ -77,17 +81,18 @@ class RabbitNode:
         while self._servers:
             self._servers.pop().kill()
         # Erlang outlives the script that started it by a moment, and its ports would pass for the next server's.
-        ports = self.port, self.admin_port, int(self._environment["RABBITMQ_DIST_PORT"])
+        ports = self.port, self.admin_port, int(self.environment["RABBITMQ_DIST_PORT"])
         wait_until(lambda: not any(map(is_listening, ports)), "the killed node to let go of its ports")
 
     def wipe(self) -> None:
         shutil.rmtree(self.folder / "data")
 
     def control(self, *arguments: str) -> None:
-        subprocess.run(["rabbitmqctl", *arguments], env=self._environment, check=True, capture_output=True)
+        subprocess.run(["rabbitmqctl", *arguments], env=self.environment, check=True, capture_output=True)
 
     def admin(self, method: str, path: str, body: Any = None) -> Any:
         headers = {"Authorization": f"Basic {base64.b64encode(b'guest:guest').decode()}"}
+        headers["Content-Type"] = "application/json"
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(f"{self.admin_url}/api/{path}", data, headers, method=method)
         with self._open(request) as response:
@@ -125,11 +130,51 @@ class RabbitNode:
         )
 
 
+class RabbitCluster:
+    def __init__(self, folder: Path) -> None:
+        self.nodes = [RabbitNode(folder / f"node{number}") for number in range(3)]
+        self._folder, first = folder, self.nodes[0].environment
+        members = "".join(
+            f"cluster_formation.classic_config.nodes.{number} = {node.name}\n" for number, node in enumerate(self.nodes)
+        )
+        for node in self.nodes:
+            node.environment["ERL_EPMD_PORT"] = first["ERL_EPMD_PORT"]
+            (node.folder / ".erlang.cookie").write_text(f"cluster{self.nodes[0].port}")
+            (node.folder / ".erlang.cookie").chmod(0o400)
+            with (node.folder / "rabbitmq.conf").open("a") as config:
+                config.write(f"cluster_formation.peer_discovery_backend = classic_config\n{members}")
+
+    def start(self, *, wait: bool = True) -> None:
+        first = self.nodes[0]
+        self._epmd = Server(["epmd"], self._folder / "epmd.log", first.environment)
+        self._epmd.wait_until(lambda: is_listening(int(first.environment["ERL_EPMD_PORT"])))
+        self.restart_the_killed()
+
+    def restart_the_killed(self) -> None:
+        for node in self.nodes:
+            if not is_listening(node.port):
+                node.start(wait=False)
+        self.wait_until_ready()
+
+    def wait_until_ready(self) -> None:
+        for node in self.nodes:
+            node.wait_until_ready()
+        self._epmd.wait_until(lambda: sum(node["running"] for node in self.nodes[0].admin("GET", "nodes")) == 3)
+
+    def kill(self) -> None:
+        for node in self.nodes:
+            node.kill()
+        self._epmd.kill()
+
+    def topics(self) -> list[str]:
+        return self.nodes[0].topics()
+
+
 class TlsRabbitNode(RabbitNode):
     """Speaks only TLS, and only to clients with a certificate from the authority."""
 
-    def __init__(self, folder: Path, authority: Authority) -> None:
-        self._authority = authority
+    def __init__(self, folder: Path, authority: Authority, hosts: Sequence[str] = ("localhost",)) -> None:
+        self._authority, self._hosts = authority, hosts
         super().__init__(folder)
         self.url = self.route = f"amqps://guest:guest@localhost:{self.port}"
         self.admin_url = f"https://localhost:{self.admin_port}"
@@ -140,7 +185,7 @@ class TlsRabbitNode(RabbitNode):
         return urllib.request.urlopen(request, timeout=30, context=self.tls.context())
 
     def _listeners(self) -> str:
-        cert, key = self._authority.issue(f"server-{self.port}")
+        cert, key = self._authority.issue(f"server-{self.port}", self._hosts)
         options = {
             "cacertfile": self._authority.ca,
             "certfile": cert,

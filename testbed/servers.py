@@ -75,6 +75,10 @@ class Server:
                 start_new_session=True,
             )
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def wait_until(self, is_ready: Callable[[], object], seconds: float = 180) -> None:
         def check() -> bool:
             if self._process.poll() is not None:

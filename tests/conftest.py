@@ -9,8 +9,16 @@ from tests.jobs import Job
 
 pytest_plugins = ["tests.deployments", "tests.pulsar_deployments"]
 
-SERVERS = ["test_pulsar.py", "test_pulsar_tls.py", "pulsar", "spark", "rabbitmq"]
-"""The two files start brokers of their own, so they need not wait for the longest queue."""
+SERVERS = [
+    "test_pulsar.py",
+    "test_pulsar_tls.py",
+    "test_pulsar_cluster.py",
+    "test_rabbitmq_cluster.py",
+    "pulsar",
+    "spark",
+    "rabbitmq",
+]
+"""The files start brokers of their own, so they need not wait for the longest queue."""
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

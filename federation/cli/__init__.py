@@ -14,6 +14,7 @@ _SUMMARIES = {
     "send": "Send a table, a file or a folder to a party.",
     "receive": "Receive a table, a file or a folder from a party.",
     "doctor": "Check a party's setup, its broker and its peers.",
+    "permissions": "Print the narrowest rights on RabbitMQ.",
     "status": "Show what a party's job is doing, or has left.",
     "clean": "Remove what a dead job left.",
     "keygen": "Write a private key, and print its public half.",

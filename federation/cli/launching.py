@@ -38,15 +38,17 @@ def run_together(launches: Sequence[Launch]) -> None:
             with interrupts_deferred():  # Or a process could be started and not be on the list.
                 players.append(_Player(launch, width, outcomes, printing))
         for _ in players:
-            if error := _next_outcome(outcomes):
+            if error := _next_outcome(outcomes, players):
                 raise error
     finally:
         _stop(players, printing)
 
 
-def _next_outcome(outcomes: _Outcomes) -> Exception | None:
+def _next_outcome(outcomes: _Outcomes, players: Sequence["_Player"]) -> Exception | None:
     """A signal that lands on another thread does not end this wait, and is handled only once we wake."""
     while True:
+        for player in players:
+            player.signal(0)
         with suppress(queue.Empty):
             return outcomes.get(timeout=_WAKING_SECONDS)
 
@@ -55,6 +57,7 @@ class _Player:
     def __init__(self, launch: Launch, label_width: int, outcomes: _Outcomes, printing: threading.Lock) -> None:
         self._party, self._outcomes, self._printing = launch.party, outcomes, printing
         self._label = f"{launch.party:{label_width}} | ".encode()
+        self._has_group = True
         self.process = subprocess.Popen(
             launch.command,
             env={"PYTHONUNBUFFERED": "1", **launch.environment},  # Python holds back what it prints to a pipe.
@@ -72,15 +75,17 @@ class _Player:
             thread.start()
 
     def signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
+        """Once a group is seen empty it gets no more signals, since its id may pass to a stranger."""
+        try:
+            if self._has_group:
+                os.killpg(self.process.pid, number)
+        except (ProcessLookupError, PermissionError):  # The latter is what macOS says of processes that have ended.
+            self._has_group = False
 
     def _watch(self) -> None:
-        # Left unreaped, the process keeps its id, so a later signal cannot reach a stranger's group.
-        with suppress(ChildProcessError):
-            if end := os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT):
-                how = "exited with status" if end.si_code == os.CLD_EXITED else "was killed by signal"
-                self._outcomes.put(Failure(f"{self._party} {how} {end.si_status}") if end.si_status else None)
+        status = self.process.wait()
+        how = "exited with status" if status > 0 else "was killed by signal"
+        self._outcomes.put(Failure(f"{self._party} {how} {abs(status)}") if status else None)
 
     def _relay(self, pipe: IO[bytes], descriptor: int) -> None:
         try:

@@ -90,6 +90,7 @@ class Timeouts:
     join: Annotated[float, values.duration] = 600
     peer: Annotated[float, values.duration] = 120
     broker: Annotated[float, values.duration] = 300
+    connect: Annotated[float, values.duration_or_zero] = 0
 
 
 @dataclass(frozen=True)

@@ -56,9 +56,13 @@ def count(node: Node) -> int:
     return int(_quantity(node, r"\d{1,15}", {"": 1}, "a whole number, 0 or more"))
 
 
+def duration_or_zero(node: Node, fits: str = "a duration such as 0, 30s, 2m or 1h") -> float:
+    return _quantity(node, r"\d{1,9}(?:\.\d+)?", _TIME_UNITS, fits)
+
+
 def duration(node: Node) -> float:
     fits = "a duration above zero, such as 30s, 2m or 1h"
-    if not (seconds := _quantity(node, r"\d{1,9}(?:\.\d+)?", _TIME_UNITS, fits)):
+    if not (seconds := duration_or_zero(node, fits)):
         raise node.error(f"expected {fits}")
     return seconds
 
@@ -111,6 +115,15 @@ def list_of(parse_item: Parser[T]) -> Parser[tuple[T, ...]]:
         if not isinstance(node.value, list):
             raise node.error("expected a list, as in [first, second]")
         return tuple(map(parse_item, node.value))
+
+    return parse
+
+
+def one_or_more(parse_item: Parser[T]) -> Parser[tuple[T, ...]]:
+    def parse(node: Node) -> tuple[T, ...]:
+        if node.value == []:
+            raise node.error("must not be empty")
+        return list_of(parse_item)(node) if isinstance(node.value, list) else (parse_item(node),)
 
     return parse
 

@@ -1,14 +1,16 @@
 """Turns a party file into a backend's terms: its topics and its settings."""
 
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from itertools import cycle
 from urllib.parse import urlsplit
 
 from federation.config import Config
 from federation.party import Party
 from federation.wire.envelope import party_slug
 from federation.wire.frames import Lane
-from mq_backends import Backend, Settings, Topic, find_backend
-from mq_backends.settings import Replication, Tls
+from mq_backends import Backend, BackendError, RefusedError, Settings, Topic, find_backend
+from mq_backends.settings import Replication, Tls, redact
 
 _PREFETCH_BYTES = 24 << 20
 
@@ -25,30 +27,39 @@ class Topics(dict[tuple[Party, Lane], Topic]):
         return self.setdefault(key, Topic(name, party.party_id, is_occasional=lane is Lane.PROBE))
 
 
-def settings_of(config: Config) -> Settings:
+def nodes_of(config: Config) -> list[Settings]:
+    """The settings for each node of our broker."""
     broker = config.broker
-    return Settings(
-        url=broker.url,
-        admin_url=broker.admin_url,
+    shared = Settings(
+        url="",
         tls=Tls(**asdict(broker.tls)),
         replication=_replication_of(config) if broker.mode == "replication" else None,
         prefetch=min(256, max(4, _PREFETCH_BYTES // config.max_message_size)),
         heartbeat=min(30, config.timeouts.broker / 8),
         queue_type=broker.queue_type,
+        exchange="" if broker.manage_queues else exchange_of(config.session),
         tenant=broker.tenant,
         namespace=broker.namespace,
         cluster=broker.cluster,
         token=broker.token,
+        token_file=broker.token_file,
         options=broker.options,
     )
+    pairs = zip(broker.url, cycle(broker.admin_url or [None]))
+    return [replace(shared, url=url, admin_url=admin_url) for url, admin_url in pairs]
+
+
+def exchange_of(session: str) -> str:
+    return f"fedbus-{party_slug(session, Party('all', 'parties'))}"
 
 
 def _replication_of(config: Config) -> Replication:
-    topics, site = Topics(config.session), config.party.party_id
+    topics, site, routes = Topics(config.session), config.party.party_id, config.broker.routes
     return Replication(
         site=site,
         owner=party_slug(config.session, config.party),
-        routes=config.broker.routes,
+        routes={far: urls[0] for far, urls in routes.items()},
+        spare_routes={far: urls[1:] for far, urls in routes.items()},
         far_topics=[topics[party, lane] for party in config.everyone if party.party_id != site for lane in Lane],
         manage_links=config.broker.manage_links,
     )
@@ -56,3 +67,17 @@ def _replication_of(config: Config) -> Replication:
 
 def open_backend(settings: Settings) -> Backend:
     return find_backend(urlsplit(settings.url).scheme)(settings)
+
+
+def open_any(nodes: Sequence[Settings], open_node: Callable[[Settings], Backend] = open_backend) -> Backend:
+    """The first node that lets us in. If none does, the error gives each one's reason."""
+    if len(nodes) == 1:
+        return open_node(nodes[0])
+    errors = {}
+    for node in nodes:
+        try:
+            return open_node(node)
+        except BackendError as error:
+            errors[redact(node.url)] = error
+    kind = RefusedError if any(isinstance(error, RefusedError) for error in errors.values()) else BackendError
+    raise kind("; ".join(f"{address}: {error}" for address, error in errors.items()))

@@ -1,5 +1,6 @@
 """The connection to our own broker, opened again whenever it fails."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -7,12 +8,14 @@ from functools import partial
 from federation.config import Config
 from federation.errors import BrokerError, ConfigError
 from federation.party import Party
-from federation.runtime.addressing import Topics, settings_of
+from federation.runtime import log
+from federation.runtime.addressing import Topics, nodes_of, open_any
 from federation.runtime.system import System
 from federation.wire.frames import Lane
-from mq_backends import Backend, BackendError, TopicBusyError
+from mq_backends import Backend, BackendError, RefusedError, TopicBusyError
 
 _BUSY_PATIENCE_SECONDS = 3.0  # The broker needs a moment to notice that our last process died.
+_RETRY_SECONDS = 1.0
 
 OnMessage = Callable[[Lane, Callable[[], bool], bytes], bool]
 """Its second argument says whether the connection that brought the message is still in use."""
@@ -25,27 +28,40 @@ class Link:
         self.topics = Topics(config.session)
         self.backend: Backend | None = None
         self.data_prefetch: int | None = None
+        self._nodes = nodes_of(config)
         self._wants_data = self._has_data = True
         self._newest: Backend | None = None
         self._subscribing = system.lock()
         self._is_closed = False
 
     def open(self) -> None:
-        """The first connection fails promptly, since a mistake in the settings is the likely cause."""
-        patience = self._system.now() + _BUSY_PATIENCE_SECONDS
+        """Fails promptly unless `timeouts.connect` says otherwise, since a wrong setting is the likely cause."""
+        began, limit = self._system.now(), self._config.timeouts.connect
+        busy_since, has_warned = math.inf, False
         while self.backend is None:
             try:
                 self.connect()
             except TopicBusyError:
-                if self._system.now() > patience:
+                busy_since = min(busy_since, self._system.now())
+                if self._system.now() - busy_since > _BUSY_PATIENCE_SECONDS:
                     party, session = self._config.party, self._config.session
                     raise ConfigError(f"{party} is already connected to session {session!r}") from None
-                self._system.signal().sleep(0.2)
+                self._pause(0.2)
             except BackendError as error:
-                raise BrokerError(f"cannot use the broker at {self.address}: {error}") from None
+                problem, left = f"cannot use the broker at {self.address}", began + limit - self._system.now()
+                if isinstance(error, RefusedError) or not limit:
+                    raise BrokerError(f"{problem}: {error}") from None
+                if left <= 0:
+                    raise BrokerError(f"{problem} (timeouts.connect is {limit:g} s): {error}") from None
+                if not has_warned:
+                    log.warning("%s yet (%s); trying for up to %g s", problem, error, limit)
+                has_warned = True
+                self._pause(min(left, _RETRY_SECONDS))
 
     def connect(self) -> None:
-        backend = self._newest = self._system.open_backend(settings_of(self._config))
+        backend = self._newest = open_any(self._nodes, self._system.open_backend)
+        # We come back here only after a fault, and a node that has gone silent takes long to rule out.
+        self._nodes.sort(key=lambda node: node is backend.settings)
         with self._subscribing:
             try:
                 self._subscribe(backend, Lane.DTYPE)
@@ -97,6 +113,10 @@ class Link:
     def close(self) -> None:
         self._is_closed = True
         self.disconnect()
+
+    def _pause(self, seconds: float) -> None:
+        """By a random part of that, so that two processes that have collided do not collide again."""
+        self._system.signal().sleep(seconds * (0.5 + self._system.random_bytes(1)[0] / 512))
 
     def _subscribe(self, backend: Backend, lane: Lane) -> None:
         handler = partial(self._on_message, lane, lambda: backend is self._newest)

@@ -11,10 +11,11 @@ from federation.config import Config
 from federation.config.key_file import load_keys
 from federation.errors import BrokerError, ConfigError, CorruptDataError
 from federation.party import Party
-from federation.runtime.addressing import Topics, open_backend, settings_of
+from federation.runtime.addressing import Topics, nodes_of, open_any
 from federation.wire.envelope import Envelopes, message_capacity
 from federation.wire.frames import Lane, Probe, Profile, as_reason, encode_frame
 from mq_backends import Backend, BackendError, Settings, Topic, TopicBusyError
+from mq_backends.base import Risk
 
 _ASKING_SECONDS = 0.5
 _ECHO_SECONDS = 15.0
@@ -35,12 +36,15 @@ class Findings:
     round_trip_seconds: float
     size_problem: str | None = None
     peers: dict[Party, PeerFinding] = field(default_factory=dict)
+    risks: list[Risk] | None = None
+    review_problem: str | None = None
+    nodes: int = 1
 
 
 def probe(config: Config, seconds: float) -> Findings:
     """Waits that long for the peers. Raises `BrokerError` if we cannot log in, link, publish or consume."""
     try:
-        with closing(open_backend(_settings(config))) as backend:
+        with closing(open_any([_with_own_links(node, config) for node in nodes_of(config)])) as backend:
             return _Prober(config, backend).run(seconds)
     except TopicBusyError:
         raise ConfigError(f"another check of {config.party} is running in this session") from None
@@ -48,9 +52,8 @@ def probe(config: Config, seconds: float) -> Findings:
         raise BrokerError(f"cannot use the broker at {config.broker.address}: {error}") from None
 
 
-def _settings(config: Config) -> Settings:
+def _with_own_links(settings: Settings, config: Config) -> Settings:
     """We make links of our own, since removing the job's could cut it off."""
-    settings = settings_of(config)
     if not (replication := settings.replication) or not replication.manage_links:
         return settings
     asked = {Topics(config.session)[party, Lane.DTYPE] for party in config.everyone}
@@ -73,6 +76,13 @@ class _Prober:
         try:
             self._echo(16)  # The first opens the way.
             findings = Findings(self._echo(16), peers=self._ask_peers(seconds))
+            findings.nodes = max(len(self._config.broker.url), self._backend.count_nodes())
+            try:
+                lanes = Lane.DTYPE, Lane.DATA
+                topics = [self._topics[party, lane] for party in self._config.everyone for lane in lanes]
+                findings.risks = self._backend.review(topics)
+            except BackendError as error:
+                findings.review_problem = str(error)
             try:
                 self._echo(message_capacity(self._config.max_message_size))
             except BackendError as error:

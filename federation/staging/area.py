@@ -61,6 +61,7 @@ class HeldArea:
                 self._disk.remove(f"{self.folder}/{name}")
             self._disk.remove_folder(self.folder)
         self.close()
+        self._disk.remove_empty_folders(self.folder)  # On NFS, our locks were in the way.
 
     @contextmanager
     def _opening(self, config: Config) -> Iterator[None]:

@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 from federation.errors import CorruptDataError, FederationError, LimitError
 from federation.wire.frames import Buffer
@@ -34,6 +34,11 @@ def typed_errors(doing: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise disk_error(error, doing) from None
+
+
+def _raise_unless_gone_or_open(function: object, path: str, raised: Any) -> None:
+    if raised[1].errno not in (errno.ENOENT, errno.EBUSY, errno.ENOTEMPTY):
+        raise raised[1]
 
 
 class File:
@@ -114,8 +119,13 @@ class Disk:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
 
     def remove_folder(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(path)
+        """NFS keeps a stand-in for a file that is still open. That stays, with the folders around it."""
+        shutil.rmtree(path, onerror=_raise_unless_gone_or_open)
+
+    def remove_empty_folders(self, path: str) -> None:
+        for folder, _, _ in os.walk(path, topdown=False):
+            with suppress(OSError):
+                os.rmdir(folder)
 
     def sync_folder(self, path: str) -> None:
         with self.open(path) as folder:

@@ -1,16 +1,21 @@
-"""Folders that last while some process holds them. The hold is a lock, so the kernel ends a killed process's."""
+"""Folders that last while some process holds them. The hold is a lock, so the kernel ends a killed process's.
+
+The lock is on a file that is open for writing, since NFS shares no other kind between machines.
+"""
 
 import fcntl
 import glob
 import os
-import shutil
 import tempfile
 import weakref
 from contextlib import suppress
 from typing import Any
 
 from federation.errors import FederationError
+from federation.staging.disk import DISK
 from federation.staging.store import Store
+
+_LOCK = ".hold"
 
 
 class HeldFolder:
@@ -35,14 +40,15 @@ def hold_new_folder(root: str, prefix: str) -> HeldFolder:
     while True:
         path = tempfile.mkdtemp(prefix=prefix, dir=root)
         with suppress(FileNotFoundError):  # Another process swept it before we held it.
-            return _hold(path)
+            return _hold(path, os.O_CREAT)
 
 
-def _hold(path: str) -> HeldFolder:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+def _hold(path: str, flags: int = 0) -> HeldFolder:
+    descriptor = os.open(f"{path}/{_LOCK}", os.O_RDWR | flags, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
-        os.stat(path)  # The lock may have waited for a sweep.
+        if not os.fstat(descriptor).st_nlink or not os.path.exists(f"{path}/{_LOCK}"):
+            raise FileNotFoundError(path)  # The lock has waited for a sweep.
     except BaseException:
         os.close(descriptor)
         raise
@@ -69,10 +75,12 @@ def _release(path: str, descriptor: int) -> None:
 
 def _remove_if_abandoned(path: str) -> None:
     with suppress(OSError):  # It is held, gone, or another user's.
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        if os.path.islink(path) or os.stat(path).st_uid != os.geteuid():
+            return
+        descriptor = os.open(f"{path}/{_LOCK}", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            if os.fstat(descriptor).st_uid == os.geteuid():
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(path)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            DISK.remove_folder(path)
         finally:
             os.close(descriptor)
+        DISK.remove_empty_folders(path)

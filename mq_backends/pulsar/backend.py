@@ -9,11 +9,12 @@ from contextlib import suppress
 import pulsar
 
 from mq_backends.admin import AdminApi
-from mq_backends.base import Backend, BackendError, Handler, RefusedError
+from mq_backends.base import Backend, BackendError, Handler, RefusedError, Risk
 from mq_backends.confirms import Confirms
-from mq_backends.pulsar.connecting import MissingTopicError, connect, disconnect, translated
+from mq_backends.pulsar.connecting import MissingTopicError, connect, disconnect, subscribe, token_of
 from mq_backends.pulsar.links import Links
-from mq_backends.pulsar.naming import SUBSCRIPTION, address_of, is_far, is_neighbour, path_of, producer_name
+from mq_backends.pulsar.naming import address_of, is_far, is_neighbour, namespace_of, path_of, producer_name
+from mq_backends.pulsar.policies import check_namespace, check_topic, policy_risks
 from mq_backends.pulsar.reader import Reader
 from mq_backends.pulsar.replicators import Replicators
 from mq_backends.pulsar.routes import read_routes
@@ -58,7 +59,7 @@ class PulsarBackend(Backend):
         _open_backends.add(self)
         try:
             if not settings.replication:
-                self._check_namespace()
+                check_namespace(self._client, f"{settings.tenant}/{settings.namespace}")
             elif self._admin:
                 self._links = Links(self._admin, settings, settings.replication, routes)
         except BaseException:
@@ -79,13 +80,9 @@ class PulsarBackend(Backend):
         if self._links and topic not in self._created:
             self._links.create_local(topic)
             self._created.add(topic)
-        with translated(address := address_of(topic, self.settings)):
-            consumer = self._client.subscribe(
-                address,
-                SUBSCRIPTION,
-                receiver_queue_size=prefetch or self.settings.prefetch,
-                initial_position=first_position(self.settings),
-            )
+        check_topic(self._client, address := address_of(topic, self.settings))
+        prefetch, position = prefetch or self.settings.prefetch, first_position(self.settings)
+        consumer = subscribe(self._client, address, receiver_queue_size=prefetch, initial_position=position)
         self._readers[topic] = Reader(consumer, take, self._fail)
 
     def release(self, topic: Topic) -> None:
@@ -171,6 +168,10 @@ class PulsarBackend(Backend):
     def diagnose(self, topic: Topic) -> str | None:
         return self._links.describe(topic) if self._links and is_far(topic, self.settings) else None
 
+    def review(self, topics: Sequence[Topic]) -> list[Risk] | None:
+        namespaces = {namespace_of(topic, self.settings) for topic in topics}
+        return policy_risks(self._admin, namespaces) if self._admin else None
+
     def _send(self, topic: Topic, message: bytes, keep: bool, properties: dict[str, str] | None) -> None:
         self._confirms.wait(math.inf, self.check, at_most=self.settings.prefetch - 1)
         try:
@@ -179,11 +180,6 @@ class PulsarBackend(Backend):
             if keep or is_far(topic, self.settings):
                 raise
         super().check()  # A client that is shut down meanwhile may not complain.
-
-    def _check_namespace(self) -> None:
-        """A look-up proves that it exists and is open to us, and creates no topic."""
-        with translated(namespace := f"{self.settings.tenant}/{self.settings.namespace}"):
-            self._client.get_topic_partitions(f"persistent://{namespace}/fedbus-login")
 
     def _writer_for(self, topic: Topic, keep: bool) -> Writer:
         if is_neighbour(topic, self.settings) and topic in self._writers and not self._writers[topic].is_connected():
@@ -213,5 +209,5 @@ class PulsarBackend(Backend):
 def _admin_api(settings: Settings) -> AdminApi | None:
     if settings.admin_url is None:
         return None
-    authorization = f"Bearer {settings.token}" if settings.token else None
-    return AdminApi(f"{settings.admin_url.rstrip('/')}/admin/v2", settings.tls, authorization)
+    url = f"{settings.admin_url.rstrip('/')}/admin/v2"
+    return AdminApi(url, settings.tls, lambda: (token := token_of(settings)) and f"Bearer {token}")

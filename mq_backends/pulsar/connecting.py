@@ -2,22 +2,24 @@
 
 import os
 import queue
+import re
 import ssl
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import pulsar
 
 from mq_backends.base import BackendError, RefusedError, TopicBusyError
 from mq_backends.pulsar.handshake import CONNECT_SECONDS, check_login
+from mq_backends.pulsar.naming import SUBSCRIPTION
 from mq_backends.settings import Settings, redact
 
 _OPERATION_SECONDS = 10
 _CLOSE_SECONDS, _SHUTDOWN_SECONDS = 2, 0.5
 _REFUSALS = {
-    "AuthenticationError": "the login was refused; check the token",
     "AuthorizationError": "this role has no permission",
     "InvalidTopicName": "the tenant or namespace is not a valid name",
     "MessageTooBig": "a message is larger than the broker allows; lower max_message_size",
@@ -28,14 +30,28 @@ class MissingTopicError(BackendError):
     """The namespace does not exist, or does not create topics on demand."""
 
 
+def token_of(settings: Settings) -> str | None:
+    if settings.token_file is None:
+        return settings.token
+    try:
+        token = settings.token_file.read_text("utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise RefusedError(f"cannot read the token_file {settings.token_file}: {reason}") from None
+    if not re.fullmatch("[!-~]+", token):
+        raise RefusedError(f"the token_file {settings.token_file} must hold one token and nothing else")
+    return token
+
+
 def connect(settings: Settings) -> pulsar.Client:
-    check_login(settings)
+    """The broker hangs up when the token expires, and the next connection has the renewed one."""
+    check_login(settings, token := token_of(settings))
     tls = settings.tls
     authorities = tls.ca or ssl.get_default_verify_paths().cafile
     try:
         return pulsar.Client(
             redact(settings.url),
-            authentication=pulsar.AuthenticationToken(settings.token) if settings.token else None,
+            authentication=pulsar.AuthenticationToken(token) if token else None,
             operation_timeout_seconds=_OPERATION_SECONDS,
             connection_timeout_ms=CONNECT_SECONDS * 1000,
             stats_interval_in_seconds=0,
@@ -67,6 +83,17 @@ def disconnect(client: pulsar.Client) -> None:
             released.get(timeout=_SHUTDOWN_SECONDS)
 
 
+def subscribe(client: pulsar.Client, address: str, **options: Any) -> pulsar.Consumer:
+    with translated(address):
+        try:
+            return client.subscribe(address, SUBSCRIPTION, **options)
+        except pulsar.Timeout:  # The client takes that refusal for a passing one, and tries until it times out.
+            command = f"pulsar-admin namespaces set-auto-subscription-creation {'/'.join(address.split('/')[2:4])} -e"
+            raise BackendError(
+                f"{address}: subscribing timed out; if the broker creates no subscription on demand, run {command}"
+            ) from None
+
+
 @contextmanager
 def translated(subject: str) -> Iterator[None]:
     try:
@@ -79,6 +106,8 @@ def translate(result: str, subject: str) -> BackendError:
     """The client's exceptions and result codes have the same names."""
     if result in _REFUSALS:
         return RefusedError(f"{subject}: {_REFUSALS[result]}")
+    if result == "AuthenticationError":  # It was good when we connected, and may have been renewed since.
+        return BackendError(f"{subject}: the login was refused; check the token")
     if result == "ConsumerBusy":
         return TopicBusyError(f"{subject} already has a consumer")
     if result == "TopicNotFound":

@@ -10,25 +10,28 @@ from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 from mq_backends.base import BackendError, RefusedError
-from mq_backends.settings import Settings, redact
+from mq_backends.settings import Settings, Tls, redact
 
 DEFAULT_PORTS = {"pulsar": 6650, "pulsar+ssl": 6651}
 CONNECT_SECONDS = 5
 
 # Numbers from PulsarApi.proto. A command's type is also the number of the field that holds it.
 _TYPE, _CONNECT, _CONNECTED, _ERROR = 1, 2, 3, 14
-_CLIENT_VERSION, _AUTH_DATA, _AUTH_METHOD = 1, 3, 5
+_CLIENT_VERSION, _AUTH_DATA, _PROTOCOL_VERSION, _AUTH_METHOD = 1, 3, 4, 5
+_PROTOCOL = 15  # A proxy hangs up on a client that names none.
 _SIZES = struct.Struct(">II")
 
 
-def check_login(settings: Settings) -> None:
+def check_login(settings: Settings, token: str | None) -> None:
     """Raises unless one of the URL's brokers lets us in."""
     url = urlsplit(redact(settings.url))
     fault = BackendError()
     for address in url.netloc.split(","):
         try:
             broker = urlsplit(f"//{address}")
-            answer = _ask(broker.hostname or "", broker.port or DEFAULT_PORTS[url.scheme], url.scheme, settings)
+            answer = _ask(
+                broker.hostname or "", broker.port or DEFAULT_PORTS[url.scheme], url.scheme, settings.tls, token
+            )
         except ValueError as error:  # A failed certificate check is one too.
             raise RefusedError(str(error)) from None
         except OSError as error:
@@ -42,16 +45,16 @@ def check_login(settings: Settings) -> None:
     raise fault
 
 
-def _ask(host: str, port: int, scheme: str, settings: Settings) -> bytes:
+def _ask(host: str, port: int, scheme: str, tls: Tls, token: str | None) -> bytes:
     """The first field of the broker's answer, which is its type."""
-    login = _text(_CLIENT_VERSION, "fedbus")
-    if settings.token:
-        login += _text(_AUTH_DATA, settings.token) + _text(_AUTH_METHOD, "token")
+    login = _text(_CLIENT_VERSION, "fedbus") + _number(_PROTOCOL_VERSION, _PROTOCOL)
+    if token:
+        login += _text(_AUTH_DATA, token) + _text(_AUTH_METHOD, "token")
     command = _number(_TYPE, _CONNECT) + _nested(_CONNECT, login)
     with ExitStack() as stack:
         connection = stack.enter_context(socket.create_connection((host, port), CONNECT_SECONDS))
         if scheme == "pulsar+ssl":
-            connection = stack.enter_context(settings.tls.context().wrap_socket(connection, server_hostname=host))
+            connection = stack.enter_context(tls.context().wrap_socket(connection, server_hostname=host))
         connection.sendall(_SIZES.pack(len(command) + 4, len(command)) + command)
         return stack.enter_context(connection.makefile("rb")).read(_SIZES.size + 2)[_SIZES.size :]
 

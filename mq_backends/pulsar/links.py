@@ -132,6 +132,7 @@ class Links:
             "auth_policies": {"namespace_auth": self._permissions},
             "bundles": {"numBundles": 1},
             "autoTopicCreationOverride": {"allowAutoTopicCreation": False},
+            "autoSubscriptionCreationOverride": {"allowAutoSubscriptionCreation": True},
             "inactive_topic_policies": {
                 "inactiveTopicDeleteMode": "delete_when_no_subscriptions",
                 "maxInactiveDurationSeconds": 60,

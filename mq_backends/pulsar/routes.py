@@ -4,18 +4,18 @@ import hashlib
 import re
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
 from mq_backends.base import RefusedError
 from mq_backends.pulsar.handshake import DEFAULT_PORTS
-from mq_backends.settings import Settings, redact
+from mq_backends.settings import Replication, Settings, redact
 
 _BROKER_FILES = {
     "ca": "brokerClientTrustCertsFilePath",
     "cert": "brokerClientCertificateFilePath",
     "key": "brokerClientKeyFilePath",
 }
-_OPTIONS = ["cluster", "token", *_BROKER_FILES]
+_OPTIONS = ["cluster", "token", "token_file", *_BROKER_FILES]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def read_routes(settings: Settings) -> dict[str, Route]:
     if (replication := settings.replication) is None:
         return {}
     sites = sorted({topic.site for topic in replication.far_topics} & replication.routes.keys())
-    routes = {site: _read(replication.routes[site], site, replication.site) for site in sites}
+    routes = {site: _read(replication, site) for site in sites}
     for site, route in routes.items():
         if route.url == redact(settings.url).rstrip("/"):
             raise RefusedError(f"the route to {site} leads to our own broker")
@@ -52,8 +52,11 @@ def check_names(routes: dict[str, Route], own_cluster: str) -> None:
         holders[route.cluster] = f"that of {site}"
 
 
-def _read(route: str, site: str, own_site: str) -> Route:
-    parts, url = urlsplit(route), redact(route).rstrip("/")
+def _read(replication: Replication, site: str) -> Route:
+    """The first URL has the options. Pulsar takes a cluster's nodes as one URL, with commas between them."""
+    route, spares = replication.routes[site], replication.spare_routes.get(site, ())
+    parts = urlsplit(route)
+    url = ",".join([redact(route).rstrip("/"), *(urlsplit(redact(spare)).netloc for spare in spares)])
     options = dict(parse_qsl(parts.query))
     if parts.scheme not in DEFAULT_PORTS:
         raise RefusedError(f"the route to {site} must start with pulsar:// or pulsar+ssl://")
@@ -61,14 +64,17 @@ def _read(route: str, site: str, own_site: str) -> Route:
         raise RefusedError(f"the route to {site} takes no user name, and only the options {', '.join(_OPTIONS)}")
     # The far broker tells replicators apart by both clusters' names, so an alias must be unique to the pair.
     # It covers the options too, because a broker keeps using the connection that it made for a name.
-    alias = f"fedbus-{hashlib.sha256(repr((own_site, site, route)).encode()).hexdigest()[:16]}"
+    alias = f"fedbus-{hashlib.sha256(repr((replication.site, site, route, *spares)).encode()).hexdigest()[:16]}"
     if not re.fullmatch(r"[-=:.\w]+", cluster := options.get("cluster", alias), re.ASCII):
         raise RefusedError(f"the route to {site} has a cluster name that Pulsar does not allow")
     registration: dict[str, Any] = {"brokerServiceUrl": url}
     if parts.scheme == "pulsar+ssl":
         registration = {"brokerServiceUrlTls": url, "brokerClientTlsEnabled": True}
         registration |= {key: options[option] for option, key in _BROKER_FILES.items() if option in options}
-    if "token" in options:
+    if {"token", "token_file"} <= options.keys():
+        raise RefusedError(f"the route to {site} takes either token or token_file")
+    if options.keys() & {"token", "token_file"}:
+        source = f"token:{options['token']}" if "token" in options else f"file://{quote(options['token_file'])}"
         registration["authenticationPlugin"] = "org.apache.pulsar.client.impl.auth.AuthenticationToken"
-        registration["authenticationParameters"] = f"token:{options['token']}"
+        registration["authenticationParameters"] = source
     return Route(cluster, url, registration)

@@ -8,10 +8,10 @@ from functools import partial
 
 import pulsar
 
-from mq_backends.base import BackendError
+from mq_backends.base import BackendError, TopicBusyError
 from mq_backends.confirms import Confirms
-from mq_backends.pulsar.connecting import translate, translated
-from mq_backends.pulsar.naming import SUBSCRIPTION, address_of, is_far
+from mq_backends.pulsar.connecting import subscribe, translate, translated
+from mq_backends.pulsar.naming import address_of, is_far
 from mq_backends.settings import Settings, Topic
 
 _TRUST_SECONDS = 5.0  # Producers are not told when a reader unsubscribes, so we look again this often.
@@ -87,14 +87,9 @@ class Writer:
 
     def _subscribe(self, position: pulsar.InitialPosition) -> None:
         # Busy means that it exists. A shared consumer is told so at once, even while the reader is frozen.
-        with translated(self._address), suppress(pulsar.ConsumerBusy):
-            self._client.subscribe(
-                self._address,
-                SUBSCRIPTION,
-                consumer_type=pulsar.ConsumerType.Shared,
-                receiver_queue_size=0,
-                initial_position=position,
-            ).close()
+        options = {"consumer_type": pulsar.ConsumerType.Shared, "receiver_queue_size": 0, "initial_position": position}
+        with suppress(TopicBusyError), translated(self._address):
+            subscribe(self._client, self._address, **options).close()
         self._subscribed_at = time.monotonic()
 
     def _on_confirm(self, number: int, keep: bool, result: pulsar.Result, message_id: pulsar.MessageId) -> None:

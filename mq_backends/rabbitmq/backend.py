@@ -9,24 +9,21 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 from pika import spec
 
-from mq_backends.base import Backend, BackendError, Handler, TopicBusyError
-from mq_backends.rabbitmq.connection import Connection
+from mq_backends.base import Backend, BackendError, Handler, Risk, TopicBusyError
+from mq_backends.rabbitmq.connection import CLOSE_SECONDS, Connection, QueueTypeError, close_all
 from mq_backends.rabbitmq.consuming import Consumer
-from mq_backends.rabbitmq.shovels import Shovels, outbound_queue
+from mq_backends.rabbitmq.locking import connect_with_lock
+from mq_backends.rabbitmq.management import management_api, policy_risks
+from mq_backends.rabbitmq.naming import QUEUE_ARGUMENTS, outbound_queue, queue_of
+from mq_backends.rabbitmq.shovels import Shovels
 from mq_backends.settings import Replication, Settings, Topic
 
-_CLOSE_SECONDS, _UPKEEP_SECONDS, _STEP_SECONDS = 2, 1.0, 0.01
+_UPKEEP_SECONDS, _STEP_SECONDS = 1.0, 0.01
 _UNREAD_BYTES = 32 << 10
 """Confirms are left in the socket until this much is published. Reading each at once would hold up a reply."""
-_QUEUE_ARGUMENTS: dict[str, dict[str, Any]] = {
-    "classic": {"x-queue-type": "classic"},
-    # By default a quorum queue drops a message that has been delivered 20 times.
-    "quorum": {"x-queue-type": "quorum", "x-delivery-limit": -1},
-}
 
 
 class RabbitBackend(Backend):
@@ -36,7 +33,7 @@ class RabbitBackend(Backend):
         super().__init__(settings)
         self._declared: set[str] = set()
         self._consumers: dict[Topic, Consumer] = {}
-        self._queue_arguments = _QUEUE_ARGUMENTS[settings.queue_type]
+        self._admin = management_api(settings)
         self._shovels: Shovels | None = None
         self._unread_bytes = 0
         self._has_work = threading.Event()
@@ -55,24 +52,28 @@ class RabbitBackend(Backend):
             if not isinstance(fault, TopicBusyError):
                 self._fail(fault)
 
-        connection = Connection(self.settings, fail)
+        if self.settings.queue_type == "quorum":
+            connection = connect_with_lock(self.settings, topic.name, fail)
+        else:
+            connection = Connection(self.settings, fail)
         try:
-            if connection.call(self._declaration(topic.name)).consumer_count:
-                raise TopicBusyError(f"{topic.name} already has a consumer")
+            connection.call(self._declaration(topic.name))
+            if self.settings.exchange and topic.is_occasional:  # It has outlasted its last reader.
+                connection.call(spec.Queue.Purge(queue=topic.name))
             self._consumers[topic] = Consumer(connection, topic.name, handler, prefetch or self.settings.prefetch)
         except BaseException:
-            _close([connection])
+            close_all([connection])
             raise
 
     def release(self, topic: Topic) -> None:
         if consumer := self._consumers.pop(topic, None):
-            consumer.stop(time.monotonic() + _CLOSE_SECONDS)
-            _close([consumer.connection])
+            consumer.stop(time.monotonic() + CLOSE_SECONDS)
+            close_all([consumer.connection])
 
     def publish(self, topic: Topic, message: bytes, *, keep: bool) -> None:
         self.check()
         queue = self._queue_for(topic)
-        if keep and queue not in self._declared:
+        if keep and queue not in self._declared and not self.settings.exchange:
             # The broker takes a channel's frames in order, and an answer could be minutes away on a slow line.
             self._writing.tell(self._declaration(queue, nowait=True))
             self._declared.add(queue)
@@ -117,23 +118,32 @@ class RabbitBackend(Backend):
         with self._spare_connection() as connection:
             if links and replication and replication.manage_links and self._shovels:
                 outbound = [outbound_queue(topic, replication) for topic in replication.far_topics]
-                self._await_shovelled(connection, outbound)
+                self._await_shovelled(outbound)
                 self._shovels.delete()
                 queues += outbound
             for queue in queues:
-                connection.call(spec.Queue.Delete(queue=queue))
+                connection.call((spec.Queue.Purge if self.settings.exchange else spec.Queue.Delete)(queue=queue))
 
     def close(self) -> None:
         self._fail(BackendError("the connection is closed"))
-        consumers, self._consumers, deadline = list(self._consumers.values()), {}, time.monotonic() + _CLOSE_SECONDS
+        consumers, self._consumers, deadline = list(self._consumers.values()), {}, time.monotonic() + CLOSE_SECONDS
         for consumer in consumers:
             consumer.stop(deadline)
-        _close([self._writing, *(consumer.connection for consumer in consumers)])
+        close_all([self._writing, *(consumer.connection for consumer in consumers)])
         self._has_work.set()
 
     def diagnose(self, topic: Topic) -> str | None:
         is_far = self._queue_for(topic) != topic.name
         return self._writing.alarm or (self._shovels.trouble(topic) if is_far and self._shovels else None)
+
+    def review(self, topics: Sequence[Topic]) -> list[Risk] | None:
+        return policy_risks(self._admin, self.settings, list(map(self._queue_for, topics))) if self._admin else None
+
+    def count_nodes(self) -> int:
+        with suppress(BackendError):  # It takes the `monitoring` tag.
+            if self._admin:
+                return len(self._admin.call("GET", "/api/nodes"))
+        return 1
 
     def _on_published(self, message: bytes) -> None:
         self._unread_bytes += len(message)
@@ -157,26 +167,35 @@ class RabbitBackend(Backend):
                         consumer.connection.keep_alive(unread_seconds=1)
 
     def _queue_for(self, topic: Topic) -> str:
-        replication = self.settings.replication
-        return outbound_queue(topic, replication) if replication and topic.site != replication.site else topic.name
+        return queue_of(topic, self.settings.replication)
 
     def _link(self, replication: Replication) -> None:
-        for topic in replication.far_topics:
-            self._writing.call(self._declaration(queue := outbound_queue(topic, replication)))
-            self._declared.add(queue)
-        if self.settings.admin_url:
-            self._shovels = Shovels(self.settings, replication, self.settings.admin_url, self._queue_arguments)
+        if not self.settings.exchange:
+            self._declare_outbound([outbound_queue(topic, replication) for topic in replication.far_topics])
+        if self._admin:
+            self._shovels = Shovels(self._admin, self.settings, replication)
             if replication.manage_links:
                 self._shovels.create()
 
-    def _await_shovelled(self, connection: Connection, queues: Sequence[str]) -> None:
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        for queue in queues:
-            while connection.call(self._declaration(queue)).message_count and time.monotonic() < deadline:
-                time.sleep(0.02)
+    def _declare_outbound(self, queues: list[str]) -> None:
+        """One of another type serves as well. It may hold messages, and only our own shovel reads it."""
+        self._declared.update(queues)
+        while queues:
+            with self._spare_connection() as connection, suppress(QueueTypeError):
+                while queues:
+                    connection.call(self._declaration(queues.pop()))
+
+    def _await_shovelled(self, queues: Sequence[str]) -> None:
+        deadline = time.monotonic() + CLOSE_SECONDS
+        with suppress(BackendError), self._spare_connection() as connection:  # Someone may have deleted one.
+            for queue in queues:
+                look = spec.Queue.Declare(queue=queue, passive=True)
+                while connection.call(look).message_count and time.monotonic() < deadline:
+                    time.sleep(0.02)
 
     def _declaration(self, queue: str, *, nowait: bool = False) -> spec.Queue.Declare:
-        return spec.Queue.Declare(queue=queue, durable=True, nowait=nowait, arguments=self._queue_arguments)
+        is_passive, arguments = bool(self.settings.exchange), QUEUE_ARGUMENTS[self.settings.queue_type]
+        return spec.Queue.Declare(queue=queue, passive=is_passive, durable=True, nowait=nowait, arguments=arguments)
 
     @contextmanager
     def _spare_connection(self) -> Iterator[Connection]:
@@ -185,12 +204,4 @@ class RabbitBackend(Backend):
         try:
             yield connection
         finally:
-            _close([connection])
-
-
-def _close(connections: Sequence[Connection]) -> None:
-    deadline = time.monotonic() + _CLOSE_SECONDS
-    for connection in connections:
-        connection.begin_closing()
-    for connection in connections:
-        connection.close(deadline)
+            close_all([connection])

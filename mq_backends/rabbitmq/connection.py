@@ -4,6 +4,7 @@ pika's own connections pass each message through three threads and copy it four 
 FATE's whole round trip of a small value, so messages are framed here.
 """
 
+import re
 import struct
 import threading
 import time
@@ -22,6 +23,9 @@ from mq_backends.confirms import Confirms
 from mq_backends.rabbitmq.sockets import CONNECT_SECONDS, Socket, parameters_of
 from mq_backends.settings import Settings
 
+OLDEST_VERSION = 3, 8
+CLOSE_SECONDS = 2
+
 _CHANNEL = 1
 _HEAD, _END = struct.Struct(">BHI"), bytes([spec.FRAME_END])
 _CONTENT = struct.Struct(">HHQ")
@@ -35,11 +39,15 @@ _CAPABILITIES = "authentication_failure_close basic.nack connection.blocked cons
 _CALL_SECONDS, _STEP_SECONDS, _LATE_HEARTBEAT_SECONDS = 10, 0.1, 5
 
 
+class QueueTypeError(RefusedError):
+    """The queue exists, with other arguments."""
+
+
 class Connection:
     def __init__(self, settings: Settings, fail: Callable[[BackendError], None]) -> None:
         """`fail` hears of its first fault, whichever thread meets it."""
         parameters = parameters_of(settings)
-        self._socket, self._fail = Socket(settings, parameters), fail
+        self._socket, self._fail, self._exchange = Socket(settings, parameters), fail, settings.exchange
         self.fault: BackendError | None = None
         self.alarm: str | None = None
         self.confirms = Confirms()
@@ -64,10 +72,10 @@ class Connection:
     def tell(self, method: Any, channel: int = _CHANNEL) -> None:
         self._send([frame.Method(channel, method).marshal()])
 
-    def call(self, method: Any, channel: int = _CHANNEL) -> Any:
+    def call(self, method: Any, channel: int = _CHANNEL, seconds: float = _CALL_SECONDS) -> Any:
         """For one thread at a time."""
         self.tell(method, channel)
-        return self._reply(_CALL_SECONDS)
+        return self._reply(seconds)
 
     def publish(self, queue: str, message: bytes, *, keep: bool, copies: Sequence[str] = ()) -> None:
         properties, view, step = _PROPERTIES[keep], memoryview(message), self._body_bytes
@@ -75,7 +83,7 @@ class Connection:
             properties = b"".join(spec.BasicProperties(headers={"BCC": list(copies)}).encode())
         content = _CONTENT.pack(spec.Basic.INDEX, 0, len(message)) + properties
         parts: list[bytes | memoryview] = [
-            _publish_frame(queue, keep),
+            _publish_frame(self._exchange, queue, keep),
             _HEAD.pack(spec.FRAME_HEADER, _CHANNEL, len(content)),
             content,
             _END,
@@ -152,7 +160,8 @@ class Connection:
 
     def _log_in(self, parameters: Any) -> None:
         self._send([frame.ProtocolHeader().marshal()])
-        mechanism, response = parameters.credentials.response_for(self._reply(CONNECT_SECONDS))
+        _check_version((start := self._reply(CONNECT_SECONDS)).server_properties)
+        mechanism, response = parameters.credentials.response_for(start)
         if not mechanism:
             raise RefusedError("the broker takes no login by user name and password")
         capabilities = dict.fromkeys(_CAPABILITIES.split(), True)
@@ -254,7 +263,7 @@ class Connection:
             case spec.Connection.Unblocked():
                 self.alarm = None
             case spec.Connection.Close() | spec.Channel.Close():
-                raise _translated(method)
+                raise _translated(method, self._exchange)
             case spec.Connection.CloseOk():
                 raise BackendError("the connection is closed")
             case _:
@@ -275,21 +284,41 @@ class Connection:
 
 
 @lru_cache(4096)
-def _publish_frame(queue: str, is_mandatory: bool) -> bytes:
-    return frame.Method(_CHANNEL, spec.Basic.Publish(routing_key=queue, mandatory=is_mandatory)).marshal()
+def _publish_frame(exchange: str, queue: str, is_mandatory: bool) -> bytes:
+    return frame.Method(
+        _CHANNEL, spec.Basic.Publish(exchange=exchange, routing_key=queue, mandatory=is_mandatory)
+    ).marshal()
 
 
-def _translated(close: Any) -> BackendError:
+def close_all(connections: Sequence[Connection]) -> None:
+    deadline = time.monotonic() + CLOSE_SECONDS
+    for connection in connections:
+        connection.begin_closing()
+    for connection in connections:
+        connection.close(deadline)
+
+
+def _check_version(server: dict[str, Any]) -> None:
+    version = re.match(r"(\d+)\.(\d+)", str(server.get("version")))
+    if server.get("product") == "RabbitMQ" and version and tuple(map(int, version.groups())) < OLDEST_VERSION:
+        raise RefusedError(
+            f"it runs RabbitMQ {version[0]}, and fedbus needs {'.'.join(map(str, OLDEST_VERSION))} or later"
+        )
+
+
+def _translated(close: Any, exchange: str) -> BackendError:
     text = str(close.reply_text)
-    if "exclusive use" in text:
+    if "exclusive use" in text or close.reply_code == spec.RESOURCE_LOCKED:
         return TopicBusyError(text)
     if "message size" in text:
         return RefusedError(f"{text}; lower max_message_size")
     if "inequivalent arg" in text:
-        return RefusedError(f"{text}; all parties of a session need the same queue_type")
+        return QueueTypeError(f"{text}; all parties of a session need the same queue_type")
     if close.reply_code == spec.ACCESS_REFUSED:
         is_login = isinstance(close, spec.Connection.Close)
         return RefusedError("the login was refused; check the user name and password" if is_login else text)
+    if close.reply_code == spec.NOT_FOUND and exchange and re.search("no (queue|exchange)", text):
+        return RefusedError(f"{text}; with manage_queues off, the broker's operator makes it for each session")
     if close.reply_code == spec.NOT_ALLOWED and "vhost" in text:
         return RefusedError("the virtual host does not exist, or this user has no access to it")
     return BackendError(text)

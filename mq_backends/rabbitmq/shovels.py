@@ -3,27 +3,22 @@
 Pushing, rather than being pulled from, means that no outsider ever reads from our broker.
 """
 
-import base64
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from mq_backends.admin import AdminApi
 from mq_backends.base import BackendError, RefusedError
-from mq_backends.settings import Replication, Settings, Topic, login_of, redact
+from mq_backends.rabbitmq.naming import QUEUE_ARGUMENTS, inbound_exchange, outbound_queue, quoted_virtual_host
+from mq_backends.settings import Replication, Settings, Topic, redact
 
 _PREFETCH = 32  # The default of 1,000 would pull a gigabyte into the broker's memory.
 
 
-def outbound_queue(topic: Topic, replication: Replication) -> str:
-    return f"{topic.name}.from.{replication.owner}"
-
-
 class Shovels:
-    def __init__(self, settings: Settings, replication: Replication, admin_url: str, queue_arguments: Any) -> None:
-        self._tls, self._replication, self._queue_arguments = settings.tls, replication, queue_arguments
-        login = ":".join(login_of(admin_url) or login_of(settings.url) or ("guest", "guest"))
-        self._admin = AdminApi(admin_url, settings.tls, f"Basic {base64.b64encode(login.encode()).decode()}")
-        self._vhost = quote(unquote(urlsplit(settings.url).path[1:]) or "/", safe="")
+    def __init__(self, admin: AdminApi, settings: Settings, replication: Replication) -> None:
+        self._admin, self._settings, self._replication = admin, settings, replication
+        self._vhost = quoted_virtual_host(settings.url)
 
     def create(self) -> None:
         """A shovel that is already right is left alone, since a restart would re-create a finished peer's queue."""
@@ -54,9 +49,8 @@ class Shovels:
         if (state := status.get("state", "missing")) == "running":
             return None
         reason = str(status.get("reason", ""))
-        if route and urlsplit(route).password:
-            for secret in {urlsplit(route).password or "", unquote(urlsplit(route).password or "")}:
-                reason = reason.replace(secret, "***")
+        for password in filter(None, (urlsplit(each).password for each in self._routes(topic))):
+            reason = reason.replace(password, "***").replace(unquote(password), "***")
         return f"{link} is {state}" + (f" ({reason[:200]})" if reason else "")
 
     def _name(self, topic: Topic) -> str:
@@ -65,29 +59,41 @@ class Shovels:
     def _path(self, topic: Topic) -> str:
         return f"/api/parameters/shovel/{self._vhost}/{self._name(topic)}"
 
+    def _routes(self, topic: Topic) -> list[str]:
+        first = self._replication.routes.get(topic.site)
+        return [first, *self._replication.spare_routes.get(topic.site, ())] if first else []
+
     def _definition(self, topic: Topic) -> dict[str, Any]:
-        declared = {"dest-queue": topic.name, "dest-queue-args": self._queue_arguments}
+        arguments, exchange = QUEUE_ARGUMENTS[self._settings.queue_type], self._settings.exchange
+        destination: dict[str, Any] = {"dest-queue": topic.name, "dest-queue-args": arguments}
+        if exchange or topic.is_occasional:
+            destination = {"dest-exchange": exchange and inbound_exchange(exchange), "dest-exchange-key": topic.name}
         return {
             "src-uri": f"amqp:///{self._vhost}",
             "src-queue": self._name(topic),
+            "src-queue-args": arguments,  # A shovel declares its queue again if someone has deleted it.
             "src-prefetch-count": _PREFETCH,
-            "dest-uri": self._secured(self._replication.routes[topic.site]),
-            **({"dest-exchange": "", "dest-exchange-key": topic.name} if topic.is_occasional else declared),
+            "dest-uri": [uri for route in self._routes(topic) for uri in self._uris(route)],
+            **destination,
             "ack-mode": "on-confirm",
             "reconnect-delay": 1,
         }
 
-    def _secured(self, route: str) -> str:
+    def _uris(self, route: str) -> Iterator[str]:
         """Fills in the TLS options that a route leaves out. The broker, not we, opens the files."""
-        url, tls = urlsplit(route), self._tls
+        url, tls = urlsplit(route)._replace(path=f"/{quoted_virtual_host(route)}"), self._settings.tls
         if url.scheme != "amqps":
-            return route
-        defaults = {
-            "verify": "verify_peer",
-            "server_name_indication": url.hostname if tls.verify_hostname else "disable",
-            "cacertfile": tls.ca,
-            "certfile": tls.cert,
-            "keyfile": tls.key,
-        }
-        options = {key: value for key, value in defaults.items() if value} | dict(parse_qsl(url.query))
-        return url._replace(query=urlencode(options, quote_via=quote, safe="/")).geturl()
+            yield url.geturl()
+            return
+        given, files = dict(parse_qsl(url.query)), {"cacertfile": tls.ca, "certfile": tls.cert, "keyfile": tls.key}
+        defaults = {"verify": "verify_peer"} | {key: path for key, path in files.items() if path}
+        is_ours_to_name = tls.verify_hostname and "server_name_indication" not in given
+        for name in _certificate_names(url.hostname or "") if is_ours_to_name else ["disable"]:
+            options = defaults | {"server_name_indication": name} | given
+            yield url._replace(query=urlencode(options, quote_via=quote, safe="/*")).geturl()
+
+
+def _certificate_names(host: str) -> list[str]:
+    """Erlang matches a wildcard certificate only against that very wildcard. A shovel tries each of its URIs."""
+    parent = host.partition(".")[2]
+    return [host, f"*.{parent}"] if "." in parent and not parent[-1].isdigit() else [host]

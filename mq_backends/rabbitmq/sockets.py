@@ -11,6 +11,7 @@ import pika
 
 from mq_backends.base import BackendError, RefusedError
 from mq_backends.forking import release_in_children
+from mq_backends.rabbitmq.naming import virtual_host
 from mq_backends.settings import Settings
 
 CONNECT_SECONDS = 8
@@ -19,9 +20,11 @@ _NOT_READY = BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError
 
 def parameters_of(settings: Settings) -> pika.URLParameters:
     try:
-        return pika.URLParameters(settings.url)
+        parameters = pika.URLParameters(settings.url)
     except (ValueError, TypeError, SyntaxError):
         raise RefusedError("pika does not accept the options in the URL") from None
+    parameters.virtual_host = virtual_host(settings.url)
+    return parameters
 
 
 class Socket:
@@ -34,7 +37,9 @@ class Socket:
             plain = socket.create_connection((parameters.host, parameters.port), CONNECT_SECONDS)
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._socket = tls.wrap_socket(plain, server_hostname=parameters.host) if tls else plain
-        except (OSError, UnicodeError) as error:
+        except (ssl.SSLCertVerificationError, UnicodeError) as error:
+            raise RefusedError(str(error)) from None
+        except OSError as error:
             raise BackendError(str(error)) from None
         self.can_gather = tls is None
         """Whether `send` takes more than one part."""

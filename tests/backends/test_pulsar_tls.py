@@ -1,12 +1,15 @@
 """Brokers that speak only TLS, and demand a client certificate and a token."""
 
+import time
 from dataclasses import asdict
+from urllib.parse import quote
 
 import pytest
 
 from federation import BrokerError, PeerLostError
 from testbed.certificates import Authority
 from testbed.pulsar import SecurePulsarNode
+from testbed.servers import wait_until
 from tests.backends.test_pulsar_replication import exchange
 from tests.deployments import Deployment, Replicated
 from tests.jobs import GUEST, HOST
@@ -102,3 +105,33 @@ def test_a_refused_link_is_reported_without_its_token(job, nodes):
     with pytest.raises(PeerLostError, match="link to id 10000 .* is disconnected") as raised:
         guest.flush()
     assert wrong not in str(raised.value)
+
+
+def test_a_job_outlives_its_token_if_the_file_is_renewed(job, nodes, caplog):
+    file, expiry = job.folder / "token", int(time.time()) + 15
+    file.write_text(f"\ufeff{nodes[0].token('keeper', expiry)}\r\n")
+    from_file = {"token": None, "token_file": str(file), "admin_url": nodes[0].admin_url}
+    guest, host = job.connect(GUEST, broker=from_file), job.connect(HOST)
+    guest.remote("before", "word", 0, HOST)
+    assert host.get("word", 0, GUEST) == ["before"]
+    wait_until(lambda: "lost the broker" in caplog.text, "the token to expire")
+    guest.remote("after", "word", 1, HOST)
+    file.write_text(nodes[0].token("keeper"))
+    assert host.get("word", 1, GUEST) == ["after"]
+    guest.destroy()
+
+
+@pytest.mark.parametrize("content", [b"", b"s3cret\ns3cret\n", b"s3cret\xff"])
+def test_a_token_file_without_one_token_is_named_and_not_repeated(job, content):
+    (file := job.folder / "token").write_bytes(content)
+    with pytest.raises(BrokerError, match="token_file") as raised:
+        job.connect(GUEST, broker={"token": None, "token_file": str(file)})
+    assert "s3cret" not in str(raised.value)
+
+
+def test_a_links_token_can_come_from_a_file(job, nodes):
+    job.deployment, token = Replicated(nodes), nodes[1].token("peer")
+    (file := job.folder / "peer token").write_text(f"{token}\n")
+    routes = {"10000": nodes[1].route.replace(f"token={token}", f"token_file={quote(str(file))}")}
+    guest = job.connect(GUEST, broker=as_admin(nodes[0]) | {"routes": routes})
+    exchange(guest, job.connect(HOST, broker=as_admin(nodes[1])))

@@ -1,13 +1,19 @@
 import itertools
+import re
+import threading
 import traceback
+from contextlib import suppress
 
 import pytest
 
 from federation import BrokerError, PeerLostError
+from mq_backends import Settings, TopicBusyError
 from mq_backends.admin import AdminApi
-from testbed.servers import free_port
+from mq_backends.rabbitmq import RabbitBackend
+from testbed.servers import free_port, wait_until
+from tests.backends.test_conformance import new_topic
 from tests.deployments import on
-from tests.jobs import GUEST, HOST, MIB, noise
+from tests.jobs import GUEST, HOST, MIB, in_background, noise
 
 RIGHTS = {"configure": "^fedbus-", "write": r"^amq\.default$", "read": "^fedbus-"}
 
@@ -29,7 +35,7 @@ def test_a_bad_address_or_login_is_named_without_the_password(job, rabbit_node, 
 
 
 @on("rabbitmq")
-def test_the_least_permissions_are_enough(job, rabbit_node):
+def test_a_party_that_makes_its_own_queues_needs_only_these_rights(job, rabbit_node):
     rabbit_node.admin("PUT", "users/plain", {"password": "word", "tags": ""})
     rabbit_node.admin("PUT", "permissions/%2F/plain", RIGHTS)
     broker = {"url": f"amqp://plain:word@127.0.0.1:{rabbit_node.port}"}
@@ -51,7 +57,7 @@ def test_quorum_queues(job, rabbit_node):
     guest, host = (job.connect(party, broker={"queue_type": "quorum"}) for party in (GUEST, HOST))
     exchange(guest, host)
     queues = [queue for queue in rabbit_node.admin("GET", "queues?disable_stats=true") if job.session in queue["name"]]
-    assert {queue["type"] for queue in queues} == {"quorum"}
+    assert {queue["type"] for queue in queues if not queue["exclusive"]} == {"quorum"}
     guest.close()
     with pytest.raises(BrokerError, match="same queue_type"):
         job.connect(GUEST)
@@ -67,7 +73,7 @@ def test_a_refused_link_is_named_without_its_password(job, caplog):
 
 
 @on("rabbitmq_replicated")
-def test_the_least_permissions_are_enough_for_replication(job):
+def test_those_rights_are_enough_for_replication(job):
     routes = {}
     for site, node in job.deployment.sites.items():
         node.admin("PUT", "vhosts/fed")
@@ -105,3 +111,63 @@ def test_links_that_are_already_right_are_left_alone(job, monkeypatch):
     monkeypatch.setattr(AdminApi, "request", lambda *call: methods.append(call[1]) or request(*call))
     job.connect(GUEST)
     assert methods == ["GET"]
+
+
+@on("rabbitmq")
+def test_of_two_that_subscribe_to_a_quorum_queue_at_once_exactly_one_stays(job):
+    def subscribe(backend, topic, together):
+        together.wait()
+        with suppress(TopicBusyError):
+            backend.subscribe(topic, bool)
+            return True
+        return False
+
+    backends = [RabbitBackend(Settings(url=job.deployment.url, queue_type="quorum")) for _ in range(2)]
+    try:
+        for _ in range(10):
+            backends[0].subscribe(topic := new_topic(), bool)
+            backends[0].release(topic)
+            together = threading.Barrier(2)
+            outcomes = [in_background(subscribe, backend, topic, together) for backend in backends]
+            assert sum(outcome.result(60) for outcome in outcomes) == 1
+    finally:
+        for backend in backends:
+            backend.close()
+
+
+@on("rabbitmq_replicated")
+@pytest.mark.parametrize("path", ["/", "/slashed/"])
+def test_urls_may_end_in_a_slash(job, path):
+    for node in job.deployment.servers:
+        node.admin("PUT", "vhosts/slashed")
+        node.admin("PUT", "permissions/slashed/guest", dict.fromkeys(RIGHTS, ".*"))
+    routes = {site: node.url + path for site, node in job.deployment.sites.items()}
+    guest, host = (
+        job.connect(party, broker={"url": node.url + path, "admin_url": f"{node.admin_url}/", "routes": routes})
+        for party, node in zip((GUEST, HOST), job.deployment.servers, strict=True)
+    )
+    exchange(guest, host)
+    guest.destroy()
+    host.destroy()
+    assert job.deployment.topics(job.session) == []
+
+
+@on("rabbitmq_replicated")
+@pytest.mark.parametrize("remade_by", ["its shovel", "an earlier release's shovel"])
+def test_an_outbound_queue_that_was_deleted_does_not_stop_the_next_connect(job, rabbit_node, remade_by):
+    def outbound_types():
+        queues = rabbit_node.admin("GET", "queues?disable_stats=true")
+        return {each["name"]: each["type"] for each in queues if re.search(f"{job.session}.*-data.from", each["name"])}
+
+    quorum = {"queue_type": "quorum"}
+    job.connect(GUEST, broker=quorum).close()
+    (queue,) = outbound_types()
+    if remade_by != "its shovel":
+        shovel = rabbit_node.admin("GET", path := f"parameters/shovel/%2F/{queue}")["value"]
+        del shovel["src-queue-args"]
+        rabbit_node.admin("DELETE", path)
+    rabbit_node.admin("DELETE", f"queues/%2F/{queue}")
+    if remade_by != "its shovel":
+        rabbit_node.admin("PUT", path, {"value": shovel})
+    assert wait_until(outbound_types, "the queue") == {queue: "quorum" if remade_by == "its shovel" else "classic"}
+    exchange(job.connect(GUEST, broker=quorum), job.connect(HOST, broker=quorum))

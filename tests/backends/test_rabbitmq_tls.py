@@ -13,7 +13,11 @@ from tests.jobs import GUEST, HOST
 @pytest.fixture(scope="module")
 def deployment(tmp_path_factory):
     authority = Authority(tmp_path_factory.mktemp("authority"))
-    nodes = [TlsRabbitNode(tmp_path_factory.mktemp("tls"), authority) for _ in range(2)]
+    nodes = [TlsRabbitNode(tmp_path_factory.mktemp("tls"), authority, ["localhost", "*.bank.test"]) for _ in range(2)]
+    (names := nodes[0].folder / "inetrc").write_text(
+        '{host, {127,0,0,1}, ["mq.bank.test"]}.\n{lookup, [file, native]}.\n'
+    )
+    nodes[0].environment["ERL_INETRC"] = str(names)
     try:
         for node in nodes:
             node.start()
@@ -63,3 +67,8 @@ def test_a_link_verifies_the_far_brokers_name(job, tls):
     with pytest.raises(PeerLostError, match="link to id 10000"):
         guest.flush()
     assert not [name for name in job.deployment.servers[1].topics() if job.session in name]
+
+
+def test_a_link_accepts_a_wildcard_certificate(job, tls):
+    routes = {"10000": job.deployment.servers[1].route.replace("localhost", "mq.bank.test")}
+    exchange(job.connect(GUEST, broker={"tls": tls, "routes": routes}), job.connect(HOST, broker={"tls": tls}))

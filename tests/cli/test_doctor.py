@@ -138,3 +138,19 @@ def test_tls_and_the_size_limit(job):
 )
 def test_entries_of_the_allow_list(job, entry, finding):
     assert re.match(finding, doctor(job, serialization={"allow": [entry, "__main__.Own"]})["allow"])
+
+
+@on("rabbitmq")
+@pytest.mark.parametrize(
+    ("kind", "definition", "finding"),
+    [
+        ("policies", {"message-ttl": 60_000}, "warning: the policy .* has waited 60 s"),
+        ("policies", {"max-length": 1000}, "warning: .*drop-head"),
+        ("operator-policies", {"expires": 600_000}, "warning: .*deletes a queue"),
+        ("policies", {"max-length": 1000, "overflow": "reject-publish"}, "ok"),
+    ],
+)
+def test_policies_that_drop_messages(job, rabbit_node, kind, definition, finding):
+    policy = {"pattern": job.session, "definition": definition, "apply-to": "queues"}
+    rabbit_node.admin("PUT", f"{kind}/%2F/{job.session}", policy)
+    assert re.match(finding, doctor(job, broker={"admin_url": rabbit_node.admin_url})["policies"])

@@ -20,7 +20,7 @@ def test_it_writes_a_private_file_and_lists_what_it_left_out(tmp_path):
     (file,) = (tmp_path / "new/out").iterdir()
     assert (file.name, stat.S_IMODE(file.stat().st_mode)) == ("guest-9999.yaml", 0o600)
     config = load_config(file)
-    assert (config.session, login_of(config.broker.url)) == (session, ("shop", password))
+    assert (config.session, login_of(*config.broker.url)) == (session, ("shop", password))
     assert "fate_on_spark.rabbitmq.backup_password: fedbus has no such setting" in run.stdout
     assert "broker.routes.10000 has no login" in run.stdout
     assert "s3cret" not in run.stdout + run.stderr
@@ -72,5 +72,5 @@ def test_the_samples(tmp_path, options, url, size, left_out):
     files = [Path(data, "fate_conf", name) for name in ["service_conf.yaml", "runtime_conf.json"]]
     run = fedbus("import-fate", *files, "--out", tmp_path, *options, check=True)
     config = load_config(tmp_path / "guest-9999.yaml")
-    assert (config.broker.url, config.max_message_size) == (url, size)
+    assert (*config.broker.url, config.max_message_size) == (url, size)
     assert left_out in run.stdout

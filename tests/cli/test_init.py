@@ -62,7 +62,7 @@ def test_a_brokers_password_stays_out_of_the_shared_file(tmp_path, monkeypatch, 
     assert "s3cret" not in run.stdout + (tmp_path / "federation.yaml").read_text()
     assert modes(tmp_path)["guest-9999.yaml"] == mode
     monkeypatch.setenv("MQ_PASSWORD", "s3cret")
-    assert load_config(tmp_path / "guest-9999.yaml").broker.url == "amqp://fed:s3cret@127.0.0.1"
+    assert load_config(tmp_path / "guest-9999.yaml").broker.url == ("amqp://fed:s3cret@127.0.0.1",)
 
 
 @pytest.mark.parametrize(

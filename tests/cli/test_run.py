@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -86,3 +87,9 @@ def test_what_cannot_be_run_is_named(folder):
     for name in "copy.yaml", "guest-9999.yaml":
         (folder / name).unlink()
     assert_fails(fedbus("run", folder, "--", "true"), f"no party file for {GUEST}")
+
+
+def test_it_runs_where_there_is_no_waitid(folder):
+    program = "import os, runpy; del os.waitid; runpy.run_module('federation.cli', run_name='__main__')"
+    command = [sys.executable, "-c", program, "run", folder, "--", sys.executable, "-c", "exit(3)"]
+    assert_fails(subprocess.run(command, capture_output=True, text=True, timeout=200), "exited with status 3")

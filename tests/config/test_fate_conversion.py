@@ -13,16 +13,16 @@ def test_rabbitmq_in_either_version(tmp_path, under):
     assert config.party == Party("guest", 9999)
     assert list(map(str, config.everyone)) == ["guest:9999", "host:10000", "arbiter:10000"]
     assert config.max_message_size == 65536
-    assert config.broker.url == "amqp://shop:s3cret@mq.shop.example:5670"
-    assert (config.broker.mode, config.broker.admin_url) == ("replication", "http://mq.shop.example:15670")
-    assert config.broker.routes == {"10000": "amqp://mq.bank.example:5680"}, "our login stays at home"
+    assert config.broker.url[0] == "amqp://shop:s3cret@mq.shop.example:5670"
+    assert (config.broker.mode, *config.broker.admin_url) == ("replication", "http://mq.shop.example:15670")
+    assert config.broker.routes == {"10000": ("amqp://mq.bank.example:5680",)}, "our login stays at home"
     assert left_out == []
 
 
 def test_a_route_may_give_its_login(tmp_path):
     routes = {"10000": {"host": "::1", "user": "in/bound", "password": "a@b"}}
     config, _ = convert(write_files(tmp_path, routes=routes))
-    assert config.broker.routes == {"10000": "amqp://in%2Fbound:a%40b@[::1]:5672"}
+    assert config.broker.routes == {"10000": ("amqp://in%2Fbound:a%40b@[::1]:5672",)}
 
 
 def test_pulsar_routes(tmp_path):
@@ -34,16 +34,16 @@ def test_pulsar_routes(tmp_path):
     }
     job = JOB | {"role": {"guest": [9999], "host": [1, 2, 3, 4]}}
     config, left_out = convert(write_files(tmp_path, "pulsar", routes=routes, job=job, topic_ttl=5))
-    assert (config.broker.url, config.broker.admin_url) == (
+    assert (*config.broker.url, *config.broker.admin_url) == (
         "pulsar://mq.shop.example:6600",
         "http://mq.shop.example:8000",
     )
     assert (config.broker.tenant, config.broker.cluster) == ("retail", "shop")
     assert config.broker.routes == {
-        "1": "pulsar://one.example:7000",
-        "2": "pulsar+ssl://two.example:7001",
-        "3": "pulsar+ssl://three.example:7001",
-        "4": "pulsar://4.all.example:7100",
+        "1": ("pulsar://one.example:7000",),
+        "2": ("pulsar+ssl://two.example:7001",),
+        "3": ("pulsar+ssl://three.example:7001",),
+        "4": ("pulsar://4.all.example:7100",),
     }
     assert left_out == ["1.sslPort", "2.port", "2.proxy", "fate_on_spark.pulsar.topic_ttl"]
 
@@ -91,8 +91,8 @@ def test_ids_and_passwords_stay_as_written(tmp_path):
     service.write_text(service.read_text().replace("s3cret", "0123"))
     (tmp_path / "rabbitmq_route_table.yaml").write_text("8: {host: eight}\n10: {host: ten}\n0010: {host: right}\n")
     config, _ = convert((service, job))
-    assert config.broker.routes == {"0010": "amqp://right:5672"}
-    assert login_of(config.broker.url) == ("shop", "0123")
+    assert config.broker.routes == {"0010": ("amqp://right:5672",)}
+    assert login_of(*config.broker.url) == ("shop", "0123")
 
 
 def test_files_saved_on_windows(tmp_path):

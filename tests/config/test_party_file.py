@@ -19,7 +19,7 @@ def load(folder, text, **overrides):
 def test_three_keys_are_enough(tmp_path, text):
     config = load(tmp_path, text)
     assert config.everyone == [Party("guest", 9999), Party("host", "0010")]
-    assert config.broker.url.startswith("file://")
+    assert config.broker.url[0].startswith("file://")
 
 
 def test_bases_chain_and_paths_stay_with_the_file_that_names_them(tmp_path):
@@ -42,7 +42,7 @@ def test_sizes(tmp_path, text, size):
 def test_a_password_from_a_variable_may_hold_any_character(tmp_path, monkeypatch):
     monkeypatch.setenv("MQ_PASSWORD", "p@ss/w:rd#?%41")
     config = load(tmp_path, MINIMAL + "broker:\n  url: amqp://fed:${MQ_PASSWORD}@localhost:5672")
-    url = urlsplit(config.broker.url)
+    url = urlsplit(*config.broker.url)
     assert (url.hostname, unquote(url.password)) == ("localhost", "p@ss/w:rd#?%41")
     assert "w:rd" not in repr(config)
 

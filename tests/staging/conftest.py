@@ -1,3 +1,4 @@
+import multiprocessing.util
 import os
 import subprocess
 import tempfile
@@ -10,6 +11,7 @@ from federation.staging import PlasmaQueue
 @pytest.fixture(autouse=True)
 def overflow(tmp_path, monkeypatch):
     """The temporary directory, where items go that the queue's own has no room for."""
+    multiprocessing.util.get_temp_dir()  # Its sockets' paths would be too long in ours.
     (folder := tmp_path / "overflow").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder

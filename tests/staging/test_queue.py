@@ -18,7 +18,7 @@ def is_mapped_from_a_queue(address):
     for line in Path("/proc/self/maps").read_text().splitlines():
         start, stop = (int(bound, 16) for bound in line.split()[0].split("-"))
         if start <= address < stop:
-            return "fedbus-queue-" in line
+            return "fedbus-items-" in line
 
 
 def test_values_come_out_in_order(queue):
@@ -117,7 +117,7 @@ def test_the_last_to_close_removes_the_files(tmp_path):
         waiting.result(60)
     assert copy.get() == "kept"
     copy.close()
-    assert not list(tmp_path.rglob("fedbus-queue-*"))
+    assert not list(tmp_path.rglob("fedbus-items-*"))
     with pytest.raises(FederationError, match="gone"):
         pickle.loads(pickled)
 

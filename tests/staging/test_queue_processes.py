@@ -136,7 +136,7 @@ def test_what_shared_memory_has_no_room_for_goes_to_disk(small_disk, overflow, m
     with PlasmaQueue(directory=small_disk) as queue:
         for size in sizes:
             queue.put(noise(size), block=False)
-        assert [file.name for file in overflow.glob("*/*")] == ["1"]
+        assert [file.name for file in overflow.glob("*/[!.]*")] == ["1"]
         for size in sizes:
             assert (queue.get() == noise(size)).all()
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from urllib.parse import urlsplit
 
 from federation.cli.checks.check import Check, Outcome
@@ -22,7 +23,10 @@ _CAUSES = [
     (r"certificate has expired", "tls", "have the broker's operator renew its certificate"),
     (r"certificate verify failed", "tls", "set broker.tls.ca to the authority that signed the broker's certificate"),
     (r"\[SSL|broker\.tls", "tls", "check broker.tls.cert and broker.tls.key, and that this port speaks TLS"),
-    (r"login was refused", "login", "correct the login in broker.url, or broker.token"),
+    (r"login was refused|token_file", "login", "correct the login in broker.url, or the token"),
+    (r"manage_queues", "permissions", "have the broker's operator import what `fedbus permissions` prints"),
+    (r"pulsar-admin", "policies", "have the broker's operator run that command"),
+    (r"or later", "broker", "have the broker's operator upgrade it"),
     (
         r"admin API|cannot link|cluster",
         "links",
@@ -36,13 +40,15 @@ _CAUSES = [
     (r"queue_type", "broker", "set broker.queue_type as the other parties do"),
     (r"blocks publishers", "broker", "have the broker's operator free its memory or disk"),
 ]
-_STEPS = "broker", "login", "permissions", "tls", "size", "links", "peers"
+_STEPS = "broker", "login", "permissions", "tls", "size", "policies", "links", "peers"
 
 
 def explain_failure(config: Config, error: FederationError) -> Iterator[Check]:
-    cause = str(error).replace(redact(config.broker.url), "")
+    cause = str(error)
+    for url in config.broker.url:
+        cause = cause.replace(redact(url), "")
     otherwise = "check that the broker runs, and the scheme, host and port in broker.url"
-    if urlsplit(config.broker.url).scheme in _TLS_SCHEMES:
+    if config.broker.scheme in _TLS_SCHEMES:
         otherwise += "; if it asks for a client certificate, set broker.tls.cert and broker.tls.key"
     matches = ((name, advice) for sign, name, advice in _CAUSES if re.search(sign, cause))
     name, advice = next(matches, ("broker", otherwise))
@@ -51,7 +57,7 @@ def explain_failure(config: Config, error: FederationError) -> Iterator[Check]:
 
 
 def explain_findings(config: Config, findings: Findings) -> Iterator[Check]:
-    address, milliseconds = redact(config.broker.url), findings.round_trip_seconds * 1000
+    address, milliseconds = config.broker.address, findings.round_trip_seconds * 1000
     yield Check("broker", Outcome.OK, f"{address} returned a message in {milliseconds:.0f} ms")
     yield Check("login", Outcome.OK, "the broker let us in")
     yield Check("permissions", Outcome.OK, "we can create, write and read a topic")
@@ -62,11 +68,29 @@ def explain_findings(config: Config, findings: Findings) -> Iterator[Check]:
     else:
         largest = size(message_capacity(config.max_message_size))
         yield Check("size", Outcome.OK, f"the broker carries our largest message, of {largest}")
+    yield from _check_policies(config, findings)
+
+
+def _check_policies(config: Config, findings: Findings) -> Iterator[Check]:
+    if findings.review_problem:
+        advice = "check broker.admin_url, and that this user may read policies (see docs/deployment.md)"
+        yield Check("policies", Outcome.WARNING, f"they are unchecked: {findings.review_problem}", advice)
+    elif findings.risks:
+        details, advices = zip(*findings.risks, strict=True)
+        yield Check("policies", Outcome.WARNING, "; ".join(details), "; ".join(dict.fromkeys(advices)))
+    elif findings.risks is not None:
+        yield Check("policies", Outcome.OK, "none of them drops our messages")
+    else:
+        yield Check("policies", Outcome.SKIPPED, "reading them needs broker.admin_url")
+    broker = config.broker
+    if broker.scheme.startswith("amqp") and broker.queue_type == "classic" and findings.nodes > 1:
+        detail = f"the broker has {findings.nodes} nodes, and a classic queue is unavailable while its own is down"
+        yield Check("cluster", Outcome.WARNING, detail, "have all parties set broker.queue_type to quorum")
 
 
 def _check_tls(config: Config) -> Check:
     broker = config.broker
-    urls = [urlsplit(url) for url in [broker.url, broker.admin_url, *broker.routes.values()] if url]
+    urls = list(map(urlsplit, chain(broker.url, broker.admin_url, *broker.routes.values())))
     exposed = [url for url in urls if url.scheme in _PLAIN_SCHEMES and not _LOOPBACK.fullmatch(url.hostname or "")]
     if exposed:
         detail = f"logins cross the network in the clear to {', '.join(redact(url.geturl()) for url in exposed)}"

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from types import TracebackType
 from typing import Any, Self, TypeVar
-from urllib.parse import urlsplit
 
 from fate.arch.computing.api import KVTable, KVTableContext
 from fate.arch.federation.api import Federation
@@ -30,7 +29,7 @@ def open_federation(
     # FATE forks its workers for its first task, by when they need not import its algorithms again. Only a
     # client library that would leave them its sockets and locks makes it worth forking them sooner.
     broker = load_config(config, **{key: overrides[key] for key in overrides if key != "engine"}).broker
-    if not find_backend(urlsplit(broker.url).scheme).is_fork_safe:
+    if not find_backend(broker.scheme).is_fork_safe:
         start_workers(computing)
     return FedbusFederation(connect(config, **overrides), computing)
 

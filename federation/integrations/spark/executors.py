@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from federation.config import Config
 from federation.errors import ConfigError
-from federation.runtime.addressing import open_backend, settings_of
+from federation.runtime.addressing import nodes_of, open_any
 from mq_backends import Backend
 
 T = TypeVar("T")
@@ -65,6 +65,6 @@ def share_out(items: Sequence[T], workers: Workers) -> list[Sequence[T]]:
 
 def open_task_backend(config: Config) -> Backend:
     """A task uses the links that its party's connection made."""
-    settings = settings_of(config)
-    replication = settings.replication and replace(settings.replication, far_topics=(), manage_links=False)
-    return open_backend(replace(settings, admin_url=None, replication=replication))
+    nodes = nodes_of(config)
+    replication = nodes[0].replication and replace(nodes[0].replication, far_topics=(), manage_links=False)
+    return open_any([replace(node, admin_url=None, replication=replication) for node in nodes])

@@ -23,4 +23,4 @@ def pin(stream: StagedFile | memoryview, state_dir: Path) -> Path:
 @cache
 def _folder(root: Path, pid: int) -> HeldFolder:
     root.mkdir(mode=0o700, exist_ok=True)
-    return hold_new_folder(str(root), "held-")
+    return hold_new_folder(str(root), "process-")

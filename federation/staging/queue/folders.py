@@ -6,7 +6,7 @@ import tempfile
 from federation.staging.folders import HeldFolder, hold_new_folder
 from federation.staging.store import Store
 
-_PREFIX = "fedbus-queue-"
+_PREFIX = "fedbus-items-"
 _SHARED_MEMORY = "/dev/shm"
 
 

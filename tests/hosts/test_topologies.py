@@ -1,0 +1,103 @@
+"""The compose file's topologies, with each service in a network namespace. `make test-hosts` runs these."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from testbed.network import Network
+from testbed.pulsar import PulsarNode, write_config
+from testbed.rabbitmq import RabbitNode
+from testbed.servers import wait_until
+from tests.cli.helpers import assert_demo_agrees, finish
+from tests.jobs import GUEST, HOST, MIB, noise
+from tests.test_compose import BROKERS, DEPLOYMENTS, ROOT, login, programs, services
+
+OUTAGE_SECONDS = 100
+"""Longer than heartbeats keep a silent connection, and shorter than the default `timeouts.peer`."""
+
+
+class RabbitService(RabbitNode):
+    def _listeners(self):
+        return "listeners.tcp.default = 5672\nmanagement.tcp.port = 15672"
+
+
+def start_broker(network, name, service, folder):
+    if "pulsar" in service["image"]:
+        advertised = service["command"][service["command"].index("--advertised-address") + 1]
+        ports = {"brokerServicePort": "6650", "webServicePort": "8080"}
+        node = PulsarNode(folder, ports | {"bindAddress": "0.0.0.0", "advertisedAddress": advertised})
+        write_config(folder / "pulsar.conf", node.config)
+        network.serve(name, node.command(), folder, None)
+    else:
+        node = RabbitService(folder, "default_user = {}\ndefault_pass = {}".format(*login(service)))
+        network.serve(name, ["rabbitmq-server"], folder, node.environment)
+
+
+@pytest.fixture(params=DEPLOYMENTS)
+def profile(request):
+    return request.param
+
+
+@pytest.fixture
+def network(profile, tmp_path):
+    """The guest and its own broker, if it has one, are at the first site."""
+    sites = {name: 0 if "guest" in name or "9999" in name else 1 for name in services(profile)}
+    network = Network(tmp_path, sites)
+    try:
+        network.build()
+        yield network
+    finally:
+        network.close()
+
+
+@pytest.fixture
+def start(network, profile, tmp_path):
+    """Runs a service's own command, or else `fedbus` with its party file and these arguments."""
+    processes = []
+
+    def start(name, *arguments, **variables):
+        service, path = programs(profile)[name], f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        command = service["command"]
+        if arguments:
+            command = ["fedbus", arguments[0], command[-1], *map(str, arguments[1:])]
+        own = {"PATH": path, "XDG_STATE_HOME": str(tmp_path / name)}
+        options = {"env": service["environment"] | own | variables, "stdout": subprocess.PIPE, "text": True}
+        processes.append(subprocess.Popen(network.on(name, command, ROOT), stderr=subprocess.STDOUT, **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()
+
+
+def output_of(processes):
+    ended = list(map(finish, processes))
+    assert [each.returncode for each in ended] == [0] * len(ended), [each.stdout for each in ended]
+    return "".join(each.stdout for each in ended)
+
+
+def test_parties_train_and_a_transfer_outlives_a_cut_link(network, start, profile, tmp_path):
+    parties = [start(name) for name in programs(profile)]  # Before their brokers, which they must wait for.
+    for name in BROKERS[profile]:
+        start_broker(network, name, services(profile)[name], tmp_path / name)
+    assert_demo_agrees(output_of(parties))
+
+    sent, received, before = tmp_path / "sent", tmp_path / "received", network.bytes_from_first_site()
+    sent.write_bytes(noise(64 * MIB))
+    common = "--raw", "--name", "file"
+    ends = [
+        start(f"guest-{profile}", "send", sent, "--to", HOST, *common, SESSION="cut"),
+        start(f"host-{profile}", "receive", "--out", received, "--from", GUEST, *common, SESSION="cut"),
+    ]
+    wait_until(lambda: network.bytes_from_first_site() - before > 20 * MIB, "a third of the file", pause=0.2)
+    network.set_link(is_up=False)
+    time.sleep(OUTAGE_SECONDS)
+    assert [end.poll() for end in ends] == [None, None]
+    network.set_link(is_up=True)
+    output_of(ends)
+    assert received.read_bytes() == sent.read_bytes()
