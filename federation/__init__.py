@@ -12,6 +12,7 @@ from federation.errors import (
     LimitError,
     PeerAbortedError,
     PeerLostError,
+    PolicyError,
     TransferTimeoutError,
     UnsafePayloadError,
 )
@@ -68,6 +69,7 @@ __all__ = [
     "Party",
     "PeerAbortedError",
     "PeerLostError",
+    "PolicyError",
     "Progress",
     "Stats",
     "Table",

@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 from federation.arguments import Parties, Tag
 from federation.base import Arrived, Collector, Federation
 from federation.config import ConfigSource
-from federation.connection import config_from
+from federation.connection import open_federation
 from federation.party import Party
 from federation.progress import Progress, ProgressCallback, Stats
 from federation.runtime.tasks import TaskSystem, Threads
@@ -119,6 +119,9 @@ class AsyncFederation:
         progress = _on_this_loop(progress)
         await self._run(lambda: self._fed.flush(timeout, progress=progress))
 
+    async def reload(self) -> None:
+        await asyncio.to_thread(self._fed.reload)
+
     # An ending joins threads, and so takes one of its own. If its task is cancelled, it still runs to its end.
 
     async def close(self) -> None:
@@ -185,7 +188,7 @@ class _Items(Generic[_Item]):
 
 def connect_async(config: ConfigSource | None = None, *, engine: Any = None, **overrides: Any) -> _Connecting:
     """As `connect`, for `async with` or `await`."""
-    return _Connecting(_open(lambda: Federation(config_from(config, overrides), engine, TaskSystem())))
+    return _Connecting(_open(lambda: open_federation(config, overrides, engine, TaskSystem())))
 
 
 async def _open(connect: Callable[[], Federation]) -> AsyncFederation:

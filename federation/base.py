@@ -15,6 +15,7 @@ from federation.arguments import Parties, Tag, as_parties, as_tag, as_text, chec
 from federation.codec.risks import risk_of
 from federation.config import Config, load_config
 from federation.config.fate import ENGINES, convert_arguments
+from federation.config.schema import with_reloaded
 from federation.errors import ConfigError, FederationError
 from federation.party import Party
 from federation.progress import ProgressCallback, Stats
@@ -124,7 +125,11 @@ class FederationBase(ABC):
     ) -> Iterator[tuple[Party, Any]]:
         """Each party with its value, in the order of arrival. The timeout counts from this call."""
 
-    # Not abstract, so that a subclass from before these two still works.
+    # Not abstract, so that a subclass from before these three still works.
+
+    def reload(self) -> None:
+        """Read the party file again, and take its parties, keys, routes and `egress`. A bad file changes nothing."""
+        raise NotImplementedError
 
     def latest(self, name: str, party: Party | str, *, timeout: float | None = None) -> tuple[str, Any]:
         """The tag and value of the newest one of that name that is unfetched. Older ones are given up."""
@@ -171,9 +176,15 @@ class FederationBase(ABC):
 
 
 class Federation(FederationBase):
-    def __init__(self, config: Config, engine: Any = None, system: System | None = None) -> None:
+    def __init__(
+        self, config: Config, engine: Any = None, system: System | None = None, read: Callable[[], Config] | None = None
+    ) -> None:
+        """`read` reads the party file again."""
         self._config, self._system, self._pid = config, system or System(), os.getpid()
+        self._read = read or (lambda: config)
         self._everyone = dict.fromkeys(config.everyone)
+        self._ever_listed = self._everyone
+        """What a former member delivered can still be fetched."""
         self._noted_roles: set[str] = set()
         self._ending = threading.RLock()
         self._is_closed = self._is_destroyed = False
@@ -211,7 +222,8 @@ class Federation(FederationBase):
         progress: ProgressCallback | None = None,
         supersede: bool = False,
     ) -> None:
-        call, peers = self._call(name, tag, None, progress), self._peers(parties)
+        self._check_usable()
+        call, peers = self._call(name, tag, None, progress), as_parties(parties, self._everyone)
         Upload(self._endpoint.waiter, call, peers, supersede=supersede).run(v)
 
     def get(
@@ -272,7 +284,8 @@ class Federation(FederationBase):
 
     def incoming(self, parties: Parties | None = None, *, timeout: float | None = None) -> Iterator[Arrived]:
         check_waiting(timeout, None)
-        peers = self._peers(self.parties() if parties is None else parties)
+        self._check_usable()
+        peers = None if parties is None else self._peers(parties)
 
         def next_one() -> Arrived | None:
             self._check_usable()
@@ -286,6 +299,13 @@ class Federation(FederationBase):
         peers = [party for party in self._peers(self.parties() if parties is None else parties) if party != self.party]
         Upload(self._endpoint.waiter, call, peers, may_repeat=True).run(None)
         self._endpoint.downloads.meet(call, peers)
+
+    def reload(self) -> None:
+        self._check_usable()
+        with self._ending:
+            self._endpoint.reload(config := with_reloaded(self._config, self._read()))
+            self._config, self._everyone = config, dict.fromkeys(config.everyone)
+            self._ever_listed = self._everyone | self._ever_listed
 
     def stats(self) -> dict[Party, Stats]:
         return {party: self._endpoint.stats(party) for party in self._peers(self.parties())}
@@ -332,6 +352,7 @@ class Federation(FederationBase):
     def _open(self, engine: Any = None, *, is_same_run: bool = False) -> None:
         self._endpoint, self._is_closed = Endpoint(self._config, self._system, engine, is_same_run=is_same_run), False
         self._endpoint.driver.on_interrupted = self._recover_soon
+        self._ever_listed = self._ever_listed | dict.fromkeys(self._endpoint.core.former_members)
         atexit.register(self.close)
 
     def _recover(self) -> None:
@@ -373,7 +394,7 @@ class Federation(FederationBase):
 
     def _peers(self, parties: Parties) -> list[Party]:
         self._check_usable()
-        return as_parties(parties, self._everyone)
+        return as_parties(parties, self._ever_listed)
 
     def _call(self, name: str, tag: Tag, timeout: float | None, progress: ProgressCallback | None) -> Call:
         check_waiting(timeout, progress)

@@ -1,11 +1,14 @@
 """`connect`."""
 
 import os
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from federation.base import Federation
-from federation.config import Config, ConfigSource, load_config
+from federation.config import ConfigSource, load_config
 from federation.errors import ConfigError
+from federation.runtime.system import System
 
 __all__ = ["Federation", "connect"]
 
@@ -16,10 +19,12 @@ def connect(config: ConfigSource | None = None, *, engine: Any = None, **overrid
     By default it is the file that the environment variable FEDBUS_CONFIG names. With a Spark session as `engine`,
     its executors receive large values.
     """
-    return Federation(config_from(config, overrides), engine)
+    return open_federation(config, overrides, engine, System())
 
 
-def config_from(config: ConfigSource | None, overrides: dict[str, Any]) -> Config:
+def open_federation(config: ConfigSource | None, overrides: dict[str, Any], engine: Any, system: System) -> Federation:
     if config is None and not (config := os.environ.get("FEDBUS_CONFIG")):
         raise ConfigError("give connect() a party file, set FEDBUS_CONFIG to one, or start it with `fedbus run`")
-    return load_config(config, **overrides)
+    # The job may have changed its folder by the time that it reloads.
+    read = partial(load_config, config if isinstance(config, Mapping) else os.path.abspath(config), **overrides)
+    return Federation(load_config(config, **overrides), engine, system, read)

@@ -8,6 +8,7 @@ FederationError
 ├── PeerAbortedError         a peer gave up the job, or one transfer
 ├── DuplicateTransferError   a name and tag were used twice
 ├── UnsafePayloadError       a value holds a class that is not allowed
+├── PolicyError              `egress` forbids this send
 ├── CorruptDataError         data is damaged, or in a format we do not know
 ├── LimitError               something is larger than a stated limit
 └── EncodingError            a value cannot be pickled
@@ -64,6 +65,10 @@ class DuplicateTransferError(FederationError):
 class UnsafePayloadError(FederationError):
     _refused: str | None = None
     """The name, if a setting would let it in."""
+
+
+class PolicyError(FederationError):
+    pass
 
 
 class CorruptDataError(FederationError):

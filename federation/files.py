@@ -1,18 +1,22 @@
 """A file or a folder as a value. It travels as a listing, and a table of `(place in the listing, bytes)`."""
 
 import errno
+import hashlib
 import os
 import stat
 import tempfile
+from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from federation.codec.contents import FileSummary
 from federation.codec.layout import PairsEntry, StreamWriter
 from federation.codec.libraries import require
-from federation.codec.rows import Pair
+from federation.codec.rows import Pair, write_pairs
 from federation.errors import ConfigError, LimitError
 from federation.tables import Table
 from federation.tables.pairs import PairSource
@@ -89,7 +93,7 @@ class _Received:
         self.is_folder, self._listing, self._chunks = is_folder, listing, chunks
 
     def listed(self) -> tuple[list[str], Table]:
-        return list(self._listing), self._chunks
+        return list(self._listing), Table(_ReceivedChunks(self._listing, self._chunks), partitions=1)
 
 
 class _Local:
@@ -121,25 +125,68 @@ class _Local:
                 yield from self._walk(path, f"{prefix}{path.name}/", [*outer, real])
 
 
-class _Chunks(PairSource):
+class FileChunks(PairSource):
+    """Rows of bytes that are read from files. Each file's hash is noted for the audit log."""
+
+    @abstractmethod
+    def read(self, summaries: list[FileSummary]) -> Iterator[Pair]: ...
+
+    def columns(self) -> None:
+        return None
+
+    def rows(self, span: RowRange) -> Iterator[Pair]:
+        return islice(self.read([]), *span)
+
+    def write_to(self, stream: StreamWriter, span: RowRange, partitioner: Partitioner) -> PairsEntry:
+        stream.contents.has_files = True
+        batches = write_pairs(islice(self.read(stream.contents.files), *span), stream)
+        return PairsEntry(partitioner(sum(rows for rows, _ in batches)), batches)
+
+
+def chunks_of(file: BinaryIO) -> Iterator[bytes]:
+    return iter(partial(file.read, _CHUNK_BYTES), b"")
+
+
+def summed(chunks: Iterator[bytes], summaries: list[FileSummary]) -> Iterator[bytes]:
+    digest, size = hashlib.sha256(), 0
+    for chunk in chunks:
+        digest.update(chunk)
+        size += len(chunk)
+        yield chunk
+    summaries.append(FileSummary(size, digest.hexdigest()))
+
+
+class _Chunks(FileChunks):
     def __init__(self, files: dict[int, Path]) -> None:
         self._files = files
 
     def count(self) -> int:
         return sum(-(-path.stat().st_size // _CHUNK_BYTES) for path in self._files.values())
 
-    def rows(self, span: RowRange) -> Iterator[Pair]:
-        return islice(self._read(), *span)
-
     def write_to(self, stream: StreamWriter, span: RowRange, partitioner: Partitioner) -> PairsEntry:
         stream.expect(sum(path.stat().st_size for path in self._files.values()))
         return super().write_to(stream, span, partitioner)
 
-    def _read(self) -> Iterator[Pair]:
+    def read(self, summaries: list[FileSummary]) -> Iterator[Pair]:
         for place, path in self._files.items():
             with path.open("rb") as file:
-                while chunk := file.read(_CHUNK_BYTES):
+                for chunk in summed(chunks_of(file), summaries):
                     yield place, chunk
+
+
+class _ReceivedChunks(FileChunks):
+    def __init__(self, listing: tuple[str, ...], chunks: Table) -> None:
+        self._listing, self._chunks = list(listing), chunks
+
+    def count(self) -> int:
+        return self._chunks.count()
+
+    def rows(self, span: RowRange) -> Iterator[Pair]:
+        return islice(self._chunks, *span)
+
+    def read(self, summaries: list[FileSummary]) -> Iterator[Pair]:
+        for place, rows in groupby(_checked(self._listing, self._chunks), itemgetter(0)):
+            yield from ((place, chunk) for chunk in summed(map(itemgetter(1), rows), summaries))
 
 
 def _regular(path: Path) -> Path:

@@ -26,6 +26,7 @@ from federation.staging.journal import read_rows
 from federation.staging.store import Store
 from federation.staging.values import slice_file, value_file
 from federation.wire.frames import Closing, Header, Lane, NoBase, Patch, Receipt, Shared, Slice, Status
+from federation.wire.notices import is_notice
 from federation.wire.sharing import is_shared
 from mq_backends import Topic
 from simulation.disk import SimulatedDisk
@@ -164,7 +165,8 @@ class Checks:
 
     def on_publish(self, site: Site, topic: Topic, message: bytes) -> None:
         """Logged, then sent; and stored, then acknowledged."""
-        if self._world.is_unsound or is_shared(message) or (reader := self._readers.get(topic.name)) is None:
+        has_frames = not (is_shared(message) or is_notice(message))
+        if self._world.is_unsound or not has_frames or (reader := self._readers.get(topic.name)) is None:
             return
         for frame, _ in self._envelopes[reader].unwrap(message).frames:
             if isinstance(frame, Slice | Patch | Header | Closing | Receipt):

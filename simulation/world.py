@@ -15,7 +15,8 @@ from federation.config import Config
 from federation.config.broker import Broker as BrokerSettings
 from federation.config.schema import Member
 from federation.wire.envelope import Envelopes
-from federation.wire.keys import Keys, PrivateKey
+from federation.wire.keyring import Keyring
+from federation.wire.keys import PrivateKey
 from simulation.broker import Broker
 from simulation.checks import Checks
 from simulation.faults import Faults
@@ -100,7 +101,7 @@ class World:
 
     def envelopes_of(self, party: Party, incarnation: bytes) -> Envelopes:
         everyone = [*self.job.parties, ROGUE]
-        keys = Keys(_key_of(party)[0], {each: _key_of(each)[0].public for each in everyone})
+        keys = Keyring(party, [_key_of(party)[0]], {each: _key_of(each)[0].public for each in everyone})
         return Envelopes(_SESSION, party, everyone, incarnation, keys if self.job.is_sealed else None)
 
     def trace(self, line: str) -> None:

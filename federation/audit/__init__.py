@@ -1,7 +1,8 @@
 """The audit log, and the record files that hold it.
 
 `background` queues records for a file. `entries` is what an audit record says, `log` writes
-the chain, `verification` checks one log, and `reconciliation` compares several.
+the chain, `verification` checks one log with its `signers`, `reconciliation` compares several, and `matching` finds
+a file in one.
 """
 
 from federation.audit.background import RecordFileWriter

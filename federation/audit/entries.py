@@ -15,15 +15,18 @@ from typing import Any
 
 import msgspec
 
+from federation.codec.contents import FileSummary, TableSummary
 from federation.errors import CorruptDataError
 from federation.protocol.effects import AuditKind
+from federation.wire.keyring import Succession
 from federation.wire.keys import PrivateKey, PublicKey
 from federation.wire.statement import Statement
 
 VERSION = 2
 FIRST_PREVIOUS = ""
+SIGNED_KINDS = "connect", "keys", "close"
 
-_KINDS_OF_VERSION_2 = ("begin", "incomplete", "repeat")
+_KINDS_OF_VERSION_2 = ("begin", "incomplete", "repeat", "keys")
 _CHECKPOINT = re.compile(rb',"checkpoint":"([A-Za-z0-9+/]{86}==)"}\Z')
 _CHECKPOINT_LABEL = b"fedbus checkpoint 1\0"
 
@@ -37,12 +40,22 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     session: str | None = None
     party: str | None = None
     public_keys: dict[str, str] | None = None
+    successions: dict[str, list[Succession]] | None = None
+    """By party: which of its keys has vouched for which."""
+    parties: list[str] | None = None
+    """In the `keys` record of a reload."""
     torn_bytes: int = 0
     """Cut from the end of the log before this `connect`: half a record, left by a killed process."""
     peer: str | None = None
     name: str | None = None
     tag: str | None = None
     transfer: Statement | None = None
+    slice_size: int | None = None
+    """On which the transfer's digest depends, if it had several slices."""
+    tables: list[TableSummary] | None = None
+    more_tables: int = 0
+    """Sets of columns that are not listed."""
+    files: list[FileSummary] | None = None
     peer_signature: bytes | None = None
     batch: bytes | None = None
     """Set if the peer signed for several transfers at once. Empty if an earlier record has that signature's batch."""
@@ -65,7 +78,7 @@ class _Versioned(msgspec.Struct):
 
 
 def version_for(kind: AuditKind, facts: dict[str, Any]) -> int:
-    return 2 if "batch" in facts or kind in _KINDS_OF_VERSION_2 else 1
+    return 2 if "batch" in facts or facts.get("successions") or kind in _KINDS_OF_VERSION_2 else 1
 
 
 def encode_entry(entry: Entry, checkpoint_key: PrivateKey | None = None) -> bytes:

@@ -6,13 +6,22 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from federation.audit.entries import FIRST_PREVIOUS, Entry, decode_entry, encode_entry, link_to, version_for
+from federation.audit.entries import (
+    FIRST_PREVIOUS,
+    SIGNED_KINDS,
+    Entry,
+    decode_entry,
+    encode_entry,
+    link_to,
+    version_for,
+)
 from federation.config import Config
-from federation.errors import CorruptDataError
-from federation.protocol.effects import AuditNote
+from federation.errors import CorruptDataError, FederationError
+from federation.protocol.effects import AuditKind, AuditNote
 from federation.staging.appending import AppendFile
 from federation.staging.disk import Disk, disk_error
 from federation.wire.envelope import party_slug
+from federation.wire.keyring import Keyring
 from federation.wire.keys import PrivateKey
 
 _CHECKPOINT_EVERY_RECORDS = 100
@@ -35,13 +44,14 @@ def log_path(config: Config) -> Path:
 
 
 class AuditLog:
-    def __init__(self, config: Config, key: PrivateKey | None, disk: Disk, wall_clock: Callable[[], float]) -> None:
+    def __init__(self, config: Config, disk: Disk, wall_clock: Callable[[], float]) -> None:
         self._wall_clock = wall_clock
-        self._config, self._key, self._disk, self._path = config, key, disk, log_path(config)
+        self._config, self._disk, self._path = config, disk, log_path(config)
+        self._key: PrivateKey | None = None
         self._log: AppendFile | None = None
         self._chain = _Chain()
 
-    def open(self, now: float) -> None:
+    def open(self, keyring: Keyring | None, now: float) -> None:
         if not (config := self._config).audit:
             return
         try:
@@ -56,9 +66,20 @@ class AuditLog:
             raise disk_error(error, f"write the audit log {self._path}") from None
         except CorruptDataError as error:
             raise CorruptDataError(f"cannot continue the audit log {self._path}; move it aside: {error}") from None
-        keys = {str(party): str(key) for party, key in config.public_keys.items()}
-        facts = {"session": config.session, "party": str(config.party), "public_keys": keys, "torn_bytes": torn_bytes}
-        self.write([("connect", now, facts)], now)
+        self.write_keys("connect", keyring, now, session=config.session, party=str(config.party), torn_bytes=torn_bytes)
+
+    def write_keys(self, kind: AuditKind, keyring: Keyring | None, now: float, **facts: object) -> None:
+        """From this record on, our newest key signs."""
+        facts["public_keys"], earlier = {}, self._key
+        if keyring:
+            facts["public_keys"] = {str(party): str(key) for party, key in keyring.listed.items()}
+            facts["successions"] = {party: each for party, each in keyring.successions.items() if each} or None
+            self._key = keyring.own[-1]
+        try:
+            self.write([(kind, now, facts)], now)
+        except FederationError:
+            self._key = earlier
+            raise
 
     def write(self, notes: Sequence[AuditNote], now: float) -> None:
         """All are in the file on return, or none."""
@@ -81,7 +102,7 @@ class AuditLog:
                 **facts,
             )
             is_due = number % _CHECKPOINT_EVERY_RECORDS == 0 or now - signed_at > _CHECKPOINT_EVERY_SECONDS
-            if is_checkpoint := is_due or kind in ("connect", "close"):
+            if is_checkpoint := is_due or kind in SIGNED_KINDS:
                 signed_at = now
             records.append(record := encode_entry(entry, self._key if is_checkpoint else None))
             number, previous = number + 1, link_to(record)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from federation.audit.signers import same_owner
 from federation.audit.verification import VerifiedLog
 from federation.errors import ConfigError, CorruptDataError
 from federation.wire.statement import Statement
@@ -43,5 +44,14 @@ def _check_comparable(logs: Sequence[VerifiedLog]) -> None:
         raise ConfigError("give one log each for two or more parties of one session")
     for log in logs:
         for other in logs:
-            if log.public_keys.get(other.party) != other.public_keys.get(other.party):
+            if not _agree_on_key(log, other):
                 raise CorruptDataError(f"{log.path} and {other.path} disagree on the key of {other.party!r}")
+
+
+def _agree_on_key(log: VerifiedLog, other: VerifiedLog) -> bool:
+    """Whether what `log` takes for the other party's keys are those of that party's own log."""
+    ours, theirs, party = log.signers, other.signers, other.party
+    if not (named := ours.ever_accepted.get(party)):
+        return bool(ours.listed) == bool(theirs.listed)
+    own = same_owner(theirs.ever_accepted.get(party, ()), [*ours.successions[party], *theirs.successions[party]])
+    return not own.isdisjoint(named) and ours.used.get(party, set()) <= own

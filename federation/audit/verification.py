@@ -1,14 +1,22 @@
 """Checks one audit log: its chain, its owner's checkpoints, and its peers' signatures."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from federation.audit.entries import FIRST_PREVIOUS, Entry, decode_entry, is_checkpoint, is_signed_by, link_to
+from federation.audit.entries import (
+    FIRST_PREVIOUS,
+    SIGNED_KINDS,
+    Entry,
+    decode_entry,
+    is_checkpoint,
+    is_signed_by,
+    link_to,
+)
+from federation.audit.signers import Signers, TrustedKeys
 from federation.errors import ConfigError, CorruptDataError
 from federation.staging.disk import DISK, Disk
 from federation.staging.records import TornTailError, parse_records
-from federation.wire.keys import PublicKey
 from federation.wire.statement import Claim, Proof, is_proven
 
 _PEER_CLAIMS: dict[str, Claim] = {"receive": "sent", "receipt": "received"}
@@ -19,8 +27,7 @@ class VerifiedLog:
     path: Path
     session: str = ""
     party: str = ""
-    public_keys: dict[str, str] = field(default_factory=dict)
-    """As the log's latest `connect` lists them."""
+    signers: Signers = field(default_factory=Signers)
     entries: list[Entry] = field(default_factory=list)
     signed_records: int = 0
     """How many, from the start, a checkpoint vouches for."""
@@ -31,23 +38,30 @@ class VerifiedLog:
         return bool(self.entries) and self.entries[-1].kind == "close" and not self.is_torn
 
 
-def verify(path: Path, trusted_keys: Mapping[str, str] | None = None, disk: Disk = DISK) -> VerifiedLog:
+def verify(path: Path, trusted_keys: TrustedKeys | None = None, disk: Disk = DISK) -> VerifiedLog:
     """Raises `CorruptDataError` naming the first bad record. Without `trusted_keys`, the log's own are used."""
     log, previous = VerifiedLog(path), FIRST_PREVIOUS
-    keys: dict[str, PublicKey] = {}
-    batch = b""
+    batch, listed_at = b"", 0
     for number, record in enumerate(records_of(log, disk)):
         try:
             entry = decode_entry(record)
             _check_place(entry, number, previous)
             if entry.kind == "connect":
-                keys = _take_keys(log, entry, trusted_keys)
+                _take_owner(log, entry)
+            if entry.kind in ("connect", "keys"):
+                log.signers.take(entry, log.party)
+                listed_at = listed_at if entry.peer else number
             batch = entry.batch or batch
-            _check_signatures(log, entry, record, keys, b"" if entry.batch is None else batch)
+            _check_signatures(log, entry, record, b"" if entry.batch is None else batch)
         except (CorruptDataError, ConfigError) as error:
             raise CorruptDataError(f"{path}: record {number} {error}") from None
         log.entries.append(entry)
         previous = link_to(record)
+    if trusted_keys and log.entries:
+        try:
+            log.signers.check_latest(log.party, trusted_keys)
+        except CorruptDataError as error:
+            raise CorruptDataError(f"{path}: record {listed_at} {error}") from None
     return log
 
 
@@ -70,36 +84,31 @@ def _check_place(entry: Entry, number: int, previous: str) -> None:
         raise CorruptDataError("is not a connect record")
 
 
-def _take_keys(log: VerifiedLog, entry: Entry, trusted: Mapping[str, str] | None) -> dict[str, PublicKey]:
-    listed = entry.public_keys or {}
+def _take_owner(log: VerifiedLog, entry: Entry) -> None:
     if log.entries and (entry.session, entry.party) != (log.session, log.party):
         raise CorruptDataError("belongs to another party or session")
     log.session, log.party = entry.session or "", entry.party or ""
-    # A log must not switch its own key: whoever appended the record could then sign for the rest.
-    known = {**log.public_keys, **(trusted or {})}
-    if known and (log.party not in listed or any(known.get(party, key) != key for party, key in listed.items())):
-        raise CorruptDataError("lists other public keys than the party file, or an earlier record, does")
-    if listed and log.party not in listed:
-        raise CorruptDataError("lists no key for the log's owner")
-    log.public_keys = listed
-    return {party: PublicKey.parse(key) for party, key in listed.items()}
 
 
-def _check_signatures(
-    log: VerifiedLog, entry: Entry, record: bytes, keys: Mapping[str, PublicKey], batch: bytes
-) -> None:
+def _check_signatures(log: VerifiedLog, entry: Entry, record: bytes, batch: bytes) -> None:
     transfer = entry.transfer
     if entry.kind in ("send", "receipt", "receive"):
         ends = (entry.peer, log.party) if entry.kind == "receive" else (log.party, entry.peer)
         if transfer is None or (transfer.session, transfer.sender, transfer.receiver) != (log.session, *ends):
             raise CorruptDataError("describes a transfer that is not this party's")
-    if not keys:
+    if not (signers := log.signers).listed:
         return
     if transfer and (claim := _PEER_CLAIMS.get(entry.kind)):
-        key = keys.get(entry.peer or "")
-        if not (key and is_proven(key, claim, transfer, Proof(entry.peer_signature or b"", batch))):
+        proof, keys = (
+            Proof(entry.peer_signature or b"", batch),
+            reversed(signers.ever_accepted.get(entry.peer or "", {})),
+        )
+        if not (key := next((key for key in keys if is_proven(key, claim, transfer, proof)), None)):
             raise CorruptDataError(f"was changed: {entry.peer!r} did not sign what it says")
-    if is_checkpoint(record) or entry.kind in ("connect", "close"):
-        if not is_signed_by(record, keys[log.party]):
+        signers.used[entry.peer or ""].add(key)
+        signers.by_record[entry.number] = key
+    if is_checkpoint(record) or entry.kind in SIGNED_KINDS:
+        if not (key := next((key for key in reversed(signers.accepted(log.party)) if is_signed_by(record, key)), None)):
             raise CorruptDataError(f"has a wrong signature: it, or one from {log.signed_records} on, was changed")
+        signers.used[log.party].add(key)
         log.signed_records = entry.number + 1

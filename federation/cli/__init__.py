@@ -18,6 +18,7 @@ _SUMMARIES = {
     "status": "Show what a party's job is doing, or has left.",
     "clean": "Remove what a dead job left.",
     "keygen": "Write a private key, and print its public half.",
+    "member": "Add or remove a party, or replace its key.",
     "audit": "Read and check audit logs.",
     "import-fate": "Write a party file from FATE's configuration.",
     "demo": "Train a model across three parties.",

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,21 @@ import msgspec
 
 from federation.audit.entries import Entry, decode_entry
 from federation.audit.log import log_path
+from federation.audit.matching import Match, find_matches
 from federation.audit.reconciliation import Discrepancy
 from federation.audit.reconciliation import reconcile as find_discrepancies
 from federation.audit.report import read_history, render_page, summarise
+from federation.audit.signers import TrustedKeys
 from federation.audit.verification import VerifiedLog, records_of
 from federation.audit.verification import verify as verify_log
+from federation.cli import raw
+from federation.cli.failures import Failure
 from federation.cli.options import json_option, load_party_file, session_option
 from federation.cli.text import say, say_json
 from federation.config.schema import load_public_keys
 from federation.errors import CorruptDataError
+from federation.files import Files
+from federation.tables import Table
 from federation.wire.frames import as_reason
 from federation.wire.statement import Statement
 
@@ -27,6 +34,7 @@ _NOT_CLOSED = 3
 _KEY_CAVEATS = {
     "none": "The session had no keys, so the chain shows accidents, and not a deliberate rewrite.",
     "own": "The keys are the log's own. Give --keys to check that they are the parties'.",
+    "partly": "Earlier records are signed with keys that the party file does not have, as public_key or former_keys.",
 }
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -77,7 +85,7 @@ def verify(file: Path, session: str | None, keys: Path | None, as_json: bool) ->
         if as_json:
             say_json({"log": str(path), "is_intact": False, "error": str(error)})
         raise
-    whose_keys = "none" if not log.public_keys else "agreed" if trusted_keys else "own"
+    whose_keys, doubtful = _whose_keys(log, trusted_keys), log.signers.doubtful(trusted_keys) if trusted_keys else []
     if as_json:
         facts = {"log": str(path), "is_intact": True, "session": log.session, "party": log.party, "keys": whose_keys}
         say_json(
@@ -86,7 +94,9 @@ def verify(file: Path, session: str | None, keys: Path | None, as_json: bool) ->
     else:
         say(f"{path}: {len(log.entries)} records are intact, and {log.signed_records} are under a signature.")
         if whose_keys in _KEY_CAVEATS:
-            say(_KEY_CAVEATS[whose_keys])
+            say(
+                _KEY_CAVEATS[whose_keys] + (f" They are said to be those of {', '.join(doubtful)}." if doubtful else "")
+            )
         if not log.is_closed:
             say("The log does not end in a close: the party is running or was killed, or the end was removed.")
     if not log.is_closed:
@@ -132,7 +142,42 @@ def report(files: list[Path], out: Path, session: str | None, keys: Path | None,
         say(f"Wrote {out}. Transfers: {len(history.transfers):,}.")
 
 
-def _locate(file: Path, session: str | None, keys: Path | None) -> tuple[Path, dict[str, str] | None]:
+@audit.command()
+@click.argument("file", type=_FILE)
+@click.argument("copy", type=click.Path(exists=True, path_type=Path))
+@session_option
+@_keys_option
+@_json_lines_option
+def match(file: Path, copy: Path, session: str | None, keys: Path | None, as_json: bool) -> None:
+    """Verify a log, and list the transfers that carried the file or folder COPY. Exits with 1 if there is none.
+
+    Example: fedbus audit match guest.yaml sales.csv
+    """
+    path, trusted_keys = _locate(file, session, keys)
+    log = verify_log(path, trusted_keys)
+    with ExitStack() as stack:
+        forms: dict[str, Callable[[], Any]] = {
+            "its bytes and name": lambda: Files(copy),
+            "a table": lambda: Table.read(copy),
+        }
+        if copy.is_file():
+            forms["its bytes"] = lambda: raw.as_value(stack.enter_context(copy.open("rb")))
+        matches = find_matches(log, copy, forms, trusted_keys)
+    for each in matches:
+        _print(each, as_json, _describe_match)
+    if not matches:
+        raise Failure(f"no transfer in {path} matches {copy}")
+    if caveat := _KEY_CAVEATS.get(_whose_keys(log, trusted_keys)):
+        click.echo(caveat, err=as_json)
+
+
+def _whose_keys(log: VerifiedLog, trusted: TrustedKeys | None) -> str:
+    if not log.signers.listed:
+        return "none"
+    return "own" if not trusted else "partly" if log.signers.doubtful(trusted) else "agreed"
+
+
+def _locate(file: Path, session: str | None, keys: Path | None) -> tuple[Path, TrustedKeys | None]:
     """The log, and the keys that it must have, if known."""
     with file.open("rb") as opened:
         head = opened.read(8)
@@ -160,9 +205,21 @@ def _describe_entry(entry: Entry) -> str:
     elif entry.name is not None:
         words.append(f"{entry.name!r:.80} {entry.tag!r:.80}")
     words += [entry.size is not None and f"{entry.size:,} bytes"]
+    words += [f"[{each.rows:,} rows of {', '.join(each.columns):.200}]" for each in (entry.tables or ())[:3]]
+    words += [f"[sha256 {each.sha256}]" for each in (entry.files or ())[:1]]
+    words += [
+        entry.parties and f"with {len(entry.parties)} parties",
+        entry.kind == "keys" and entry.peer and "has a new key",
+    ]
     words += [entry.seconds and f"{entry.seconds:.3f} s", entry.resent and f"{entry.resent} resent"]
     words += [entry.reason, entry.repeats and f"and {entry.repeats} more"]
     return " ".join(str(word) for word in words if word).rstrip()
+
+
+def _describe_match(match: Match) -> str:
+    transfer, signers = match.transfer, " and ".join(match.signed_by) or "nobody"
+    what = f"{transfer.sender} -> {transfer.receiver} {transfer.name!r:.80} {transfer.tag!r:.80}"
+    return f"Record {match.record}, {match.time:%Y-%m-%d %H:%M:%S}: {what}, as {match.form}. Signed by {signers}."
 
 
 def _describe_discrepancy(each: Discrepancy) -> str:

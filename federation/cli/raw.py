@@ -1,21 +1,18 @@
 """Any file as a value: `{"fedbus.file": table}`, whose rows are `(offset, bytes)` in order. It carries no path."""
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import BinaryIO
 
+from federation.codec.contents import FileSummary
 from federation.codec.rows import Pair
 from federation.errors import CorruptDataError
-from federation.files import Files
+from federation.files import FileChunks, Files, chunks_of, summed
 from federation.tables import Table
-from federation.tables.pairs import PairSource
-from federation.tables.source import RowRange
 
 _KEY = "fedbus.file"
-_CHUNK_BYTES = 1 << 20
 
 
-class _Chunks(PairSource):
+class _Chunks(FileChunks):
     """Read once, to the end, so a pipe will do. `Table.from_pairs` would copy it all to a temporary file."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -24,12 +21,9 @@ class _Chunks(PairSource):
     def count(self) -> int:
         raise TypeError("a stream's length is known only once it is sent")
 
-    def rows(self, span: RowRange) -> Iterator[Pair]:
-        return islice(self._read(), *span)
-
-    def _read(self) -> Iterator[Pair]:
+    def read(self, summaries: list[FileSummary]) -> Iterator[Pair]:
         offset = 0
-        while chunk := self._file.read(_CHUNK_BYTES):
+        for chunk in summed(chunks_of(self._file), summaries):
             yield offset, chunk
             offset += len(chunk)
 

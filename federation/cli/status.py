@@ -38,6 +38,7 @@ def status(party_file: Path, session: str | None, as_json: bool) -> None:
         *_section("Peers", map(_describe_peer, found.peers), most=len(found.peers)),
         *_section("Waiting for", map(_describe_wait, found.waits)),
         *describe_transfers(found),
+        *_describe_holdings(found),
     ]:
         say(line)
 
@@ -46,6 +47,15 @@ def describe_transfers(found: JobStatus) -> Iterator[str]:
     yield from _section("Sent, not yet acknowledged", (_describe_transfer(each, "to") for each in found.sending))
     yield from _section("Partly received", (_describe_transfer(each, "from") for each in found.receiving))
     yield from _section("Received, not yet fetched", (_describe_transfer(each, "from") for each in found.unfetched))
+
+
+def _describe_holdings(found: JobStatus) -> Iterator[str]:
+    oldest = f", the oldest for {_since(found.kept_since)}" if found.kept_since else ""
+    yield from _section(f"Kept for resuming{oldest}", (_describe_transfer(each, "from") for each in found.kept))
+    if found.has_state:
+        yield f"This session's staging takes {size(found.bytes_on_disk)}."
+    if found.other_sessions:
+        yield f"This party's other sessions ({found.other_sessions:,}) take {size(found.bytes_of_other_sessions)}."
 
 
 def _section(title: str, items: Iterable[str], most: int = _LISTED) -> Iterator[str]:

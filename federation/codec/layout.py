@@ -7,6 +7,7 @@ from typing import Annotated, Protocol
 
 import msgspec
 
+from federation.codec.contents import Contents
 from federation.errors import CorruptDataError, LimitError
 from federation.wire.frames import Buffer, Count
 
@@ -19,7 +20,7 @@ Span = tuple[Count, Count]
 """Offset and size."""
 
 
-class Pickled(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
+class Pickled(msgspec.Struct, array_like=True, frozen=True):
     pickle: Span
     buffers: list[Span]
     classes: tuple[str, ...] = ()
@@ -28,6 +29,10 @@ class Pickled(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
     def moved_by(self, offset: int) -> "Pickled":
         pickle, *buffers = [(start + offset, size) for start, size in (self.pickle, *self.buffers)]
         return Pickled(pickle, buffers, self.classes)
+
+    def shortened(self) -> object:
+        """Without empty `classes`, so that a value has the digest that the first release gave it."""
+        return self if self.classes else (self.pickle, self.buffers)
 
 
 class PairsEntry(msgspec.Struct, array_like=True, frozen=True, tag="pairs"):
@@ -61,9 +66,10 @@ class StreamWriter:
 
     closed = False
 
-    def __init__(self, sink: Sink, position: int = 0) -> None:
+    def __init__(self, sink: Sink, position: int = 0, contents: Contents | None = None) -> None:
         self.sink = sink
         self.position = position
+        self.contents = contents or Contents()
 
     def expect(self, size: int) -> None:
         self.sink.expect(size)
@@ -84,7 +90,7 @@ class StreamWriter:
         return start, self.position - start
 
     def finish(self, manifest: Manifest) -> None:
-        encoded = msgspec.msgpack.encode(manifest)
+        encoded = msgspec.msgpack.encode((manifest.root.shortened(), list(map(_shortened, manifest.tables))))
         if len(encoded) > MAX_MANIFEST_BYTES:
             raise LimitError(
                 "the value has so many buffers or batches that its manifest is larger than 64 MiB; split it"
@@ -93,6 +99,12 @@ class StreamWriter:
 
 
 _decoder = msgspec.msgpack.Decoder(Manifest)
+
+
+def _shortened(entry: TableEntry) -> TableEntry:
+    if isinstance(entry, ColumnsEntry):
+        return entry
+    return msgspec.structs.replace(entry, batches=[(rows, batch.shortened()) for rows, batch in entry.batches])
 
 
 def read_manifest(stream: memoryview) -> Manifest:

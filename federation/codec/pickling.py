@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from federation.codec.bulk import as_bulk
+from federation.codec.contents import Contents
 from federation.codec.instances import reduce_instance, reduce_member, unnamed_class
 from federation.codec.layout import Pickled, StreamWriter
 from federation.codec.libraries import Reducer, library_reducer, memo
@@ -20,7 +21,7 @@ def write_object(value: Any, stream: StreamWriter, reduce_first: Reducer | None 
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(stream, 5, buffer_callback=buffers.append)
     pickler.reduce_first, pickler.classes = reduce_first, set()
-    outer = memo.set({})
+    outer = memo.set({Contents: stream.contents})
     try:
         pickler.dump(value)
     except FederationError:

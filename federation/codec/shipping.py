@@ -7,13 +7,15 @@ sealed-off pickle. A receiver may resolve the name, and opens the pickle only if
 import io
 import pickle
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 
 from federation.codec.allowlist import BUILT_IN
 from federation.codec.bulk import InBand
-from federation.codec.libraries import library_reducer
+from federation.codec.contents import Contents
+from federation.codec.libraries import library_reducer, memo
 from federation.codec.policy import Policy, library_part, look_up, module_of, not_allowed, not_found, not_trusted
 
 
@@ -71,6 +73,9 @@ def _dumps(root: Any) -> bytes:
     pickler = _CodePickler(file := io.BytesIO(), 5)
     pickler.root = root
     pickler.dump(root)
+    named = root if isinstance(root, type | FunctionType) else type(root)
+    if not (root is named and module_of(root) in ("types", "builtins")):  # cloudpickle sends these by name.
+        memo.get()[Contents].code[f"{module_of(named)}.{named.__qualname__}"] = None
     return file.getvalue()
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from federation.codec.contents import Contents
 from federation.codec.layout import Manifest, Sink, StreamWriter, TableEntry, read_manifest, section
 from federation.codec.pickling import write_object
 from federation.codec.policy import Policy
@@ -37,9 +38,12 @@ class Views(Protocol):
     def writable(self) -> memoryview: ...
 
 
-def encode(value: Any, sink: Sink, *, is_own: bool = False) -> int:
-    """Returns the number of rows in the value's tables. A stream that `is_own` is for `decode_own`."""
-    stream = StreamWriter(sink)
+def encode(value: Any, sink: Sink, *, is_own: bool = False, contents: Contents | None = None) -> int:
+    """Returns the number of rows in the value's tables. A stream that `is_own` is for `decode_own`.
+
+    `contents` is filled in as the value is written.
+    """
+    stream = StreamWriter(sink, contents=contents)
     tables: list[Tabular] = []
 
     def set_table_aside(obj: Any) -> Any:

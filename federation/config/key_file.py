@@ -1,11 +1,14 @@
-"""The file that holds a party's private key."""
+"""The file that holds a party's private key. After a rotation it has several, one on each line and oldest first."""
 
 import os
+import re
 from pathlib import Path
 
+from federation.config.editing import rewrite
 from federation.config.schema import Config
 from federation.errors import ConfigError
-from federation.wire.keys import Keys, PrivateKey
+from federation.wire.keyring import MOST_KEYS, Keyring, Successions
+from federation.wire.keys import PrivateKey
 
 
 def create_key_file(path: Path) -> PrivateKey:
@@ -18,20 +21,35 @@ def create_key_file(path: Path) -> PrivateKey:
     return key
 
 
+def rotate_key_file(path: Path) -> PrivateKey:
+    if len(keys := read_all_keys(path)) >= MOST_KEYS:
+        raise ConfigError(f"{path} has {MOST_KEYS} keys; delete the lines of those that no party file lists")
+    keys.append(PrivateKey.generate())
+    rewrite(path, path.read_bytes().rstrip() + f"\n{keys[-1].reveal()}\n".encode())
+    return keys[-1]
+
+
 def read_key_file(path: Path) -> PrivateKey:
+    """The newest."""
+    return read_all_keys(path)[-1]
+
+
+def read_all_keys(path: Path) -> list[PrivateKey]:
     try:
-        return PrivateKey.parse(path.read_text("utf-8-sig", errors="replace"))
+        text = path.read_text("utf-8-sig", errors="replace")
+        text = re.sub(r"(?m)^\s*#.*", "", text).strip()
+        return list(map(PrivateKey.parse, re.split(r"\s+(?=fedbus-private-)", text)))
     except OSError as error:
         raise ConfigError(f"private_key: cannot read {path}: {error.strerror}") from None
     except ConfigError as error:
         raise ConfigError(f"private_key: {path}: {error}") from None
 
 
-def load_keys(config: Config) -> Keys | None:
+def load_keys(config: Config, learnt: Successions | None = None) -> Keyring | None:
     """Only connecting needs the private key, so the party file can be read without it."""
     if config.private_key is None:
         return None
-    keys = Keys(read_key_file(config.private_key), config.public_keys)
-    if keys.mine.public.raw != keys.public[config.party].raw:
+    own = read_all_keys(config.private_key)
+    if config.public_keys[config.party] not in [key.public for key in own]:
         raise ConfigError(f"private_key: {config.private_key} does not match the public_key of {config.party}")
-    return keys
+    return Keyring(config.party, own, config.public_keys, learnt)

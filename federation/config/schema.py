@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +12,8 @@ from typing import Annotated, Any
 from federation.codec.presets import PRESETS
 from federation.config import values
 from federation.config.broker import Broker, check_broker, default_state_dir
-from federation.config.sources import Node, merge, read_file, read_mapping
+from federation.config.egress import Rule
+from federation.config.sources import BASE, Node, merge, read_file, read_mapping
 from federation.errors import ConfigError
 from federation.party import Party
 from federation.wire.keys import PublicKey
@@ -21,6 +22,9 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 VERSION = 1
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+_GUARDED = "egress", "audit", "party", "parties", "private_key", "state_dir"
+"""A change to any of these could loosen `egress`, or hide the audit log."""
 
 
 def _key_path(node: Node) -> Path:
@@ -42,6 +46,8 @@ class Member:
     role: Annotated[str, values.text]
     id: Annotated[str, values.text]
     public_key: Annotated[PublicKey | None, _public_key] = None
+    former_keys: Annotated[tuple[PublicKey, ...], values.one_or_more(_public_key)] = ()
+    """Only for checking audit logs."""
 
     @property
     def party(self) -> Party:
@@ -99,6 +105,7 @@ class Staging:
     backlog: Annotated[int, values.size(at_least=0)] = 20 * GIB
     keep_tags: Annotated[int, values.count] = 2
     fsync: Annotated[bool, values.boolean] = False
+    keep_for: Annotated[float | None, values.duration_or_zero] = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,7 @@ class Config:
     window: Annotated[int, values.size(at_least=4 * KIB)] = 256 * MIB
     compress: Annotated[bool, values.boolean] = True
     resume: Annotated[bool, values.boolean] = False
+    egress: Annotated[tuple[Rule, ...] | None, values.list_of(values.section(Rule))] = None
 
     @cached_property
     def everyone(self) -> list[Party]:
@@ -129,13 +137,38 @@ class Config:
 
 
 def load_config(source: ConfigSource, **overrides: Any) -> Config:
-    tree = read_mapping(source, "the configuration") if isinstance(source, Mapping) else read_file(Path(source))
-    tree = Node(merge(tree, read_mapping(overrides, "the overrides")).value, tree.origin, tree.folder)
+    tree, changes = _read(source), read_mapping(overrides, "the overrides")
+    config = _parse(tree := Node(merge(tree, changes).value, tree.origin, tree.folder))
+    files = [source.get(BASE) if isinstance(source, Mapping) else source, overrides.get(BASE)]
+    if overrides or isinstance(source, Mapping):
+        for file in filter(None, files):
+            _check_guarded(config, tree, read_mapping({BASE: file}, "") if file is not source else _read(file))
+    return config
+
+
+def _read(source: ConfigSource) -> Node:
+    return read_mapping(source, "the configuration") if isinstance(source, Mapping) else read_file(Path(source))
+
+
+def _check_guarded(config: Config, tree: Node, file: Node) -> None:
+    """Where an operator's file has `egress`, a program may repeat what it says, and not change it."""
+    if "egress" in file.value:
+        operators = {key: file.child(key) for key in ("audit", "state_dir")}
+        operators |= {key: file.value[key] for key in _GUARDED if key in file.value}
+        intended = _parse(replace(tree, value=tree.value | operators))
+        for key in operators:
+            if getattr(config, key) != getattr(intended, key) and not (key == "audit" and config.audit):
+                raise tree.value[key].error(f"cannot be overridden, since {file.value['egress'].origin} has egress")
+
+
+def _parse(tree: Node) -> Config:
     keys: dict[str, Node] = tree.value
     # Checked first, since a newer file's keys would otherwise be reported as misspelt.
     if "version" in keys and values.count(keys["version"]) > VERSION:
         raise keys["version"].error(f"this fedbus reads party files up to version {VERSION}; upgrade it")
     config = values.section(Config)(tree)
+    if "egress" in keys and config.egress is None:  # As when its last rule was commented out.
+        config = replace(config, egress=())
     _check_parties(config, keys)
     _check_keys(config, tree)
     check_broker(config.broker, keys.get("broker", tree), config.party, config.everyone)
@@ -162,8 +195,24 @@ def _check_keys(config: Config, tree: Node) -> None:
         raise tree.child("private_key").error("is required, since the parties have public keys")
 
 
-def load_public_keys(path: Path) -> dict[str, str]:
-    """From a file that need hold nothing but `parties`."""
-    tree = read_file(path)
-    members = values.list_of(_member)(tree.value.get("parties", tree.child("parties")))
-    return {str(member.party): str(member.public_key) for member in members if member.public_key}
+def members_in(tree: Node) -> tuple[Member, ...]:
+    return values.list_of(_member)(tree.value.get("parties", tree.child("parties")))
+
+
+def load_public_keys(path: Path) -> dict[str, list[PublicKey]]:
+    """Each party's, with its former ones, from a file that need hold nothing but `parties`."""
+    members = members_in(read_file(path))
+    return {str(member.party): [member.public_key, *member.former_keys] for member in members if member.public_key}
+
+
+def with_reloaded(config: Config, fresh: Config) -> Config:
+    """What a running connection takes from a party file that was read again."""
+    if (fresh.session, fresh.party) != (config.session, config.party):
+        raise ConfigError(f"the party file is now for {fresh.party} in session {fresh.session!r}; connect again")
+    if bool(fresh.public_keys) != bool(config.public_keys):
+        raise ConfigError("keys cannot be turned on or off in a running session; connect again")
+    if fresh.egress is not None and fresh.audit and not config.audit:
+        raise ConfigError("the party file now has egress, and this connection keeps no audit log; connect again")
+    broker = replace(config.broker, routes={**config.broker.routes, **fresh.broker.routes})
+    config = replace(config, broker=broker, staging=replace(config.staging, keep_for=fresh.staging.keep_for))
+    return replace(config, parties=fresh.parties, private_key=fresh.private_key, egress=fresh.egress)

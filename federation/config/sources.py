@@ -73,15 +73,20 @@ def read_file(path: Path, children: tuple[Path, ...] = ()) -> Node:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise root.error("a party file holds at most 1 MiB")
-        document = yaml.compose(content, yaml.SafeLoader)
-        if document and _expanded_bytes(document, {}) > _MAX_EXPANDED_BYTES:
-            raise root.error("is too large once its aliases (*name) are written out")
-        tree = _from_yaml(document, root) if document else root
     except OSError as error:
         named_by = f" (the {BASE} of {children[-1]})" if children else ""
         raise root.error(f"cannot be read{named_by}: {error.strerror}") from None
+    return _with_base(read_content(content, root), (*children, path))
+
+
+def read_content(content: bytes, root: Node) -> Node:
+    if len(content) > MAX_FILE_BYTES:
+        raise root.error("a party file holds at most 1 MiB")
+    try:
+        document = yaml.compose(content, yaml.SafeLoader)
+        if document and _expanded_bytes(document, {}) > _MAX_EXPANDED_BYTES:
+            raise root.error("is too large once its aliases (*name) are written out")
+        return _from_yaml(document, root) if document else root
     except yaml.MarkedYAMLError as error:
         # PyYAML's own message quotes the line, which may hold a password.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -93,7 +98,6 @@ def read_file(path: Path, children: tuple[Path, ...] = ()) -> Node:
         raise root.error("is not text; save it as UTF-8") from None
     except RecursionError:
         raise root.error("is nested too deeply, or an alias (*name) holds itself") from None
-    return _with_base(tree, (*children, path))
 
 
 def read_mapping(mapping: Mapping[str, Any], origin: str) -> Node:

@@ -116,14 +116,20 @@ class Latest(_Choosing):
 class Incoming(_Choosing):
     """Is over without a choice once every party has closed. A lost one matters only when the rest are gone too."""
 
-    def __init__(self, core: Core, parties: Sequence[Party], deadline: float, ignored_name: str) -> None:
-        super().__init__(core, None, parties, deadline)
-        self._ignored_name = ignored_name
+    def __init__(self, core: Core, parties: Sequence[Party] | None, deadline: float, ignored_name: str) -> None:
+        """With no `parties` it waits for all the others, and for those who join meanwhile."""
+        super().__init__(core, None, parties or (), deadline)
+        self._ignored_name, self._is_for_all = ignored_name, parties is None
+        self._everyone: list[Party] = []
 
     def _advance(self) -> bool:
+        config = self._context.config
+        if self._is_for_all and self._everyone is not config.everyone:
+            self._everyone = config.everyone
+            self._asked |= {str(party): self._core.peers[party] for party in config.everyone if party != config.party}
         if self._choose(next((row for row in self._candidates() if row.name != self._ignored_name), None)):
             return True
-        if not self.peers:
+        if len(self.peers) < len(self._asked):
             self._wait_for(self._asked.values())
         is_over = all(map(self._has_closed, self._asked.values())) and not self._core.inbox.uncommitted
         return self._has_stood(self, is_over, GRACE_SECONDS) and is_over

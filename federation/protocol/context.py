@@ -9,6 +9,7 @@ from federation.errors import CorruptDataError, FederationError
 from federation.protocol.effects import AuditKind, AuditNote, Commit
 from federation.protocol.rows import History, Key, Row
 from federation.wire.frames import Buffer, Feature
+from federation.wire.keyring import Succession
 
 NEVER = float("-inf")
 GRACE_SECONDS = 1.0
@@ -18,10 +19,14 @@ UNLOGGED_BYTES = 4 << 20
 
 
 class Context:
-    def __init__(self, config: Config, history: History, incarnation: bytes, run: int, now: float) -> None:
+    def __init__(
+        self, config: Config, history: History, incarnation: bytes, run: int, now: float, wall_clock: float
+    ) -> None:
         self.config, self.incarnation, self.run = config, incarnation, run
         self.me = str(config.party)
         self.now = self.began = now
+        self._epoch = wall_clock - now
+        self.own_successions: list[Succession] = []
         timeouts = config.timeouts
         self.ping_interval = min(10.0, timeouts.peer / 5, timeouts.join / 5, timeouts.broker / 8)
         self.patience = timeouts.peer / 2
@@ -44,6 +49,10 @@ class Context:
         self._writing: Commit | None = None
         self._unwritten: dict[Key, Row] = {}
         """Finished rows that the history has yet to get."""
+
+    def date(self) -> int:
+        """By the wall clock, for what must outlast this process."""
+        return int(self._epoch + self.now)
 
     def put(self, row: Row, body: Buffer | None = None) -> None:
         self.pending.rows[key := row.key()] = row

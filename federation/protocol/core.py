@@ -18,6 +18,7 @@ from federation.protocol.context import NEVER, Context
 from federation.protocol.drops import Drops
 from federation.protocol.effects import Intake, KeptValue, Parcel, Publish
 from federation.protocol.inbox import Inbox
+from federation.protocol.membership import Membership
 from federation.protocol.outbox import Outbox, unacknowledged
 from federation.protocol.peers import Peer, Peers
 from federation.protocol.rows import Contact, History, Newest, Received, ReceiveState, Row, Run, Sent, StoredSlice
@@ -29,6 +30,7 @@ from federation.wire.frames import (
     Abort,
     Feature,
     Lane,
+    NewKey,
     NoBase,
     Payload,
     Ping,
@@ -43,6 +45,8 @@ from federation.wire.frames import (
     ValueFrame,
     as_reason,
 )
+from federation.wire.keyring import Succession
+from federation.wire.notices import StrangerError, UnlistedError
 from federation.wire.statement import Proof
 
 _TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 1.0
@@ -86,7 +90,7 @@ class Core:
         """`rows` are the live ones that the last process left, or with `is_same_run`, this process's last core."""
         rows = list(rows)
         last = next((row for row in rows if isinstance(row, Run)), Run(0))
-        context = self.context = Context(config, history, incarnation, last.number + (not is_same_run), now)
+        context = self.context = Context(config, history, incarnation, last.number + (not is_same_run), now, wall_clock)
         # The clock keeps serials rising if state_dir is lost, and the journal if the clock is set back.
         self._first_serial = max(int(wall_clock * 1e9), last.first_serial + _SERIALS_PER_RUN)
         self.peers, self.broker, self.space = Peers(context), Broker(context), Space(context)
@@ -95,6 +99,7 @@ class Core:
         backlog = min(config.staging.backlog, max(0, free_disk) // 2)
         self.sending = Sending(context, self.peers, self.outbox, self.bases, backlog, self._first_serial)
         self.scheduler = Scheduler(context, self.peers, self.broker, self.bases)
+        self.membership = Membership(context, self.peers, self.sending, self.outbox, self.inbox)
         self.tick_seconds = min(_TICK_SECONDS, context.ping_interval / 2)
         self.idle_tick_seconds = min(_IDLE_TICK_SECONDS, context.ping_interval / 2)
         self.waits: dict[Waiting, None] = {}
@@ -110,6 +115,7 @@ class Core:
         self._traffic = 0
         """Read since we last pinged ourselves. While it flows, that ping shows whether we are behind."""
         self._restore(rows, last)
+        self.former_members = self.membership.former_members(peer for peer, _, _ in self.space.values)
 
     # Calls
 
@@ -143,6 +149,10 @@ class Core:
         """Opening this connection has told the peers that we are back."""
         for peer in self.peers.contacts():
             peer.tell(Abort(as_reason(reason), None))
+
+    def reload(self, config: Config, own_successions: list[Succession]) -> None:
+        self.membership.on_reloaded(config, own_successions)
+        self._wake_all()
 
     def lend_slices(self) -> None:
         """Other processes receive them from now on, and can take only plain ones."""
@@ -184,7 +194,7 @@ class Core:
                 listed = [f"({each.name!r:.80}, {each.tag!r:.80})" for each in named[-_LISTED_VALUES:]]
                 more = f" and {len(named) - len(listed)} more" if len(named) > len(listed) else ""
                 facts.append(f"{label}: {' '.join(listed)}{more}")
-        return facts + self.outbox.describe(peer)
+        return [*filter(None, [peer.mismatch]), *facts, *self.outbox.describe(peer)]
 
     # Messages
 
@@ -194,7 +204,7 @@ class Core:
             return None
         peer, is_retry = self.peers[message.sender], earlier is not None
         intake = Intake(message.sender, message, is_retry=is_retry)
-        if not (is_retry or self._admit(peer, message)):
+        if not (peer.is_listed and (is_retry or self._admit(peer, message))):
             return intake
         self.space.free = free_disk
         attempts: dict[bytes, list[tuple[ValueFrame, Payload]]] = {}
@@ -215,6 +225,8 @@ class Core:
                 self.outbox.on_refusal(peer, frame)
             elif isinstance(frame, NoBase):
                 peer.lacks.append(frame.attempt)
+            elif isinstance(frame, NewKey):
+                intake.successions += (frame.succession,)
             elif isinstance(frame, PresenceFrame):
                 self._on_presence(peer, frame, message.incarnation)
         if attempts and not is_retry:
@@ -256,10 +268,17 @@ class Core:
 
     def on_dropped(self, error: FederationError) -> None:
         """A message could not be opened."""
-        self.drops.note_unopened(error)
-        if error.peer:
-            peer = self.peers[error.peer]
+        if isinstance(error, UnlistedError):
+            if (peer := self.peers[error.peer]).mismatch is None:
+                self.context.warn(str(error))
             peer.mismatch = error.args[0]
+            return
+        self.drops.note_unopened(error)
+        if isinstance(error, StrangerError):
+            self.membership.on_stranger(error.peer)
+        elif error.peer:
+            peer = self.peers[error.peer]
+            peer.mismatch = f"the peer's messages cannot be opened: {error.args[0]}"
             # A real peer must see the mismatch too, and a forger's claim is undone by the real one's answer.
             if self.context.now - peer.pinged_at >= self.context.ping_interval:
                 peer.ping()

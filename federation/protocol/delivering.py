@@ -51,12 +51,16 @@ class DiskRoom(Wait):
     def _advance(self) -> bool:
         self._core.bases.drop_all()
         self._core.sending.announce(self._send)
-        self._wait_for(peer for peer in self._core.peers if peer.window.used and peer.is_online())
+        self._wait_for(filter(self._may_free_room, self._core.peers))
         if not self.peers and self._context.is_hopeless(self._error, self._failing_since):
             raise self._error
         held = sum(peer.window.used for peer in self._core.peers)
         self._before = held if self._before is None else self._before
         return held < self._before or self._context.now - self.began >= _RETRY_SECONDS
+
+    def _may_free_room(self, peer: Peer) -> bool:
+        is_withheld = self._send.is_withheld and not any(each.is_logged for each in peer.window.deliveries.values())
+        return bool(peer.window.used) and peer.is_online() and not is_withheld
 
     def _judge(self) -> None:
         """A peer that goes silent is no longer waited for."""

@@ -20,10 +20,23 @@ from federation.progress import Stats
 from federation.protocol.rows import Key, Received, Row, StoredSlice
 from federation.wire.envelope import Message
 from federation.wire.frames import Buffer, Cancel, Closing, Frame, Header, Lane, Payload, Receipt, Slice
+from federation.wire.keyring import Succession
+from federation.wire.notices import Notice
 from federation.wire.statement import Claim, Proof, Statement
 
 AuditKind = Literal[
-    "connect", "begin", "send", "receipt", "receive", "incomplete", "repeat", "fetch", "refusal", "abort", "close"
+    "connect",
+    "begin",
+    "send",
+    "receipt",
+    "receive",
+    "incomplete",
+    "repeat",
+    "fetch",
+    "refusal",
+    "abort",
+    "close",
+    "keys",
 ]
 AuditNote = tuple[AuditKind, float, dict[str, Any]]
 """With the time at which it was made."""
@@ -108,6 +121,8 @@ class Publish(NamedTuple):
     """Messages with the same one slice, whose payload is to be published once for all."""
     slice_frames: list[Buffer] | None = None
     """From the driver: what stands for that slice."""
+    notice: Notice | None = None
+    """If set, it is the whole message."""
 
 
 @dataclass(slots=True)
@@ -154,3 +169,5 @@ class Intake:
     stuck: set[bytes] = field(default_factory=set)
     """The attempts that found no room, if nobody is there to send them again. The message must be offered again."""
     is_retry: bool = False
+    successions: tuple[Succession, ...] = ()
+    """Of the sender's keys, to be checked and reported."""

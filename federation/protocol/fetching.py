@@ -146,16 +146,16 @@ class Watch(Wait):
             return stalled_at, inbox.progress[peer.name]
         return object()
 
-    def _audit(self, peer: Peer, until: float, error: FederationError | None) -> None:
+    def _audit(self, peer: Peer, until: float, error: FederationError | None, **contents: object) -> None:
         seconds, reason = round(until - self._called_at, 6), type(error).__name__ if error else None
         self._context.audit_soon(
-            "fetch", peer=peer.name, name=self._name, tag=self._tag, seconds=seconds, reason=reason
+            "fetch", peer=peer.name, name=self._name, tag=self._tag, seconds=seconds, reason=reason, **contents
         )
 
     def _why_not_again(self, row: Received) -> str | None:
         config = self._context.config
         if not row.run:
-            return "`gather` or `latest` went on without this, and it is no longer staged (staging.keep_tags)"
+            return "`gather` or `latest` went on without this, and it is no longer staged (staging.keep_tags, keep_for)"
         if row.run == self._context.run:
             return "this name and tag were already fetched; keep the value, or use a new tag"
         if not config.resume:
@@ -163,7 +163,8 @@ class Watch(Wait):
         if row.state is ReceiveState.RELEASED:
             return (
                 "an earlier process fetched this, and it is no longer staged: only the last "
-                f"{config.staging.keep_tags} tags of a name are (staging.keep_tags), while there is room"
+                f"{config.staging.keep_tags} tags of a name are (staging.keep_tags), while there is room, "
+                "and for no longer than staging.keep_for"
             )
         return None
 
@@ -183,6 +184,8 @@ class Fetch(Watch):
     ) -> None:
         super().__init__(core, name, tag, parties, deadline, called_at)
         self.failures: dict[Peer, FederationError] = {}
+        self.contents: dict[Peer, dict[str, object]] = {}
+        """From the driver: what the audit log is to say of each value."""
         self._dispensable = len(parties) - at_least
         self._claimed: list[Label] = []
 
@@ -199,7 +202,7 @@ class Fetch(Watch):
         core, context = self._core, self._context
         core.check_open()
         for peer, row in self.answers.items():
-            self._audit(peer, self.arrived_at[peer], None)
+            self._audit(peer, self.arrived_at[peer], None, **self.contents.get(peer, {}))
             core.space.note_fetched(row)
         for peer, error in self.failures.items():
             context.warn(f"going on without an answer: {error}")

@@ -63,6 +63,10 @@ class Inbox:
             if arrival.bytes_staged:
                 self._audit("incomplete", arrival, reason)
 
+    def give_up_all(self, peer: Peer, reason: str) -> None:
+        for arrival in self.arrivals.of(peer.name):
+            self._refuse(peer, arrival, Status.CANCELLED, reason)
+
     def on_frames(self, peer: Peer, frames: Frames, batch: Proof | None, intake: Intake) -> None:
         """Take in frames of one attempt. Those that find no room are left out, and must come again."""
         attempt = (first := frames[0][0]).attempt
@@ -232,7 +236,15 @@ class Inbox:
     def _complete(self, peer: Peer, arrival: Arrival, check: Check) -> None:
         context = self._context
         seconds = round(context.now - arrival.began, 6)
-        context.audit("receive", peer=peer.name, transfer=check.statement, proof=check.proof, seconds=seconds)
+        slice_size = arrival.stride if arrival.extent > arrival.stride else None
+        context.audit(
+            "receive",
+            peer=peer.name,
+            transfer=check.statement,
+            proof=check.proof,
+            seconds=seconds,
+            slice_size=slice_size,
+        )
         is_late = arrival.is_omitted or self._space.is_outdated(peer.name, arrival.header)
         row = arrival.row(ReceiveState.LATE if is_late else ReceiveState.READY, self._space.next_order())
         self.arrivals.remove(arrival)

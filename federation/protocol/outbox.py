@@ -92,6 +92,16 @@ class Outbox:
         self.free(peer.window.drop(delivery))
         peer.on_window_changed()
 
+    def forget_all(self, peer: Peer, reason: str) -> None:
+        """Without a word to the peer."""
+        for delivery in unacknowledged(peer):
+            self.audit_incomplete(delivery.row, delivery.sent_bytes, reason)
+            self._context.warn(
+                f"not sending {delivery.row.label[1]!r}, tag {delivery.row.label[2]!r}: {reason} [{peer.name}]"
+            )
+        for delivery in list(peer.window.deliveries.values()):
+            self.forget(peer, delivery)
+
     def free(self, parcels: Iterable[Parcel]) -> None:
         for parcel in parcels:
             if parcel.slice and not parcel.holders:

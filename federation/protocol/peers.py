@@ -15,7 +15,20 @@ from federation.protocol.context import GRACE_SECONDS, NEVER, Context
 from federation.protocol.rows import Contact
 from federation.protocol.window import Window
 from federation.wire.envelope import message_capacity
-from federation.wire.frames import Abort, Feature, Frame, Goodbye, Lane, Ping, Pong, PresenceFrame, Query, Receipt
+from federation.wire.frames import (
+    Abort,
+    Feature,
+    Frame,
+    Goodbye,
+    Lane,
+    NewKey,
+    Ping,
+    Pong,
+    PresenceFrame,
+    Query,
+    Receipt,
+)
+from federation.wire.notices import Notice
 from federation.wire.statement import Statement
 
 _RIPE_SECONDS, _RECEIPT_DELAY_SECONDS = 0.05, 0.1
@@ -39,13 +52,16 @@ class Peer:
         """Sent once, and never stored."""
         self.receipts: OrderedDict[tuple[bytes, Lane | None], tuple[Receipt, Statement | None]] = OrderedDict()
         """By attempt, and by lane if it answers a query."""
+        self.notice: Notice | None = None
+        self.is_listed = True
+        """One that is not gets nothing but notices."""
         self.must_keep = False
         """Set for good by a farewell that should wait for a peer that has not started."""
         self.waiters = 0
         self.blocked: dict[Callable[[], None], None] = {}
         """Wakes each call that waits for this peer's receipts."""
         self.met_at: float | None = None
-        self.heard_at = self.pinged_at = self.profiled_at = self._ponged_at = NEVER
+        self.heard_at = self.pinged_at = self.profiled_at = self._ponged_at = self._notified_at = NEVER
         self.unanswered_since: float | None = None
         """When we first pinged it after we last heard from it."""
         self.last_ping = self.had_receipts_at_ping = 0
@@ -105,8 +121,19 @@ class Peer:
                 self.ping()
 
     def tell(self, frame: Frame, lane: Lane = Lane.DTYPE) -> None:
-        self.control[lane].append(frame)
-        self._context.urgent[self.name] = None
+        if self.is_listed:
+            self.control[lane].append(frame)
+            self._context.urgent[self.name] = None
+
+    def notify(self, notice: Notice) -> None:
+        if self._context.now - self._notified_at >= GRACE_SECONDS:
+            self.notice, self._notified_at = notice, self._context.now
+            self._context.urgent[self.name] = None
+
+    def announce_keys(self) -> None:
+        if self.answered and self.features & Feature.KEYS:
+            for succession in self._context.own_successions:
+                self.tell(NewKey(succession))
 
     def ping(self) -> None:
         """The serial is our clock in milliseconds, so an answer says when it was asked for."""
@@ -120,10 +147,12 @@ class Peer:
     def ping_if_unsure(self) -> None:
         """The pause between unanswered pings doubles, up to the interval."""
         now, interval = self._context.now, self._context.ping_interval
-        if self.answered and self.farewell is None and now - self.heard_at < interval:
+        if not self.is_listed or (self.answered and self.farewell is None and now - self.heard_at < interval):
             return
         asked_for = 0 if self.unanswered_since is None else self.pinged_at - self.unanswered_since
         if now - self.pinged_at >= min(interval, max(GRACE_SECONDS if self.farewell else interval / 4, asked_for)):
+            if self.heard_at == NEVER and self.has_ignored_pings_for(GRACE_SECONDS) and self.name != self._context.me:
+                self.notify(Notice.INTRODUCTION)
             self.ping()
 
     def show_life(self) -> None:
@@ -211,6 +240,8 @@ class Peer:
 
     def owe(self, receipt: Receipt, statement: Statement | None = None, size: int = 0) -> None:
         """`size` is how much of the peer's window the receipt frees."""
+        if not self.is_listed:
+            return
         if not self.receipts:
             self._owed_since, self._owed_bytes = self._context.now, 0
         self.receipts.pop((receipt.attempt, None), None)
@@ -251,6 +282,7 @@ class Peer:
         if not self.answered:
             self.answered, self._unanswered_queries = True, 0
             self.window.may_be_oversized = True  # In fragments if it can join them, and otherwise as they were cut.
+            self.announce_keys()
             if self._queried_at == NEVER or self._past_incarnations:
                 self.ask_after_oldest()
             self.hurry()
@@ -280,4 +312,4 @@ class Peers:
         return iter(self.by_name.values())
 
     def contacts(self) -> list[Peer]:
-        return [peer for peer in self if peer.met_at is not None and peer is not self.me]
+        return [peer for peer in self if peer.met_at is not None and peer.is_listed and peer is not self.me]

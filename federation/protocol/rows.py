@@ -11,6 +11,7 @@ from typing import Protocol
 import msgspec
 
 from federation.wire.frames import SUPERSEDED, Closing, Header, Slice, Status
+from federation.wire.keyring import Succession
 from federation.wire.statement import Proof
 
 Key = tuple[str | bytes | int, ...]
@@ -134,6 +135,8 @@ class Received(_Row, frozen=True, tag=4):
     reason: str = ""
     signature: bytes = b""
     """Ours, for a value from version 1, which kept no header to sign again."""
+    kept_since: int = 0
+    """When it was fetched or became late, in seconds by the wall clock. 0 if that is not known."""
 
     @property
     def label(self) -> Label:
@@ -157,6 +160,11 @@ class Received(_Row, frozen=True, tag=4):
     def age(self) -> tuple[int, int]:
         """Sorts a peer's values as they were sent, or else as they came."""
         return self.serial, self.order
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it stays only in case it is asked for again."""
+        return self.state in (ReceiveState.LATE, ReceiveState.FETCHED)
 
     def bytes_staged(self) -> tuple[int, int | None]:
         """With the stream's size, or a close lower bound, if one is known."""
@@ -192,7 +200,17 @@ class Newest(_Row, frozen=True, tag=6):
         return "newest", self.peer, self.name
 
 
-Row = Run | Contact | Sent | StoredSlice | Received | Omitted | Newest
+class KeyChange(_Row, frozen=True, tag=7):
+    """A peer's new key, under which its messages may wait in the broker."""
+
+    peer: str
+    succession: Succession
+
+    def key(self) -> Key:
+        return "key", self.peer, self.succession.old
+
+
+Row = Run | Contact | Sent | StoredSlice | Received | Omitted | Newest | KeyChange
 
 
 class History(Protocol):

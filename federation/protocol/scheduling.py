@@ -67,7 +67,11 @@ class Scheduler:
 
     def _serve_urgent(self, peer: Peer) -> Publish | None:
         del self._context.urgent[peer.name]
-        message = self._control_message(peer)
+        if peer.notice:
+            message: Publish | None = self._message(peer, Lane.DTYPE, 0, [], [], [])._replace(notice=peer.notice)
+            peer.notice = None
+        else:
+            message = self._control_message(peer)
         if any(peer.control.values()) or (message and peer.receipts):
             self._context.urgent[peer.name] = None
         return message

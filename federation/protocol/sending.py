@@ -10,7 +10,15 @@ from enum import Enum, auto
 from functools import partial
 from itertools import count
 
-from federation.errors import RERUN_ADVICE, DuplicateTransferError, FederationError, LimitError
+from federation.errors import (
+    RERUN_ADVICE,
+    ConfigError,
+    DuplicateTransferError,
+    FederationError,
+    LimitError,
+    PeerLostError,
+    PolicyError,
+)
 from federation.party import Party
 from federation.protocol.bases import Bases
 from federation.protocol.context import NEVER, UNLOGGED_BYTES, Context
@@ -41,6 +49,10 @@ class Send:
     def __init__(self, attempt: bytes, name: str, tag: str, began: float, serial: int) -> None:
         self.attempt, self.name, self.tag, self.began, self.serial = attempt, name, tag, began, serial
         self.supersedes = False
+        self.is_withheld = False
+        """Whether it must be whole before any of it leaves. Until then it waits on the disk, whatever the window."""
+        self.contents: dict[str, object] = {}
+        """What the audit log is to say of it."""
         self.phase = Phase.NEW
         self.peers: list[Peer] = []
         """A receiver that fails is left behind, in `errors`, and the others still get the value."""
@@ -70,7 +82,8 @@ class Sending:
         context = self._context
         send, earlier = Send(attempt, name, tag, context.now, next(self._serials)), []
         for party in parties:
-            peer = self._peers[party]
+            if not (peer := self._peers[party]).is_listed:
+                raise ConfigError(f"{party} is no longer among the parties", party, name, tag)
             send.asked.append(label := (peer.name, name, tag))
             row = self._outbox.sent_under(label)
             is_repeatable = may_repeat or label in self._repeatable
@@ -107,6 +120,8 @@ class Sending:
     def blockers(self, send: Send, size: int) -> list[Peer]:
         """The peers that must make room before `size` more bytes are stored."""
         self._drop_refusers(send)
+        if send.is_withheld:
+            return []
         full = [peer for peer in send.peers if not peer.window.has_room(size)]
         if send.supersedes:  # Otherwise only once the value is made, since it may yet fail.
             for peer in full:
@@ -127,7 +142,7 @@ class Sending:
                 self._hold(send, header_parcel(next(iter(send.deliveries.values())).row))
 
     def announce(self, send: Send) -> None:
-        if send.phase is Phase.NEW and send.deliveries:
+        if send.phase is Phase.NEW and send.deliveries and not send.is_withheld:
             context, send.phase = self._context, Phase.ANNOUNCED
             what = {"name": send.name, "tag": send.tag, "attempt": send.attempt.hex()}
             for peer, delivery in send.deliveries.items():
@@ -148,7 +163,7 @@ class Sending:
 
     def lend(self, send: Send, size: int, extent: int) -> list[Peer]:
         """The peers to which another process may now publish `size` bytes, which reach to `extent` in the stream."""
-        peers = [peer for peer in send.deliveries if peer.window.has_room(size)]
+        peers = [peer for peer in send.deliveries if peer.window.has_room(size) and not send.is_withheld]
         for peer in peers:
             peer.window.used += size
             send.deliveries[peer].sent_bytes = extent
@@ -178,7 +193,8 @@ class Sending:
                 self._outbox.supersede(peer, send.name, send.tag)
             row = Sent(peer.name, delivery.row.header, SendState.COMPLETE, context.run, stride, closing, bool(whole))
             context.put(row)
-            context.audit("send", peer=peer.name, transfer=self._outbox.complete(delivery, row), seconds=seconds)
+            facts = {"seconds": seconds, "slice_size": stride if closing.size > stride else None, **send.contents}
+            context.audit("send", peer=peer.name, transfer=self._outbox.complete(delivery, row), **facts)
             delivery.began = send.began
         send.parcels.append(final := final_parcel(row, whole))
         final.holders = 1  # Ours, until the commit is done.
@@ -204,6 +220,17 @@ class Sending:
         for send in list(self._claims.values()):
             if send.phase is not Phase.STORING:
                 self.withdraw(send, "the connection was closed", fails_receiver=False)
+
+    def go_on_without(self, peer: Peer, cause: str) -> None:
+        for send in dict.fromkeys(self._claims.values()):
+            self._drop_refusers(send)
+            if peer in send.peers:
+                send.errors.append(PeerLostError(cause, peer.party, send.name, send.tag))
+                self.leave(send, peer, cause)
+
+    def note_breaches(self, send: Send, errors: Sequence[PolicyError]) -> None:
+        for error in errors:
+            self._context.audit("refusal", peer=str(error.peer), name=send.name, tag=send.tag, reason=error.args[0])
 
     def leave(self, send: Send, peer: Peer, cause: str, *, fails_receiver: bool = False) -> None:
         """Go on without one receiver. Unless it is to fail, it is left waiting for the caller's next try."""

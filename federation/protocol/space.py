@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -47,6 +48,8 @@ class Space:
 
     def restore(self, rows: Iterable[Received]) -> None:
         for row in sorted(rows, key=lambda row: row.order):
+            if row.is_kept and not row.kept_since:
+                self._context.put(row := replace(row, kept_since=self._context.date()))
             self.used, self._order = self.used + row.space, max(self._order, row.order)
             self._hold(row)
             self._note_file(row)
@@ -56,7 +59,7 @@ class Space:
         self.trim()
 
     def trim(self, *, is_hurried: bool = False) -> None:
-        """Release all but the last `keep_tags` of each name.
+        """Release all but the last `keep_tags` of each name, and those that are past `keep_for`.
 
         When hurried, small fetched values are left for the next tick, which costs less and keeps out of a reply's way.
         """
@@ -71,6 +74,8 @@ class Space:
                     self._release(label)
         while sum(map(len, self._expendable.values())) > _MOST_EXPENDABLE and self._release_oldest():
             pass
+        if (keep_for := self._context.config.staging.keep_for) is not None:
+            self._release_until(self._context.date() - keep_for)
 
     def find(self, peer: str, attempt: bytes) -> Received | None:
         label = self._labels.get((peer, attempt))
@@ -119,6 +124,8 @@ class Space:
 
     def add(self, row: Received, body: Buffer | None) -> None:
         """A value that is on disk, or about to be, in the space that it reserved."""
+        if row.is_kept:
+            row = replace(row, kept_since=self._context.date())
         self._context.put(row, body)
         self._hold(row)
         self._note_file(row)
@@ -140,7 +147,8 @@ class Space:
 
     def _move(self, row: Received, state: ReceiveState, run: int) -> None:
         self._unlist(self.values[row.label])
-        self._context.put(row := replace(row, state=state, run=run, order=self.next_order()))
+        row = replace(row, state=state, run=run, order=self.next_order(), kept_since=self._context.date())
+        self._context.put(row)
         self._hold(row)
         self._note_untrimmed(row)
 
@@ -170,6 +178,12 @@ class Space:
     def _note_untrimmed(self, newest: Received) -> None:
         self._untrimmed[newest.state, newest.peer, newest.name or ""] = None
         self._is_trim_due |= not newest.is_inline or newest.state is ReceiveState.LATE
+
+    def _release_until(self, date: float) -> None:
+        for labels in self._expendable.values():
+            for label in list(takewhile(lambda label: self.values[label].kept_since <= date, labels)):
+                if label not in self.claimed:
+                    self._release(label)
 
     def _release_oldest(self) -> bool:
         labels = (label for state in self._expendable.values() for label in state if label not in self.claimed)

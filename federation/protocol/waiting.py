@@ -19,6 +19,7 @@ from federation.errors import (
 )
 from federation.protocol.context import NEVER
 from federation.protocol.core import Core
+from federation.protocol.membership import REMOVED
 from federation.protocol.peers import Peer
 from federation.wire.frames import Abort, Lane, as_reason
 
@@ -118,6 +119,8 @@ class Wait(ABC):
 
     def _trouble_with(self, peer: Peer) -> FederationError | None:
         broker = self._core.broker
+        if not peer.is_listed:
+            return PeerLostError(REMOVED, peer.party, self.name, self.tag)
         if isinstance(peer.farewell, Abort) and peer.has_aborted():
             reason = as_reason(peer.farewell.reason)
             return PeerAbortedError(f"the peer aborted: {reason}", peer.party, self.name, self.tag)
@@ -126,12 +129,13 @@ class Wait(ABC):
         silence = broker.echoed_at - max(self._since, self.peers.get(peer, NEVER), peer.heard_at, broker.echoed_since)
         key, limit = peer.silence_limit()
         if peer.mismatch and silence > min(limit, _MISMATCH_SECONDS):
-            problem = f"the peer's messages cannot be opened: {peer.mismatch}"
-            return ConfigError(problem, peer.party, self.name, self.tag)
+            return ConfigError(peer.mismatch, peer.party, self.name, self.tag)
         if silence <= limit or broker.is_deaf:
             return None
         peer.was_lost = peer.window.is_paused = True
         state = "never joined" if key == "join" else "closed its connection" if peer.farewell else "went silent"
+        if key == "join" and self._context.config.broker.mode == "replication":
+            state += ", or does not list us among its parties"  # It would have no link by which to say so.
         return self._explained(PeerLostError, f"the peer {state} (timeouts.{key} is {limit:g} s)", [peer])
 
     def _has_stood(self, subject: object, fact: object, seconds: float) -> bool:

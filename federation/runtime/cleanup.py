@@ -1,11 +1,16 @@
 """Removes what a dead job left, without telling its peers anything."""
 
+import time
 from contextlib import closing
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from federation.config import Config
+from federation.protocol.rows import Received, ReceiveState
 from federation.runtime.link import Link
 from federation.runtime.system import System
-from federation.staging.area import HeldArea
+from federation.staging.area import HeldArea, StagingArea
 
 
 def remove_remains(config: Config) -> None:
@@ -14,3 +19,17 @@ def remove_remains(config: Config) -> None:
         link.open()
         link.remove(links=True)
         area.destroy()
+
+
+def remove_expired(config: Config, folder: Path, keep_for: float) -> list[Received]:
+    """The fetched values in a staging folder that are older than that. One with no date counts from now."""
+    with closing(StagingArea(config, folder=folder)) as area:
+        kept = [row for row in area.journal.rows() if isinstance(row, Received) and row.is_kept]
+        now = int(time.time())
+        dated = [replace(row, kept_since=now) for row in kept if not row.kept_since]
+        expired = [row for row in kept if (row.kept_since or now) <= now - keep_for]
+        changed = [*dated, *(replace(row, state=ReceiveState.RELEASED) for row in expired)]
+        area.journal.append({row.key(): row for row in changed}, {})
+        area.values.remove([row for row in expired if not row.is_inline])
+        area.journal.tidy(erase=True)
+    return expired

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from federation.codec.contents import Contents, decoded
 from federation.codec.policy import Policy
 from federation.codec.values import decode
 from federation.engines import Receiving
@@ -13,6 +14,7 @@ from federation.party import Party
 from federation.protocol.choosing import Incoming, Latest, pass_over
 from federation.protocol.fetching import Fetch, Watch, not_yet_met
 from federation.protocol.rows import Received
+from federation.runtime import telemetry
 from federation.runtime.calls import Call, Waiter
 from federation.staging.disk import disk_error, typed_errors
 from federation.tables.table import Table, open_received
@@ -40,10 +42,20 @@ class Downloads:
             values = {}
             for peer in fetch.asked:
                 if row := fetch.answers.get(peer):
+                    outer = decoded.set(contents := Contents())
                     try:
                         values[peer.party] = self._decode(peer.party, row, engine)
+                        for table in values[peer.party].tables:
+                            table._add_to(contents)
+                        fetch.contents[peer] = contents.for_the_log()
                     except FederationError as error:
                         apply(fetch.fail, peer, error._about(peer.party, call.name, call.tag))
+                    finally:
+                        decoded.reset(outer)
+            if telemetry.is_on():
+                telemetry.note_fetched(
+                    self._core.context.config, fetch.answers.values(), driver.system.now() - call.began
+                )
             if call.callback:
                 call.report(apply(fetch.progress))
             caller = driver.system.caller()
@@ -73,7 +85,9 @@ class Downloads:
             if fetched := self._fetch_chosen(call, *latest.choice):
                 return latest.choice[1].label[2], fetched
 
-    def fetch_any(self, call: Call, parties: list[Party], ignored_name: str) -> tuple[Party, str, str, Fetched] | None:
+    def fetch_any(
+        self, call: Call, parties: list[Party] | None, ignored_name: str
+    ) -> tuple[Party, str, str, Fetched] | None:
         """None once the parties have all closed."""
         apply = self._driver.apply
         while True:

@@ -6,16 +6,18 @@ from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
 
 from federation.audit.log import AuditLog
+from federation.config import Config
 from federation.errors import FederationError
 from federation.protocol.core import Core
 from federation.runtime import log
 from federation.runtime.system import System
 from federation.staging.area import StagingArea
+from federation.wire.keyring import Keyring
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 _INTERRUPTED = "another call was interrupted, and the connection was opened again; repeat this call"
-_TIDYING_PAUSE_SECONDS = 5.0
+_TIDYING_PAUSE_SECONDS, _ERASING_PAUSE_SECONDS = 5.0, 60.0
 
 
 class Driver:
@@ -23,7 +25,7 @@ class Driver:
         self.core, self.area, self.system = core, area, system
         self._context, self._audit = core.context, audit
         self._lock, self._committing = system.lock(), system.lock()
-        self._may_commit, self._tidies_at = True, -math.inf
+        self._may_commit, self._tidies_at, self._erases_at = True, -math.inf, -math.inf
         self.is_interrupted = False
         self.on_interrupted: Callable[[], None] = lambda: None
         self.fault = FederationError("the connection is closed")
@@ -89,8 +91,16 @@ class Driver:
         self._audit.look_for_deletion()
         self.area.journal.look_for_deletion()
 
+    def record_reload(self, config: Config, keyring: Keyring | None) -> None:
+        with self._committing:
+            if not self.commit():
+                raise self.fault
+            self._audit.write_keys("keys", keyring, self.system.now(), parties=list(map(str, config.everyone)))
+
     def tidy(self) -> None:
         """For background threads, which Ctrl-C cannot interrupt."""
+        if self.system.now() >= self._erases_at:
+            self._erase()
         if self.area.journal.is_untidy():
             with self._committing:
                 if self._may_commit and self.system.now() >= self._tidies_at and self.area.journal.is_untidy():
@@ -112,11 +122,20 @@ class Driver:
                     self._audit.write([("close", self._context.now, {})], self.system.now())
             elif not self.commit():
                 return self.fault
+            self._erase()
             return None
         finally:
             with self._committing:
                 self._may_commit = False
                 self._audit.close()
+
+    def _erase(self) -> None:
+        """Under `staging.keep_for`, small values must not outlast their time in the journal's file."""
+        self._erases_at = self.system.now() + _ERASING_PAUSE_SECONDS
+        if self._context.config.staging.keep_for is not None and self.area.journal.has_dropped_bodies():
+            with self._committing, suppress(FederationError):
+                if self._may_commit:
+                    self.area.journal.tidy(erase=True)
 
     def _announce(self) -> None:
         context = self._context

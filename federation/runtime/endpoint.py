@@ -17,7 +17,7 @@ from federation.protocol.closing import COURTESY_SECONDS, Farewell, HandOver, La
 from federation.protocol.core import Core
 from federation.protocol.delivering import Flush
 from federation.protocol.waiting import Wait
-from federation.runtime import log
+from federation.runtime import log, telemetry
 from federation.runtime.calls import Call, Waiter
 from federation.runtime.download import Downloads
 from federation.runtime.driver import Driver
@@ -31,18 +31,19 @@ from federation.staging.area import StagingArea
 from federation.staging.disk import typed_errors
 from federation.wire.envelope import Envelopes
 from federation.wire.frames import as_reason
+from federation.wire.keyring import Keyring
 
 
 class Endpoint:
     def __init__(self, config: Config, system: System, engine: Any = None, *, is_same_run: bool = False) -> None:
         self.engine: Any = None
-        keys, incarnation = load_keys(config), system.random_bytes(16)
-        key = keys.mine if keys else None
-        envelopes = Envelopes(config.session, config.party, config.everyone, incarnation, keys)
+        keyring, incarnation = load_keys(config), system.random_bytes(16)
         with ExitStack() as undo:
             area = undo.enter_context(closing(StagingArea(config, system.disk, system.thresholds)))
-            audit = undo.enter_context(closing(AuditLog(config, key, system.disk, system.wall_clock)))
-            audit.open(system.now())
+            keyring = keyring and Keyring(config.party, keyring.own, keyring.listed, area.successions())
+            envelopes = self._envelopes = Envelopes(config.session, config.party, config.everyone, incarnation, keyring)
+            audit = undo.enter_context(closing(AuditLog(config, system.disk, system.wall_clock)))
+            audit.open(keyring, system.now())
             with typed_errors(f"use {area.folder}"):
                 free_disk, is_spooled = area.top.free_bytes(), bool(area.spool.names())
             core = self.core = Core(
@@ -55,11 +56,12 @@ class Endpoint:
                 system.wall_clock(),
                 is_same_run,
             )
+            core.context.own_successions = keyring.own_successions if keyring else []
             driver = self.driver = Driver(core, area, audit, system)
             undo.callback(driver.close)
-            self.reader = Reader(driver, envelopes, keys)
+            self.reader = Reader(driver, envelopes)
             self.link = undo.enter_context(closing(Link(config, system, self.reader.on_message)))
-            packer = Packer(driver, envelopes, key)
+            packer = Packer(driver, envelopes)
             self._publisher = Publisher(driver, self.link, packer, StatusFile(driver).update)
             self.reader.dispatch = self._publisher.dispatch
             self.waiter = Waiter(driver, self._publisher.dispatch, self.link.diagnose)
@@ -73,9 +75,27 @@ class Endpoint:
                 self.use_engine(engine)
             self.link.open()
             undo.pop_all()
-        if keys is None and not self.link.address.startswith("file:"):
+        if keyring is None and not self.link.address.startswith("file:"):
             log.warning("the parties have no keys, so the broker can read and forge their messages; see fedbus keygen")
         self._publisher.start()
+        telemetry.observe(driver)
+
+    def reload(self, config: Config) -> None:
+        """If it raises, nothing has changed."""
+        self.driver.apply(self.core.check_open)
+        keyring = load_keys(config)
+        has_new_links = self.link.add_links(config)
+        with self._publisher.held_back(), self.reader.learning:
+            if keyring and (earlier := self._envelopes.keyring):
+                keyring = earlier.changed_to(config.party, keyring)
+            self.driver.record_reload(config, keyring)
+            self.reader.remember_keys()
+            self._envelopes.update(config.everyone, keyring)
+            self.driver.apply(self.core.reload, config, keyring.own_successions if keyring else [])
+            if has_new_links:
+                self._publisher.reconnect("its links have changed")
+        self.driver.commit()
+        self._publisher.dispatch()
 
     def use_engine(self, engine: Any) -> None:
         with self._attaching:

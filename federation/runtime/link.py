@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from federation.config import Config
@@ -57,6 +58,25 @@ class Link:
                     log.warning("%s yet (%s); trying for up to %g s", problem, error, limit)
                 has_warned = True
                 self._pause(min(left, _RETRY_SECONDS))
+
+    def add_links(self, config: Config) -> bool:
+        """For new parties and routes. True if we must connect again to use them.
+
+        The links to former members stay, so that they can be told, and so that `remove` finds those links.
+        """
+        known, listed = self._config, set(config.everyone)
+        config = replace(
+            config, parties=(*config.parties, *(each for each in known.parties if each.party not in listed))
+        )
+        is_same = set(config.everyone) == set(known.everyone) and config.broker.routes == known.broker.routes
+        if is_same or config.broker.mode != "replication":
+            return False
+        try:
+            open_any(nodes := nodes_of(config), self._system.open_backend).close()
+        except BackendError as error:
+            raise BrokerError(f"cannot link the new parties to the broker at {self.address}: {error}") from None
+        self._config, self._nodes = config, nodes
+        return True
 
     def connect(self) -> None:
         backend = self._newest = open_any(self._nodes, self._system.open_backend)

@@ -9,7 +9,6 @@ from federation.runtime.patching import Patcher
 from federation.wire.envelope import Envelopes, message_capacity
 from federation.wire.fragments import split
 from federation.wire.frames import Buffer, Feature, Frame, Patch, Signature, Slice, encode_frame
-from federation.wire.keys import PrivateKey
 from federation.wire.sharing import KEY_BYTES, seal_shared
 from federation.wire.statement import Claim, Statement, sign_batch, signed_form
 
@@ -19,12 +18,14 @@ _SHARES_SIGNATURES, _JOINS_FRAGMENTS = int(Feature.SIGNATURE), int(Feature.FRAGM
 class Packer:
     """For one thread at a time."""
 
-    def __init__(self, driver: Driver, envelopes: Envelopes, key: PrivateKey | None) -> None:
-        self._driver, self._values, self._envelopes, self._key = driver, driver.area.values, envelopes, key
+    def __init__(self, driver: Driver, envelopes: Envelopes) -> None:
+        self._driver, self._values, self._envelopes = driver, driver.area.values, envelopes
         self._patcher = Patcher(driver)
         self._capacity = message_capacity(driver.core.context.config.max_message_size)
 
     def pack(self, publish: Publish) -> list[bytes]:
+        if publish.notice:
+            return [self._envelopes.wrap_notice(publish.receiver, publish.notice)]
         chunks = self._frames(publish)
         if publish.features & _JOINS_FRAGMENTS and sum(map(len, chunks)) > self._capacity:
             parts = split(b"".join(chunks), self._capacity)
@@ -60,7 +61,8 @@ class Packer:
         return packed, shared
 
     def _frames(self, publish: Publish) -> list[Buffer]:
-        key, forms = self._key, list[bytes]()
+        keyring, forms = self._envelopes.keyring, list[bytes]()
+        key = keyring.own_for(publish.receiver) if keyring else None
         claims = [statement for _, statement in (*publish.parcels, *publish.receipts) if statement]
         is_shared = len(claims) > 1 and publish.features & _SHARES_SIGNATURES
 

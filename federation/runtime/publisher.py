@@ -12,6 +12,7 @@ from federation.runtime import log
 from federation.runtime.driver import Driver
 from federation.runtime.link import Link
 from federation.runtime.packing import Packer
+from federation.runtime.system import Lock
 from federation.wire.frames import MAX_MESSAGE_BYTES
 from mq_backends import Backend, BackendError, RefusedError
 
@@ -45,6 +46,14 @@ class Publisher:
 
     def is_at_work(self) -> bool:
         return self._publishing._is_owned()
+
+    def held_back(self) -> Lock:
+        """While it is held, no message is being made."""
+        return self._publishing
+
+    def reconnect(self, reason: str) -> None:
+        self._fault = BackendError(reason)
+        self._signal.set()
 
     def dispatch(self) -> None:
         """Call it after events that may have made a message."""

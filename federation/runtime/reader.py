@@ -17,7 +17,9 @@ from federation.wire.compression import decompress
 from federation.wire.envelope import Envelopes, Message
 from federation.wire.fragments import Joiner
 from federation.wire.frames import Lane, Unpacked, ValueFrame
-from federation.wire.keys import Keys
+from federation.wire.keyring import Succession
+from federation.wire.keys import PublicKey
+from federation.wire.notices import is_notice
 from federation.wire.sharing import Announcements, is_shared
 from federation.wire.statement import is_proven
 
@@ -27,14 +29,18 @@ _LANES = Lane.DTYPE, Lane.DATA
 
 
 class Reader:
-    def __init__(self, driver: Driver, envelopes: Envelopes, keys: Keys | None) -> None:
+    def __init__(self, driver: Driver, envelopes: Envelopes) -> None:
         self._driver, self._core, self._values = driver, driver.core, driver.area.values
-        self._envelopes, self._keys = envelopes, keys
+        self._envelopes = envelopes
+        self._former_keys: dict[Party, list[PublicKey]] = {}
+        """Those accepted before the latest reload. What they signed may have been let in, and not yet checked."""
         self._joiners = {lane: Joiner() for lane in _LANES}
         self._announcements = {lane: Announcements() for lane in _LANES}
         self._busy = {lane: driver.system.lock() for lane in _LANES}
         """A failed connection's thread may still be at work when the next one's begins."""
         self._signals = {lane: driver.system.signal() for lane in _LANES}
+        self.learning = driver.system.lock()
+        """Held while the keyring changes."""
         self._last_look = 0.0, 0, _LOOK_BYTES
         self.dispatch: Callable[[], None] = lambda: None
         self.divert: Callable[[bytes], bool] | None = None
@@ -64,6 +70,11 @@ class Reader:
                 self._driver.apply(self._driver.distrust_core, error)
                 return False
 
+    def remember_keys(self) -> None:
+        """Call it before they are replaced."""
+        if keyring := self._envelopes.keyring:
+            self._former_keys = {party: keyring.accepted(party) for party in keyring.listed}
+
     def finish_checks(self) -> None:
         """Those that the last process was killed before."""
         for intake in self._driver.apply(self._core.inbox.checks_left_undone):
@@ -85,6 +96,9 @@ class Reader:
         if isinstance(message, bytes):
             if is_shared(message):
                 return self._announcements[lane].complete(message)
+            if is_notice(message):
+                self._envelopes.check_notice(message)
+                return []
             message = self._envelopes.unwrap(message)
         return [] if self._announcements[lane].hold(message) else [self._joiners[lane].join(message)]
 
@@ -140,7 +154,17 @@ class Reader:
             self._driver.apply(self._core.on_written, intake)
         for check in intake.checks:
             self._check(intake.sender, check)
+        for succession in intake.successions:
+            self._learn(intake.sender, succession)
         self._driver.apply(self._core.on_checked, intake, lane)
+
+    def _learn(self, sender: Party, succession: Succession) -> None:
+        """The key is used only once a restart would find it, since the peer may then leave messages under it."""
+        with self.learning:
+            if (keyring := self._envelopes.keyring) and keyring.would_extend(sender, succession):
+                self._driver.apply(self._core.membership.on_succession, sender, succession)
+                if self._driver.commit():
+                    keyring.extend(sender, succession)
 
     def _write(self, sender: Party, write: Write) -> None:
         assembly = self._values.assembly(str(sender), write.attempt)
@@ -173,5 +197,8 @@ class Reader:
             if digest.hex() != check.statement.digest:
                 check.problem = problem
                 return
-        if self._keys and not is_proven(self._keys.public[sender], check.claim, check.statement, check.proof):
+        if keyring := self._envelopes.keyring:
+            for key in reversed([*self._former_keys.get(sender, ()), *keyring.accepted(sender)]):
+                if is_proven(key, check.claim, check.statement, check.proof):
+                    return
             check.problem = f"{sender} did not sign for what it {check.claim}"

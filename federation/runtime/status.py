@@ -4,6 +4,7 @@ Transfers are read from the journal. What only the connection knows, it posts in
 """
 
 import math
+import os
 import time
 from collections import Counter
 from contextlib import suppress
@@ -18,7 +19,7 @@ from federation.protocol.context import NEVER
 from federation.protocol.peers import Peer
 from federation.protocol.rows import Received, ReceiveState, Row, SendState, Sent, StoredSlice
 from federation.runtime.driver import Driver
-from federation.staging.area import is_held, look_at, staging_folder
+from federation.staging.area import folders_of_all_sessions, is_held, look_at, staging_folder
 from federation.staging.store import Store
 from federation.wire.frames import Abort, as_reason
 
@@ -61,6 +62,13 @@ class JobStatus(msgspec.Struct, kw_only=True):
     sending: list[Transfer] = []
     receiving: list[Transfer] = []
     unfetched: list[Transfer] = []
+    kept: list[Transfer] = []
+    """Fetched, or no longer waited for. They stay for a job that resumes."""
+    kept_since: datetime | None = None
+    bytes_on_disk: int = 0
+    other_sessions: int = 0
+    """Of this party, in the same `state_dir`."""
+    bytes_of_other_sessions: int = 0
 
 
 def read_status(config: Config, *, may_be_damaged: bool = False) -> JobStatus:
@@ -73,6 +81,9 @@ def read_status(config: Config, *, may_be_damaged: bool = False) -> JobStatus:
             known = {peer.party: peer for peer in status.peers}
             others = [str(party) for party in config.everyone if party != config.party]
             status.peers = [known.get(party) or PeerStatus(party, "not seen", None, None) for party in others]
+        others_folders = [each for each in folders_of_all_sessions(config) if each != folder]
+        status.bytes_on_disk, status.other_sessions = _bytes_in(folder), len(others_folders)
+        status.bytes_of_other_sessions = sum(map(_bytes_in, others_folders))
         rows = look_at(folder)
     except CorruptDataError:
         if not may_be_damaged:
@@ -83,6 +94,15 @@ def read_status(config: Config, *, may_be_damaged: bool = False) -> JobStatus:
     status.has_state = rows is not None
     _add_transfers(status, rows or [])
     return status
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # The job is at work.
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total
 
 
 def _posted_in(folder: Path) -> JobStatus | None:
@@ -105,6 +125,10 @@ def _add_transfers(status: JobStatus, rows: list[Row]) -> None:
             status.receiving.append(Transfer(row.peer, row.name, row.tag, *row.bytes_staged()))
         elif isinstance(row, Received) and row.state is ReceiveState.READY:
             status.unfetched.append(Transfer(row.peer, row.name, row.tag, row.extent, row.extent))
+        elif isinstance(row, Received) and row.is_kept:
+            status.kept.append(Transfer(row.peer, row.name, row.tag, row.extent, row.extent))
+    if dates := [row.kept_since for row in rows if isinstance(row, Received) and row.is_kept and row.kept_since]:
+        status.kept_since = datetime.fromtimestamp(min(dates), UTC)
 
 
 class StatusFile:
@@ -136,7 +160,7 @@ class StatusFile:
             Waiting(wait.what, wait.name, wait.tag, [peer.name for peer in wait.peers], self._date(wait.began))
             for wait in core.waits
         ]
-        peers = [self._describe(peer) for peer in core.peers]
+        peers = [self._describe(peer) for peer in core.peers if peer.is_listed]
         return JobStatus(is_running=True, has_state=True, broker_fault=core.broker.fault, peers=peers, waits=waits)
 
     def _describe(self, peer: Peer) -> PeerStatus:

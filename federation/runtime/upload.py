@@ -3,18 +3,22 @@
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from crc32c import crc32c
 
+from federation.codec.contents import Contents
 from federation.codec.values import encode
-from federation.errors import BrokerError, EncodingError, FederationError, LimitError, PeerLostError
+from federation.config.egress import Rule
+from federation.errors import BrokerError, EncodingError, FederationError, LimitError, PeerLostError, PolicyError
 from federation.party import Party
 from federation.progress import Progress
 from federation.protocol.delivering import DiskRoom, Stored, WindowRoom
+from federation.protocol.egress import Permit
 from federation.protocol.outbox import SLICE_FRAME_BYTES
 from federation.protocol.rows import INLINE_BYTES, StoredSlice
 from federation.protocol.sending import Phase
+from federation.runtime import telemetry
 from federation.runtime.callers import CallCancelled
 from federation.runtime.calls import Call, Waiter
 from federation.staging.disk import typed_errors
@@ -23,8 +27,7 @@ from federation.wire.envelope import message_capacity
 from federation.wire.frames import Buffer, Dtype, Header, Slice
 from federation.wire.slicing import CLOSING_BYTES, Slicer, StreamDigest
 
-_Result = TypeVar("_Result")
-_LIKELY_RETRIED = BrokerError | EncodingError | LimitError | KeyboardInterrupt | CallCancelled
+_LIKELY_RETRIED = BrokerError | EncodingError | LimitError | PolicyError | KeyboardInterrupt | CallCancelled
 
 
 class Upload:
@@ -38,6 +41,9 @@ class Upload:
         self._waiter, self._call, self._sending = waiter, call, driver.core.sending
         self._scratch: ExitStack | None = None
         self._is_barrier, self._has_files = may_repeat, False
+        self._contents, self._trace = Contents(), b""
+        self._rules: tuple[Rule, ...] | None = None
+        self._permit: Permit | None = None
         attempt = driver.system.random_bytes(16)
         self.send = driver.apply(driver.core.begin_send, attempt, call.name, call.tag, parties, may_repeat)
         self.send.supersedes = supersede
@@ -45,9 +51,19 @@ class Upload:
         self._caller.if_cancelled(partial(driver.apply, self._sending.allow_repeat, self.send))
 
     def run(self, value: Any) -> None:
+        if not telemetry.is_on():
+            return self._run(value)
+        with telemetry.sending(self.driver.core.context.config, self.send) as self._trace:
+            self._run(value)
+
+    def _run(self, value: Any) -> None:
         send, apply = self.send, self.driver.apply
         try:
             if send.peers:
+                self._check_egress(0)
+                if self._permit:
+                    self.await_room(0)
+                    send.is_withheld = True
                 self._encode(value)
         except _NobodyLeftError:
             pass
@@ -94,11 +110,13 @@ class Upload:
     def await_room(self, size: int, *, is_announced: bool = False) -> None:
         """With `is_announced`, also until bytes of the value may leave."""
         driver, send = self.driver, self.send
+        if send.is_withheld:
+            self._check_egress(max(self.slicer.size, self.slicer.header.at_least))
         if driver.apply(self._sending.blockers, send, size):
             self._waiter.wait(driver.apply(WindowRoom, driver.core, send, size, self._call.deadline))
         if not send.peers:
             raise FederationError("the connection is closed") if send.phase is Phase.WITHDRAWN else _NobodyLeftError
-        if is_announced:
+        if is_announced and not send.is_withheld:
             driver.apply(self._sending.announce, send)
             self._await_commit()
 
@@ -117,11 +135,13 @@ class Upload:
         dtype, partitions = (Dtype.TABLE, value._known_partitions) if isinstance(value, Table) else (Dtype.OBJECT, 0)
         config, header = (
             self.driver.core.context.config,
-            Header(send.attempt, send.name, send.tag, dtype, partitions, serial=send.serial),
+            Header(send.attempt, send.name, send.tag, dtype, partitions, serial=send.serial, trace=self._trace),
         )
         capacity = message_capacity(config.max_message_size)
         slicer = self.slicer = Slicer(header, capacity, self._put, compresses=config.compress)
-        last, closing, is_whole = slicer.finish(rows=encode(value, self))
+        last, closing, is_whole = slicer.finish(rows=encode(value, self, contents=self._contents))
+        self._check_egress(closing.size)
+        send.contents = self._contents.for_the_log()
         whole = body = None
         if last and is_whole:
             frame, payload = last
@@ -136,6 +156,18 @@ class Upload:
         self._await_commit()
         if self._call.callback:
             self._report(slicer.size, slicer.size)
+
+    def _check_egress(self, size: int) -> None:
+        """Against the rules as they are now, with what is known of the value so far."""
+        config, send = self.driver.core.context.config, self.send
+        if config.egress is None or self._is_barrier:
+            return
+        if self._permit is None or self._rules is not config.egress:
+            receivers = [peer.party for peer in list(send.peers) if peer.party != config.party]
+            self._rules, self._permit = config.egress, Permit(config.egress, send.name, receivers)
+        if errors := self._permit.breaches(self._contents, size):
+            self.driver.apply(self._sending.note_breaches, send, errors)
+            raise errors[0]
 
     def _put(self, frame: Slice, payload: Buffer, *, is_last: bool = False) -> None:
         self.open()

@@ -7,17 +7,30 @@ from pathlib import Path
 
 from federation.config import Config
 from federation.errors import ConfigError, CorruptDataError
-from federation.protocol.rows import Row
+from federation.party import Party
+from federation.protocol.rows import KeyChange, Row
 from federation.staging import migration
 from federation.staging.disk import DISK, Disk, typed_errors
 from federation.staging.journal import JOURNAL, VERSION, Journal, Thresholds, read_rows, write_journal
 from federation.staging.store import Store
 from federation.staging.values import Values
-from federation.wire.envelope import party_slug
+from federation.wire.envelope import fingerprint, party_slug
+from federation.wire.keyring import Succession, Successions
 
 
 def staging_folder(config: Config) -> Path:
     return config.state_dir / "staging" / party_slug(config.session, config.party)
+
+
+def folders_of_all_sessions(config: Config) -> list[Path]:
+    own = staging_folder(config)
+    marked = {mark.parent for mark in own.parent.glob(f"*/{_mark_of(config.party)}")}
+    return sorted(marked | {own} if own.exists() else marked)
+
+
+def _mark_of(party: Party) -> str:
+    """An empty file. The folder's own name shortens the party, so two can look alike."""
+    return f"party-{fingerprint(party.role, party.party_id)[:10].hex()}"
 
 
 def is_held(folder: Path) -> bool:
@@ -44,8 +57,9 @@ def look_at(folder: Path) -> list[Row] | None:
 class HeldArea:
     """The folder, whatever state it is in."""
 
-    def __init__(self, config: Config, disk: Disk = DISK) -> None:
-        self.folder, self._disk = str(staging_folder(config)), disk
+    def __init__(self, config: Config, disk: Disk = DISK, folder: Path | None = None) -> None:
+        """`folder` may be that of another session of this party."""
+        self.folder, self._disk = str(folder or staging_folder(config)), disk
         self._resources = ExitStack()
         with self._opening(config):
             disk.make_folder(self.folder)
@@ -77,8 +91,10 @@ class HeldArea:
 
 
 class StagingArea(HeldArea):
-    def __init__(self, config: Config, disk: Disk = DISK, thresholds: Thresholds | None = None) -> None:
-        super().__init__(config, disk)
+    def __init__(
+        self, config: Config, disk: Disk = DISK, thresholds: Thresholds | None = None, folder: Path | None = None
+    ) -> None:
+        super().__init__(config, disk, folder)
         fsync = config.staging.fsync
         self.top, inbox, outbox, bases, self.spool = (
             Store(self.folder + name, fsync=fsync, disk=disk) for name in ("", "/in", "/out", "/bases", "/spool")
@@ -92,10 +108,19 @@ class StagingArea(HeldArea):
             self._bring_up_to_date(inbox, outbox, fsync=fsync)
             journal = Journal(disk, self.folder, thresholds or Thresholds(), fsync=fsync)
             self.journal = self._resources.enter_context(closing(journal))
+            self.top.file(_mark_of(config.party)).write(0, b"")
             self.values = Values(journal, inbox, outbox, bases)
             self.values.sweep(journal.rows())
             disk.remove_folder(f"{self.folder}/scratch")
             self._resources.callback(disk.lock(f"{self.folder}/held", wait=True))
+
+    def successions(self) -> Successions:
+        """Of the peers' keys."""
+        learnt: dict[str, list[Succession]] = {}
+        for row in self.journal.rows():
+            if isinstance(row, KeyChange):
+                learnt.setdefault(row.peer, []).append(row.succession)
+        return learnt
 
     @contextmanager
     def scratch_folder(self) -> Iterator[Path]:

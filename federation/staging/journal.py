@@ -58,6 +58,7 @@ class _Contents:
         self.live: dict[Key, Row] = {}
         self.bodies: _Bodies = {}
         self.body_bytes = 0
+        self.has_dropped_bodies = False
         self.recent: dict[Key, Row] = {}
         """The finished rows that are not yet in the archive, by name."""
 
@@ -89,7 +90,8 @@ class _Contents:
 
     def _drop(self, key: Key) -> None:
         self.live.pop(key, None)
-        self.body_bytes -= self.bodies.pop(key, (0, 0))[1]
+        if body := self.bodies.pop(key, None):
+            self.body_bytes, self.has_dropped_bodies = self.body_bytes - body[1], True
 
 
 class Journal:
@@ -131,13 +133,17 @@ class Journal:
     def is_untidy(self) -> bool:
         return len(self._contents.recent) >= self._thresholds.recent_names or self._is_stale()
 
-    def tidy(self) -> None:
-        """A failure changes nothing."""
+    def has_dropped_bodies(self) -> bool:
+        """Whether the file still has the bytes of small values that are no longer needed."""
+        return self._contents.has_dropped_bodies
+
+    def tidy(self, *, erase: bool = False) -> None:
+        """With `erase`, those bytes go too. A failure changes nothing."""
         with typed_errors(f"compact {self._log.path}"):
             if recent := self._contents.recent:
                 self._archive.add(recent)
                 self._contents.recent = {}
-            if self._is_stale():
+            if self._is_stale() or erase:
                 if self._live_bytes() > self._disk.free_bytes(self._folder) // 2:
                     raise LimitError(f"cannot compact {self._log.path}: the disk is too full")
                 self._compact()

@@ -11,6 +11,7 @@ from federation.codec.arrow_metadata import range_index, with_range_index
 from federation.codec.columns import check_batch, read_batches, read_schema, write_columns
 from federation.codec.layout import ColumnsEntry, Span, StreamWriter, section
 from federation.codec.policy import Policy
+from federation.codec.tabular import Columns, columns_of
 from federation.codec.values import reported
 from federation.tables.source import Partitioner, RowRange, Source, overlap
 
@@ -24,6 +25,9 @@ class ColumnSource(Source):
 
     @abstractmethod
     def batches(self, span: RowRange) -> Iterator[pa.RecordBatch]: ...
+
+    def columns(self) -> Columns:
+        return columns_of(self.schema)
 
     def schema_of(self, span: RowRange) -> pa.Schema:
         """A pandas `RangeIndex` in its metadata is cut to these rows."""

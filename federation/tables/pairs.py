@@ -14,6 +14,7 @@ from typing import IO, TYPE_CHECKING
 from federation.codec.layout import PairsEntry, Pickled, StreamWriter
 from federation.codec.policy import Policy
 from federation.codec.rows import Pair, read_pairs, write_batches, write_pairs
+from federation.codec.tabular import Columns
 from federation.codec.values import reported
 from federation.errors import FederationError
 from federation.tables.source import Partitioner, RowRange, Source, overlap
@@ -26,6 +27,9 @@ _PIECE_BYTES = 1 << 20
 
 
 class PairSource(Source):
+    def columns(self) -> Columns | None:
+        return "key", "value"
+
     def to_arrow(self, span: RowRange) -> pa.Table:
         from federation.tables.pair_columns import PairColumns
 
@@ -73,7 +77,8 @@ class StreamedPairs(PairSource):
 
     def __init__(self, pairs: Iterator[Pair]) -> None:
         self._file = _Spool()
-        self._unread = write_batches(pairs, StreamWriter(self._file))
+        self._writer = StreamWriter(self._file)
+        self._unread = write_batches(pairs, self._writer)
         self._batches: list[tuple[int, Pickled]] = []
         self._copy: EncodedPairs | None = None
         self._is_broken = False
@@ -91,6 +96,7 @@ class StreamedPairs(PairSource):
         start = stream.begin()
         while piece := self._piece_at(stream.position - start):
             stream.write(piece)
+        stream.contents.add_all(self._writer.contents)
         return _entry([(rows, batch.moved_by(start)) for rows, batch in self._batches], partitioner)
 
     def _piece_at(self, offset: int) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from federation.codec.layout import StreamWriter, TableEntry
+from federation.codec.tabular import Columns
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -19,6 +20,10 @@ Partitioner = Callable[[int], list[int]]
 
 
 class Source(ABC):
+    @abstractmethod
+    def columns(self) -> Columns | None:
+        """None if its rows are the chunks of files."""
+
     @abstractmethod
     def count(self) -> int: ...
 

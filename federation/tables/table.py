@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from federation.codec.contents import Contents
 from federation.codec.layout import PairsEntry, StreamWriter, TableEntry
 from federation.codec.policy import Policy
 from federation.codec.values import Opener, Tabular
@@ -244,7 +245,17 @@ class Table(Tabular):
         return [each + (index < extra) for index in range(self._partitions)]
 
     def _write_to(self, stream: StreamWriter) -> TableEntry:
-        return self._rows.write_to(stream, self._span, self._partition_rows)
+        if (columns := self._rows.columns()) is not None:
+            stream.contents.add_table(columns, rows=0)  # First, so that forbidden ones are not read to the end.
+        entry = self._rows.write_to(stream, self._span, self._partition_rows)
+        if columns is not None:
+            stream.contents.add_table(columns, sum(entry.partition_rows), count=0)
+        return entry
+
+    def _add_to(self, contents: Contents) -> None:
+        """For a received table. Pairs may be the chunks of a file, and have no names of their own to tell."""
+        if not isinstance(self._rows, PairSource):
+            contents.add_table(self._rows.columns() or (), self.count())
 
     def _opener(self) -> Opener[Table]:
         return open_received

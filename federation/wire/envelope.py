@@ -21,7 +21,8 @@ import msgspec
 from federation.errors import ConfigError, CorruptDataError
 from federation.party import Party
 from federation.wire.frames import MAX_MESSAGE_BYTES, Buffer, Frame, Payload, decode_frames
-from federation.wire.keys import Keys
+from federation.wire.keyring import Keyring
+from federation.wire.notices import Notice, StrangerError, UnlistedError, read_notice, write_notice
 from federation.wire.ranges import Ranges
 from federation.wire.sealing import Checksums, Guard, Protection, Route, Seals
 
@@ -65,47 +66,75 @@ class Envelopes:
     """Wraps for one thread at a time; unwraps for any number."""
 
     def __init__(
-        self, session: str, me: Party, everyone: Iterable[Party], incarnation: bytes, keys: Keys | None = None
+        self, session: str, me: Party, everyone: Iterable[Party], incarnation: bytes, keyring: Keyring | None = None
     ) -> None:
-        self._session, self._me, self._incarnation = fingerprint(session)[:8], me, incarnation
-        self._marks = {party: fingerprint(session, party.role, party.party_id)[:8] for party in everyone}
-        self._parties = {mark: party for party, mark in self._marks.items()}
-        self._guards = Seals(session, me, keys) if keys else Checksums()
-        self._outgoing: dict[Party, tuple[bytes, Iterator[int], Guard]] = {}
+        self._name, self._session, self._me, self._incarnation = session, fingerprint(session)[:8], me, incarnation
+        self._own_mark = self._mark(me)
+        self._parties: dict[bytes, Party] = {}
+        """Those that were ever listed."""
+        self._outgoing: dict[Party, tuple[bytes, Iterator[int], Route]] = {}
+        """It outlasts every change of keys, so that no counter repeats."""
+        self.update(everyone, keyring)
+
+    def update(self, everyone: Iterable[Party], keyring: Keyring | None) -> None:
+        """Call it while no thread wraps."""
+        self._listed, self.keyring = frozenset(everyone), keyring
+        self._parties = self._parties | {self._mark(party): party for party in self._listed}
+        self._guards = Seals(self._name, keyring) if keyring else Checksums()
         self._incoming = lru_cache(_CACHED_ROUTES)(self._route_from)
 
     def wrap(self, receiver: Party, chunks: Sequence[Buffer]) -> bytes:
-        address, counters, guard = self._outgoing.get(receiver) or self._route_to(receiver)
+        address, counters, route = self._outgoing.get(receiver) or self._route_to(receiver)
         counter = next(counters)
-        return guard.protect(counter, address + counter.to_bytes(_COUNTER_BYTES, "little"), chunks)
+        head = address + counter.to_bytes(_COUNTER_BYTES, "little")
+        return self._guards.outgoing(route).protect(counter, head, chunks)
 
     def unwrap(self, message: bytes) -> Message:
         """Raises `CorruptDataError`, or a `ConfigError` naming the peer if its settings seem to be the cause."""
         if not (_HEAD_BYTES < len(message) <= MAX_MESSAGE_BYTES and message.startswith(_MAGIC)):
             raise CorruptDataError("not a fedbus message")
-        head = message[:_HEAD_BYTES]
-        sender, incarnation, guard = self._incoming(head[:-_COUNTER_BYTES])
+        head, hints = message[:_HEAD_BYTES], message[_HEAD_BYTES : _HEAD_BYTES + self._guards.hints_bytes]
+        sender, incarnation, guard = self._incoming(head[:-_COUNTER_BYTES], hints)
         counter = int.from_bytes(head[-_COUNTER_BYTES:], "little")
         body = guard.open(counter, head, memoryview(message)[_HEAD_BYTES:])
         return Message(sender, incarnation, counter, len(message), list(decode_frames(body)))
 
-    def _route_to(self, receiver: Party) -> tuple[bytes, Iterator[int], Guard]:
-        marks = self._marks[self._me], self._marks[receiver]
-        address = _ADDRESS.pack(_MAGIC, VERSION, self._guards.protection, self._session, *marks, self._incarnation)
-        guard = self._guards.guard(Route(self._me, receiver, self._incarnation))
-        return self._outgoing.setdefault(receiver, (address, count(), guard))
+    def wrap_notice(self, receiver: Party, notice: Notice) -> bytes:
+        return write_notice(notice, self._session + self._mark(receiver), self._me)
 
-    def _route_from(self, address: bytes) -> tuple[Party, bytes, Guard]:
+    def check_notice(self, message: bytes) -> None:
+        """Raises what it has to tell."""
+        notice, sender = read_notice(message, self._session + self._own_mark)
+        if notice is Notice.INTRODUCTION:
+            self._check_listed(sender)
+        elif sender in self._listed and sender != self._me:
+            advice = "its operator must add us to its party file, and its job must reload that"
+            raise UnlistedError(f"the peer does not list {self._me} among its parties; {advice}", sender)
+
+    def _mark(self, party: Party) -> bytes:
+        return fingerprint(self._name, party.role, party.party_id)[:8]
+
+    def _check_listed(self, sender: Party) -> None:
+        if sender not in self._listed:
+            raise StrangerError("its sender is not among our parties", sender)
+
+    def _route_to(self, receiver: Party) -> tuple[bytes, Iterator[int], Route]:
+        marks = self._own_mark, self._mark(receiver)
+        address = _ADDRESS.pack(_MAGIC, VERSION, self._guards.protection, self._session, *marks, self._incarnation)
+        return self._outgoing.setdefault(receiver, (address, count(), Route(self._me, receiver, self._incarnation)))
+
+    def _route_from(self, address: bytes, hints: bytes) -> tuple[Party, bytes, Guard]:
         _, version, protection, session, sender_mark, receiver_mark, incarnation = _ADDRESS.unpack(address)
         sender = self._parties.get(sender_mark)
-        if sender is None or (session, receiver_mark) != (self._session, self._marks[self._me]):
+        if sender is None or (session, receiver_mark) != (self._session, self._own_mark):
             raise CorruptDataError("it is from an unknown party, or meant for another")
+        self._check_listed(sender)
         if version != VERSION:
             raise ConfigError(f"its wire format is version {version}, and ours is {VERSION}", sender)
         if protection != self._guards.protection:
             lacking = "it has" if self._guards.protection is Protection.SEAL else "we have"
             raise ConfigError(f"the keys do not match: {lacking} no public_key for the parties", sender)
-        return sender, incarnation, self._guards.guard(Route(sender, self._me, incarnation))
+        return sender, incarnation, self._guards.incoming(Route(sender, self._me, incarnation), hints)
 
 
 class SeenMessages:

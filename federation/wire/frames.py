@@ -16,6 +16,7 @@ from typing import Annotated
 import msgspec
 
 from federation.errors import CorruptDataError
+from federation.wire.keyring import Succession
 
 MAX_MESSAGE_BYTES = 4 << 20
 """Larger messages are no faster, cost memory on both sides, and exceed what brokers take by default."""
@@ -52,6 +53,7 @@ class Feature(IntFlag):
     FRAGMENT = 2
     SHARED = 4
     PATCH = 8
+    KEYS = 16
 
 
 class Dtype(StrEnum):
@@ -91,6 +93,8 @@ class Header(_Frame, frozen=True, tag=0):
     """A lower bound on the stream's size, so that the receiver can make room or refuse early."""
     serial: Count = 0
     """Higher for a later send, since values can overtake each other. The first release has none."""
+    trace: Annotated[bytes, msgspec.Meta(max_length=64)] = b""
+    """The trace id, span id and flags of the sender's OpenTelemetry span, if it has one."""
 
 
 class Slice(_Frame, frozen=True, tag=1):
@@ -230,9 +234,13 @@ class NoBase(_Frame, frozen=True, tag=17):
     attempt: Id
 
 
+class NewKey(_Frame, frozen=True, tag=18):
+    succession: Succession
+
+
 ValueFrame = Header | Slice | Closing | Cancel
 PresenceFrame = Ping | Pong | Goodbye | Abort
-Extension = Signature | Fragment | Shared | Patch | NoBase
+Extension = Signature | Fragment | Shared | Patch | NoBase | NewKey
 Frame = ValueFrame | Query | Receipt | Refusal | PresenceFrame | Probe | Profile | Extension
 
 

@@ -3,15 +3,12 @@
 import base64
 import hashlib
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from nacl.bindings import crypto_sign, crypto_sign_open, crypto_sign_seed_keypair
 from nacl.exceptions import CryptoError
 
 from federation.errors import ConfigError
-from federation.party import Party
 
 VERSION = 1
 SIGNATURE_BYTES = 64
@@ -37,6 +34,12 @@ class PublicKey:
         except CryptoError:
             return False
         return len(signature) == SIGNATURE_BYTES
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PublicKey) and other.raw == self.raw
+
+    def __hash__(self) -> int:
+        return hash(self.raw)
 
     def __reduce__(self) -> tuple[type["PublicKey"], tuple[bytes]]:
         return PublicKey, (self.raw,)
@@ -72,12 +75,6 @@ class PrivateKey:
             return self._exchange.exchange(other._exchange)
         except ValueError:
             raise ConfigError(f"{other} is not a usable key") from None
-
-
-@dataclass(frozen=True)
-class Keys:
-    mine: PrivateKey
-    public: Mapping[Party, PublicKey]
 
 
 def _to_text(kind: str, raw: bytes) -> str:

@@ -6,9 +6,9 @@ the sender's incarnation. The nonce is the message's counter. An incarnation is 
 a counter never repeats within one, so no restart, repair or parallel sender can reuse a nonce.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from io import BytesIO
 from typing import NamedTuple, Protocol
 
@@ -25,7 +25,8 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from federation.errors import ConfigError, CorruptDataError
 from federation.party import Party
 from federation.wire.frames import Buffer
-from federation.wire.keys import Keys
+from federation.wire.keyring import Keyring
+from federation.wire.keys import PrivateKey, PublicKey
 
 _CHECKSUM_BYTES = 4
 _HINTS_BYTES, _TAG_BYTES = 8, 16
@@ -55,9 +56,12 @@ class Guard(Protocol):
 class Checksums:
     """For parties without keys: shows damage, and nothing more."""
 
-    protection = Protection.CHECKSUM
+    protection, hints_bytes = Protection.CHECKSUM, 0
 
-    def guard(self, route: Route) -> Guard:
+    def outgoing(self, route: Route) -> Guard:
+        return self
+
+    def incoming(self, route: Route, hints: bytes) -> Guard:
         return self
 
     def protect(self, counter: int, head: bytes, chunks: Sequence[Buffer]) -> bytes:
@@ -74,25 +78,41 @@ class Checksums:
 
 
 class Seals:
-    protection = Protection.SEAL
+    protection, hints_bytes = Protection.SEAL, _HINTS_BYTES
 
-    def __init__(self, session: str, me: Party, keys: Keys) -> None:
-        self._session, self._me, self._public = session, me, keys.public
+    def __init__(self, session: str, keyring: Keyring) -> None:
+        self._session, self._keyring = session, keyring
         self._buffer = BytesIO()
         """Using it again spares clearing one. It copies itself if the last message is still in use."""
-        self._secret = cache(lambda party: keys.mine.agree_with(keys.public[party]))
+        self._secret = cache(PrivateKey.agree_with)
+        self._latest: dict[Party, tuple[PrivateKey, PublicKey, Guard]] = {}
 
-    def guard(self, route: Route) -> Guard:
-        sender, receiver = self._public[route.sender], self._public[route.receiver]
+    def outgoing(self, route: Route) -> Guard:
+        own, theirs = self._keyring.own_for(route.receiver), self._keyring.accepted(route.receiver)[-1]
+        latest = self._latest.get(route.receiver)
+        if latest is None or latest[0] is not own or latest[1] is not theirs:
+            latest = self._latest[route.receiver] = own, theirs, self._seal(route, own, own.public, theirs)
+        return latest[2]
+
+    def incoming(self, route: Route, hints: bytes) -> Guard:
+        theirs = next((key for key in self._keyring.accepted(route.sender) if key.hint == hints[:4]), None)
+        own = next((key for key in self._keyring.own if key.public.hint == hints[4:]), None)
+        if theirs is None or own is None:
+            party = route.receiver if theirs else route.sender
+            raise ConfigError(f"the keys do not match: its public_key for {party} is not the one we have", route.sender)
+        return self._seal(route, own, theirs, own.public)
+
+    def _seal(self, route: Route, own: PrivateKey, sender: PublicKey, receiver: PublicKey) -> Guard:
         ends = [(str(route.sender), sender.raw), (str(route.receiver), receiver.raw)]
         context = msgspec.msgpack.encode(["fedbus message key 1", self._session, *ends])
-        secret = self._secret(route.receiver if route.sender == self._me else route.sender)
+        secret = self._secret(own, receiver if sender is own.public else sender)
         key = HKDF(SHA256(), 32, salt=route.incarnation, info=context).derive(secret)
-        return _Seal(route, sender.hint + receiver.hint, key, AESGCM(key), self._buffer)
+        on_opened = partial(self._keyring.addressed.__setitem__, route.sender, own)
+        return _Seal(on_opened, sender.hint + receiver.hint, key, AESGCM(key), self._buffer)
 
 
 class _Seal(NamedTuple):
-    route: Route
+    on_opened: Callable[[], None]
     hints: bytes
     key: bytes
     cipher: AESGCM
@@ -116,11 +136,9 @@ class _Seal(NamedTuple):
         return message.getvalue()
 
     def open(self, counter: int, head: bytes, body: memoryview) -> Buffer:
-        if body[:_HINTS_BYTES] != self.hints:
-            party = self.route.sender if body[:4] != self.hints[:4] else self.route.receiver
-            problem = f"the keys do not match: its public_key for {party} is not the one we have"
-            raise ConfigError(problem, self.route.sender)
         try:
-            return self.cipher.decrypt(counter.to_bytes(12), body[_HINTS_BYTES:], head + self.hints)
+            frames = self.cipher.decrypt(counter.to_bytes(12), body[_HINTS_BYTES:], head + self.hints)
         except InvalidTag:
             raise CorruptDataError("it was forged or altered") from None
+        self.on_opened()
+        return frames

@@ -14,7 +14,8 @@ from federation.wire import frames
 from federation.wire.compression import decompress
 from federation.wire.envelope import Envelopes, Message
 from federation.wire.fragments import Joiner
-from federation.wire.keys import Keys, PrivateKey
+from federation.wire.keyring import Keyring
+from federation.wire.keys import PrivateKey
 from tests.wire.helpers import ATTEMPT, cut
 
 GUEST, HOST = Party("guest", 1), Party("host", 2)
@@ -25,7 +26,7 @@ _PUBLIC = {party: key.public for party, key in _PRIVATE.items()}
 
 
 def _envelopes(me: Party, sealed: bool) -> Envelopes:
-    return Envelopes("fuzz", me, _PUBLIC, bytes(16), Keys(_PRIVATE[me], _PUBLIC) if sealed else None)
+    return Envelopes("fuzz", me, _PUBLIC, bytes(16), Keyring(me, [_PRIVATE[me]], _PUBLIC) if sealed else None)
 
 
 _LINKS = [(_envelopes(GUEST, sealed), _envelopes(HOST, sealed)) for sealed in (False, True)]

@@ -64,7 +64,7 @@ def send_to_a_worker(folder, name):
         guest.remote(value(), name, 0, HOST)
     config = load_config(folder / "host.yaml", broker={"url": (folder / "bus").as_uri()})
     with closing(StagingArea(config)) as area, area.scratch_folder() as permit:
-        collect(CollectTask(config, area.spool, permit))
+        collect(CollectTask(config, area.spool, permit, {}))
 
 
 def make(folder):

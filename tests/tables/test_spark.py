@@ -13,7 +13,7 @@ from py4j.protocol import Py4JJavaError
 from pyspark.errors import PythonException
 from pyspark.sql import functions as sql
 
-from federation import ConfigError, FederationError, PeerAbortedError, Table
+from federation import ConfigError, FederationError, PeerAbortedError, PolicyError, Table
 from federation.audit import read_records
 from federation.audit.entries import decode_entry
 from federation.audit.log import log_path
@@ -368,3 +368,20 @@ def test_executors_killed_while_receiving_and_reading_lose_nothing(job, spark, g
     assert rdd.mapPartitions(partial(spark_tasks.dying_at, tmp_path / "killed", 50)).collect() == list(rows.items())
     assert (tmp_path / "receiving").exists()
     assert (tmp_path / "killed").exists()
+
+
+@local
+def test_executors_publish_nothing_that_egress_forbids(job, spark, host):
+    rules = [{"to": "host", "names": "rows", "columns": ["id", "key", "value"], "max_size": "8MiB"}]
+    guest = job.connect(GUEST, egress=rules)
+    framed = spark.sparkContext.parallelize(range(4), 2).map(lambda key: (key, pa.table({"diagnosis": [key]})))
+    for value, complaint in [
+        (spark.range(10).withColumn("diagnosis", sql.lit("flu")), "'diagnosis'"),
+        (framed, "'diagnosis'"),
+        (spark.range(4_000_000).select(sql.xxhash64("id").alias("id")), "max_size"),
+    ]:
+        with pytest.raises(PolicyError, match=complaint):
+            guest.remote(Table.from_spark(value), "rows", 0, HOST)
+    assert not list(job.folder.glob("state/staging/*-host-*/in/*"))
+    assert host.stats()[guest.party].slices_received == 0
+    assert carry(guest, host, Table.from_spark(spark.range(600_000))).count() == 600_000

@@ -8,7 +8,7 @@ from federation import ConfigError, CorruptDataError, Party, Table, TransferTime
 from federation.config.key_file import read_key_file
 from federation.wire.envelope import Envelopes
 from federation.wire.frames import Abort, Lane, encode_frame
-from federation.wire.keys import Keys
+from federation.wire.keyring import Keyring
 from testbed.servers import wait_until
 from tests.audit.test_audit_log import entries_of
 from tests.cli.helpers import fedbus
@@ -56,7 +56,8 @@ def test_hostile_messages_are_dropped_and_audited_and_the_honest_transfer_comple
     honest = next(each for each in recorded if len(each) > 20_000)
 
     public = {party: read_key_file(job.key_file(party)).public for party in EVERYONE}
-    arbiters_keys = Keys(read_key_file(job.key_file(ARBITER)), public)
+    arbiters_keys = Keyring(EVERYONE[2], [read_key_file(job.key_file(ARBITER))], public)
+    arbiters_keys.own[0].public = public[guest.party]  # It claims the guest's key.
     abort = [encode_frame(Abort("forged", None))]
     hostile = {
         "forged or altered": [
@@ -141,7 +142,7 @@ def test_no_keys_on_a_network_broker_is_one_warning(job, caplog, request, is_sea
 @on("local")
 def test_a_party_that_will_not_sign_is_refused(job, liar):
     feds = {party: job.connect(party) for party in (GUEST, HOST)}
-    feds[liar]._endpoint._publisher._packer._key = read_key_file(job.key_file("someone else"))
+    feds[liar]._endpoint._envelopes.keyring.own[0].sign = read_key_file(job.key_file("someone else")).sign
     feds[GUEST].remote(1, "value", 0, HOST)
     with pytest.raises(CorruptDataError, match=f"{liar} did not sign"):
         feds[GUEST].flush(60)

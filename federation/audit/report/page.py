@@ -203,7 +203,7 @@ class _Page:
             row(
                 self._party(log.party),
                 number(f"{len(log.entries):,}"),
-                number(f"{log.signed_records:,}" if log.public_keys else "no keys"),
+                number(f"{log.signed_records:,}" if log.signers.listed else "no keys"),
                 "A close" if log.is_closed else "No close",
             )
             for log in self._history.logs

@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
+from federation.codec.contents import Contents
+from federation.codec.tabular import describer_for
 from federation.errors import CorruptDataError
 
 Reducer = Callable[[Any], Any]
@@ -27,7 +29,7 @@ _BY_PACKAGE = {
 
 
 memo: ContextVar[dict[object, Any]] = ContextVar("memo")
-"""Where reducers can remember things until the pickle at hand is finished."""
+"""Where reducers can remember things until the pickle at hand is finished. It has the value's `Contents`."""
 
 
 def _find_reducer(kind: type) -> Reducer | None:
@@ -40,7 +42,20 @@ def _find_reducer(kind: type) -> Reducer | None:
     return None
 
 
-library_reducer: Callable[[type], Reducer | None] = lru_cache(1024)(_find_reducer)
+def _noting_columns(kind: type) -> Reducer | None:
+    reducer, describer = _find_reducer(kind), describer_for(kind)
+    if describer is None:
+        return reducer
+
+    def reduce(obj: Any) -> Any:
+        if shape := describer(obj):
+            memo.get()[Contents].add_table(*shape)
+        return reducer(obj) if reducer else NotImplemented
+
+    return reduce
+
+
+library_reducer: Callable[[type], Reducer | None] = lru_cache(1024)(_noting_columns)
 
 
 def require(condition: object, what: str) -> None:

@@ -7,6 +7,7 @@ import pyarrow as pa
 from federation.codec.arrow_metadata import range_index, with_range_index
 from federation.codec.bulk import attach, claim
 from federation.codec.columns import check_batch, read_batches, read_schema, write_columns
+from federation.codec.contents import noted
 from federation.codec.libraries import Reducer, require
 
 
@@ -40,20 +41,21 @@ def _read(data: memoryview) -> tuple[list[pa.RecordBatch], pa.Schema]:
 
 
 def build_table(data: memoryview) -> pa.Table:
-    return pa.Table.from_batches(*_read(data))
+    return noted(pa.Table.from_batches(*_read(data)))
 
 
 def build_batch(data: memoryview) -> pa.RecordBatch:
     (batch,), _ = _read(data)
-    return batch
+    return noted(batch)
 
 
 def build_chunked_array(data: memoryview) -> pa.ChunkedArray:
-    return build_table(data).column(0)
+    return pa.Table.from_batches(*_read(data)).column(0)
 
 
 def build_array(data: memoryview) -> pa.Array:
-    return build_batch(data).column(0)
+    (batch,), _ = _read(data)
+    return batch.column(0)
 
 
 def build_scalar(array: pa.Array) -> pa.Scalar:

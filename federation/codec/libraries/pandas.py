@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from federation.codec.contents import noted
 from federation.codec.libraries import Reducer, require
 from federation.codec.libraries.numpy import Array, is_array
 from federation.codec.libraries.pandas_arrays import is_values, values_of
@@ -54,7 +55,7 @@ def build_frame(index: pd.Index, columns: pd.Index, data: Array | list[Any], *ex
         require(is_array(data, "biufcmMOS", 2), "frame")
         frame = pd.DataFrame(data, dtype=data.dtype, copy=False)
     frame.index, frame.columns = index, columns
-    return _with_extras(frame, *extras)
+    return noted(_with_extras(frame, *extras))
 
 
 def build_series(index: pd.Index, name: Any, values: Any, *extras: Any) -> pd.Series:

@@ -11,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from federation.codec.columns import check_batch, read_batches, read_schema
+from federation.codec.contents import noted
 from federation.codec.instances import reduce_instance
 from federation.codec.libraries import Reducer, require
 from federation.codec.policy import module_of, not_allowed
@@ -72,6 +73,7 @@ def set_columns(empty: Any, state: Any) -> None:
         else:
             require(len(columns) == 1, "polars series")
             empty.__init__(columns[0].name, columns[0])
+        noted(empty)
     except pl.exceptions.PanicException:  # It is no `Exception`.
         raise CorruptDataError("the value holds a malformed polars frame") from None
 

@@ -29,6 +29,7 @@ from federation.staging.values import slice_file, store_slice
 from federation.wire.compression import compress
 from federation.wire.envelope import OVERHEAD_BYTES, Envelopes
 from federation.wire.frames import Lane, Slice, encode_frame
+from federation.wire.keyring import Successions
 from federation.wire.slicing import SLICE_FIELDS_BYTES
 from mq_backends import BackendError
 
@@ -63,6 +64,7 @@ class PublishTask:
     outbox: Store
     receivers: list[Party]
     slices: Sequence[tuple[Slice, list[Extent]]]
+    successions: Successions
 
 
 class Outcome(NamedTuple):
@@ -106,7 +108,9 @@ def _send_wave(upload: Upload, contents: list[list[Extent]], workers: Workers) -
     frames = [Slice(send.attempt, upload.slicer.slices + 1 + index, stride, stride) for index in range(len(contents))]
     # A peer that lags gets its share from the connection.
     peers, generation = driver.apply(core.sending.lend, send, size, frames[-1].offset + stride), core.broker.generation
-    task = PublishTask(core.context.config, outbox, [peer.party for peer in peers], ())
+    task = PublishTask(
+        core.context.config, outbox, [peer.party for peer in peers], (), upload.driver.area.successions()
+    )
     try:
         shares = share_out(list(zip(frames, contents, strict=True)), workers)
         outcomes = workers.map(run_task, [replace(task, slices=share) for share in shares])
@@ -135,9 +139,13 @@ def run_task(task: PublishTask) -> Outcome:
 
 
 def _publish(task: PublishTask, slices: Sequence[StoredSlice]) -> bool:
+    if not task.receivers:
+        return False
     config, topics = task.config, Topics(task.config.session)
     # An incarnation of its own gives each run of a task its own message key, so no nonce is used twice.
-    envelopes = Envelopes(config.session, config.party, config.everyone, secrets.token_bytes(16), load_keys(config))
+    envelopes = Envelopes(
+        config.session, config.party, config.everyone, secrets.token_bytes(16), load_keys(config, task.successions)
+    )
     with closing(open_task_backend(config)) as backend:
         for stored in slices:
             chunks = [encode_frame(stored.frame, stored.length), slice_file(task.outbox, stored.frame).read()]

@@ -31,7 +31,7 @@ _RETRY_SECONDS = 0.1
 class ExecutorReceiving:
     def __init__(self, endpoint: Endpoint) -> None:
         self._driver, self._link, self._reader = endpoint.driver, endpoint.link, endpoint.reader
-        self._config, self._area = endpoint.core.context.config, endpoint.driver.area
+        self._context, self._area = endpoint.core.context, endpoint.driver.area
         self._workers: Workers | None = None
         self._wanted, self._stopping = threading.Event(), threading.Event()
         self._permit: Path | None = None
@@ -48,7 +48,7 @@ class ExecutorReceiving:
         for table in tables:
             from federation.integrations.spark.reading import distribute  # It imports pyspark.
 
-            file = pin(stream, self._config.state_dir)
+            file = pin(stream, self._context.config.state_dir)
             stream = StagedFile(str(file))
             table._attach(partial(distribute, engine=engine, file=file), partial(file.unlink, missing_ok=True))
 
@@ -108,8 +108,9 @@ class ExecutorReceiving:
             (permit := folder / "permit").mkdir()
             self._permit = permit
             while (workers := self._workers) and not self._stopping.is_set():
+                task = CollectTask(self._context.config, self._area.spool, permit, self._area.successions())
                 with _sparing_the_connection("receive"):
-                    workers.map(collect, [CollectTask(self._config, self._area.spool, permit)])
+                    workers.map(collect, [task])
                 if self._deliver() <= CONTROL_BYTES:
                     break
                 rounds += 1

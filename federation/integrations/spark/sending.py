@@ -16,6 +16,7 @@ import pyarrow as pa
 from pyspark.errors import PySparkException
 
 from federation.codec.columns import END_OF_COLUMNS
+from federation.codec.contents import Contents
 from federation.codec.layout import ColumnsEntry, PairsEntry, Pickled, StreamWriter
 from federation.codec.rows import Pair, write_pairs
 from federation.codec.visible import rebuilt_batch
@@ -38,6 +39,7 @@ class _Part(NamedTuple):
     size: int
     rows: int
     batches: list[tuple[int, Pickled]]
+    contents: Contents
 
 
 _Encoder = Callable[[Any, StreamWriter], tuple[int, list[tuple[int, Pickled]]]]
@@ -56,6 +58,8 @@ class SparkPairs(PairSource):
     def write_to(self, stream: StreamWriter, span: RowRange, partitioner: Partitioner) -> PairsEntry:
         write = partial(_write_part, upload_of(stream).scratch_folder(), _encode_pairs)
         parts = _parts(self._rdd.mapPartitions(lambda pairs: [write(pairs)]).collect())
+        for part in parts:
+            stream.contents.add_all(part.contents)
         offset, _ = splice(stream, [part.file for part in parts], Executors(self._rdd.context))
         batches = []
         for part in parts:
@@ -127,10 +131,10 @@ def _write_part(folder: Path, encode: _Encoder, rows: Iterator[Any]) -> _Part | 
         )
     with open(descriptor, "wb") as file:
         try:
-            count, batches = encode(rows, StreamWriter(_FileSink(file)))
+            count, batches = encode(rows, stream := StreamWriter(_FileSink(file)))
         except FederationError as error:
             return error
-        return _Part(Path(name), file.tell(), count, batches)
+        return _Part(Path(name), file.tell(), count, batches, stream.contents)
 
 
 def _encode_pairs(pairs: Iterator[Pair], stream: StreamWriter) -> tuple[int, list[tuple[int, Pickled]]]:

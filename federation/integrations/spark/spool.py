@@ -26,6 +26,7 @@ from federation.staging.store import Store
 from federation.wire.compression import decompress
 from federation.wire.envelope import Envelopes, Message
 from federation.wire.frames import Frame, Lane, Slice, Unpacked
+from federation.wire.keyring import Successions
 from mq_backends import Backend, BackendError, TopicBusyError
 
 CONTROL_BYTES = 1024
@@ -54,6 +55,7 @@ class CollectTask:
     spool: Store
     permit: Path
     """An empty folder. A task that finds it gone is late or superfluous, and takes nothing more."""
+    successions: Successions
 
 
 def collect(task: CollectTask) -> None:
@@ -81,7 +83,9 @@ class _Collector:
     def __init__(self, task: CollectTask) -> None:
         config, self._spool, self._permit = task.config, task.spool, task.permit
         self._config, self._room = config, min(config.window, self._spool.free_bytes()) // 2
-        self._envelopes = Envelopes(config.session, config.party, config.everyone, bytes(16), load_keys(config))
+        self._envelopes = Envelopes(
+            config.session, config.party, config.everyone, bytes(16), load_keys(config, task.successions)
+        )
         self._prefix, self._numbers = f"{time.time_ns()}-{os.getpid()}", count()
         self._fed_at, self._is_done = time.monotonic(), False
 

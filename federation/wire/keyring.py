@@ -1,0 +1,91 @@
+"""The keys that a party uses and accepts, while keys change.
+
+We accept a peer's listed key and those that follow from it by successions, and none that came before. So editing the
+party file cuts off a stolen key, along with whatever it has vouched for. We write to a peer's newest key, and use that
+one of our own to which the peer last wrote. A peer that has yet to hear of our new key so goes on with the old.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+
+import msgspec
+
+from federation.party import Party
+from federation.wire.keys import PrivateKey, PublicKey
+
+MOST_KEYS = 256
+"""Of one party, in a line of successions."""
+
+_LABEL = b"fedbus succession 1\0"
+
+
+class Succession(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Two keys have one owner. Both sign, so that nobody can claim another's key as their old or their new one."""
+
+    old: bytes
+    new: bytes
+    old_signature: bytes
+    new_signature: bytes
+
+    @classmethod
+    def between(cls, old: PrivateKey, new: PrivateKey) -> "Succession":
+        form = _LABEL + old.public.raw + new.public.raw
+        return cls(old.public.raw, new.public.raw, old.sign(form), new.sign(form))
+
+    def is_proven(self) -> bool:
+        form, signatures = _LABEL + self.old + self.new, {self.old: self.old_signature, self.new: self.new_signature}
+        return all(len(key) == 64 and PublicKey(key).has_signed(form, mark) for key, mark in signatures.items())
+
+
+Successions = Mapping[str, Sequence[Succession]]
+"""By party."""
+
+
+def lineage(key: PublicKey, successions: Iterable[Succession]) -> list[PublicKey]:
+    """The key and those that follow it, oldest first. Only the first successor of a key counts."""
+    following = {each.old: each.new for each in reversed(list(successions))}
+    keys = [key]
+    while successor := following.pop(keys[-1].raw, None):
+        keys.append(PublicKey(successor))
+    return keys
+
+
+class Keyring:
+    def __init__(
+        self, me: Party, own: Sequence[PrivateKey], listed: Mapping[Party, PublicKey], learnt: Successions | None = None
+    ) -> None:
+        """`own` are oldest first, and include the listed one."""
+        self.own, self.listed = own, listed
+        self.own_successions = [Succession.between(old, new) for old, new in pairwise(own)]
+        self.successions = {**(learnt or {}), str(me): self.own_successions}
+        self._default = next(key for key in own if key.public == listed[me])
+        self._lineages: dict[Party, list[PublicKey]] = {}
+        self.addressed: dict[Party, PrivateKey] = {}
+        """The key of ours to which each peer last wrote."""
+
+    def changed_to(self, me: Party, fresh: "Keyring") -> "Keyring":
+        """The keys of a party file that was read again, with what we have learnt."""
+        keyring, own = Keyring(me, fresh.own, fresh.listed, self.successions), {key.public: key for key in fresh.own}
+        keyring.addressed |= {peer: own[key.public] for peer, key in list(self.addressed.items()) if key.public in own}
+        return keyring
+
+    def accepted(self, party: Party) -> list[PublicKey]:
+        """Oldest first. None for a party that is not listed."""
+        if (keys := self._lineages.get(party)) is None:
+            listed = self.listed.get(party)
+            keys = lineage(listed, self.successions.get(str(party), ())) if listed else []
+            keys = self._lineages.setdefault(party, keys)
+        return keys
+
+    def own_for(self, peer: Party) -> PrivateKey:
+        return self.addressed.get(peer, self._default)
+
+    def would_extend(self, party: Party, succession: Succession) -> bool:
+        keys = self.accepted(party)
+        is_next = 0 < len(keys) < MOST_KEYS and keys[-1].raw == succession.old
+        return is_next and all(key.raw != succession.new for key in keys) and succession.is_proven()
+
+    def extend(self, party: Party, succession: Succession) -> None:
+        known = [*self.successions.get(str(party), ()), succession]
+        self.successions = {**self.successions, str(party): known}
+        self._lineages[party] = lineage(self.listed[party], known)

@@ -1,0 +1,134 @@
+"""Parties join and leave a running session."""
+
+import asyncio
+
+import pytest
+
+import federation
+from federation import ConfigError, PeerLostError
+from federation.config.key_file import read_key_file
+from testbed.servers import wait_until
+from tests.audit.test_audit_log import audit
+from tests.cli.helpers import fedbus, party_file
+from tests.deployments import SHARED, on
+from tests.jobs import ARBITER, GUEST, HOST, HOST2, MIB, in_background, noise
+
+NEWCOMER = ARBITER
+"""It shares a site with the host, so that two brokers are enough."""
+
+
+def edit(fed, *arguments):
+    run = fedbus("member", arguments[0], fed.file, *arguments[1:])
+    assert run.returncode == 0, run.stderr
+    fed.reload()
+
+
+def public_key(job, owner):
+    return read_key_file(job.key_file(owner)).public
+
+
+def assert_talk(one, other, tag):
+    for sender, receiver in [(one, other), (other, one)]:
+        sender.remote(noise(2 * MIB), "value", tag, receiver.party)
+        assert (receiver.get("value", tag, sender.party)[0] == noise(2 * MIB)).all()
+        sender.flush(60)
+
+
+def test_a_party_joins_leaves_and_joins_again(job, connect):
+    guest, host = connect(GUEST), connect(HOST)
+    assert_talk(guest, host, 0)
+    job.shared["parties"] = [GUEST, HOST, NEWCOMER]
+    edit(guest, "add", NEWCOMER, public_key(job, NEWCOMER))
+    assert list(map(str, guest.parties())) == [HOST, NEWCOMER]
+    newcomer = connect(NEWCOMER)
+    assert_talk(guest, newcomer, 0)
+    newcomer.remote("in time", "last", 0, GUEST)
+    newcomer.flush(60)
+
+    waiting = in_background(guest.get, "never", 0, NEWCOMER)
+    edit(guest, "remove", NEWCOMER)
+    with pytest.raises(PeerLostError, match="removed from our party file"):
+        waiting.result(60)
+    with pytest.raises(ConfigError, match="not among the parties"):
+        guest.remote(1, "new", 0, NEWCOMER)
+    newcomer.remote("too late", "last", 1, GUEST)
+    with pytest.raises(ConfigError, match=f"does not list {NEWCOMER}"):
+        newcomer.flush(60)
+    assert guest.get("last", 0, NEWCOMER) == ["in time"]
+    with pytest.raises(PeerLostError, match="removed"):
+        guest.get("last", 1, NEWCOMER)
+    assert_talk(guest, host, 1)
+
+    edit(guest, "add", NEWCOMER, public_key(job, NEWCOMER))
+    assert guest.get("last", 1, NEWCOMER) == ["too late"]
+    assert_talk(guest, newcomer, 1)
+    guest.close()
+    assert audit("verify", guest.file).exit_code == 0
+
+
+@on(*SHARED)
+def test_a_newcomer_is_told_that_it_is_not_listed_and_loses_nothing(job, connect):
+    guest = connect(GUEST)
+    job.shared["parties"] = [GUEST, HOST, HOST2]
+    newcomer = connect(HOST2)
+    newcomer.remote("hello", "greeting", 0, GUEST)
+    with pytest.raises(ConfigError, match=f"does not list {HOST2} among its parties"):
+        newcomer.get("model", 0, GUEST)
+    arrivals = guest.incoming(timeout=60)
+    first = in_background(next, arrivals)
+    edit(guest, "add", HOST2, public_key(job, HOST2))
+    assert first.result(90)[1:] == ("greeting", "0", "hello")
+    assert_talk(guest, newcomer, 0)
+
+
+@on("local")
+def test_what_waited_for_a_removed_party_is_not_sent(job, connect):
+    job.shared["parties"] = [GUEST, HOST, HOST2]
+    guest = connect(GUEST, window="2MiB")
+    host = connect(HOST)
+    guest.remote(noise(20 * MIB), "model", 0, [HOST, HOST2])
+    host.get("model", 0, GUEST)
+    edit(guest, "remove", HOST2)
+    guest.flush(60)
+    wait_until(lambda: job.staged_bytes(GUEST, "out") == 0, "its share to be removed")
+    with pytest.raises(ConfigError, match="does not list"):
+        connect(HOST2).get("model", 0, GUEST)
+
+
+@on("local")
+def test_what_a_party_delivered_outlasts_its_removal_between_processes(job):
+    everyone = {"parties": [job.member(party) for party in (GUEST, HOST, HOST2)]}
+    with job.connect(GUEST, **everyone), job.connect(HOST2, **everyone) as leaver:
+        leaver.remote("in time", "last", 0, GUEST)
+        leaver.flush(60)
+    guest = job.connect(GUEST)
+    assert guest.get("last", 0, HOST2) == ["in time"]
+    with pytest.raises(PeerLostError, match="removed"):
+        guest.get("last", 1, HOST2)
+
+
+@on("local")
+def test_a_bad_file_changes_nothing(job, connect):
+    guest, host = connect(GUEST), connect(HOST)
+    for changes, complaint in [
+        ({"parties": "["}, "parties"),
+        ({"session": "another"}, "connect again"),
+        ({"private_key": str(job.key_file("someone else"))}, "does not match"),
+        ({"parties": [GUEST, HOST], "private_key": None}, "keys cannot be turned on or off"),
+    ]:
+        party_file(job, GUEST, **changes)
+        with pytest.raises(ConfigError, match=complaint):
+            guest.reload()
+    assert_talk(guest, host, 0)
+
+
+@on("local")
+def test_asyncio(job):
+    async def play():
+        async with federation.connect_async(party_file(job, GUEST)) as fed:
+            job.shared["parties"] = [GUEST, HOST, HOST2]
+            party_file(job, GUEST)
+            await fed.reload()
+            return list(map(str, fed.parties()))
+
+    assert asyncio.run(play()) == [HOST, HOST2]

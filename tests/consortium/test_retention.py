@@ -1,0 +1,76 @@
+"""How long fetched values stay in `state_dir`."""
+
+import json
+
+import pytest
+
+from federation import DuplicateTransferError
+from testbed.servers import wait_until
+from tests.cli.helpers import assert_fails, fedbus, party_file
+from tests.deployments import on
+from tests.jobs import GUEST, HOST, MIB, noise
+
+pytestmark = on("local")
+SECRET = b"patient 1234"
+
+
+def holds_secret(job):
+    files = [file for file in job.folder.glob("state/staging/*-host-*/**/*") if file.is_file()]
+    return any(SECRET in file.read_bytes() for file in files)
+
+
+def deliver(job, **staging):
+    """The host fetches a small and a large value, and leaves a third."""
+    guest, host = job.connect(GUEST), job.connect(HOST, staging=staging)
+    for name, value in {"small": SECRET, "large": [SECRET, noise(2 * MIB)], "unfetched": noise(MIB)}.items():
+        guest.remote(value, name, 0, HOST)
+    guest.flush(60)
+    assert holds_secret(job)
+    host.get("small", 0, GUEST)
+    host.get("large", 0, GUEST)
+    return host
+
+
+def test_a_running_job_lets_them_go_in_time(job):
+    host = deliver(job, keep_for="1s")
+    wait_until(lambda: job.staged_bytes(HOST, "in") < 2 * MIB, "the fetched values to go")
+    assert len(host.get("unfetched", 0, GUEST)[0]) == MIB // 8
+    host.close()
+    assert not holds_secret(job)
+
+
+def test_with_no_time_none_outlasts_a_close(job):
+    deliver(job, keep_for=0).close()
+    assert not holds_secret(job)
+    with pytest.raises(DuplicateTransferError, match="keep_for"):
+        job.connect(HOST, resume=True).get("small", 0, GUEST)
+
+
+def test_status_shows_them_and_clean_removes_the_expired(job):
+    deliver(job, keep_for="1d").close()
+    file = party_file(job, HOST, staging={"keep_for": "1d"})
+    status = json.loads(fedbus("status", file, "--json").stdout)
+    assert ([each["name"] for each in status["kept"]], status["bytes_on_disk"] // MIB) == (["small", "large"], 3)
+    assert "Kept for resuming, the oldest for 0:" in fedbus("status", file).stdout
+    assert "other sessions (1) take 3." in fedbus("status", file, "--session", "next").stdout
+    assert "removed: 0" in fedbus("clean", file, "--expired").stdout
+    assert_fails(fedbus("clean", party_file(job, HOST), "--expired"), "no staging.keep_for")
+
+    expired = "clean", party_file(job, HOST, staging={"keep_for": 0}), "--expired", "--session", "next"
+    assert "removed: 0" in fedbus(*expired).stdout
+    assert "removed: 2" in fedbus(*expired, "--all-sessions").stdout
+    assert not holds_secret(job)
+    host = job.connect(HOST, resume=True)
+    assert len(host.get("unfetched", 0, GUEST)[0]) == MIB // 8
+    with pytest.raises(DuplicateTransferError, match="no longer staged"):
+        host.get("large", 0, GUEST)
+
+
+def test_another_party_with_a_like_name_keeps_its_values(job):
+    north, south = job.shared["parties"] = ["host:university-hospital-north", "host:university-hospital-south"]
+    with job.connect(south) as fed:
+        fed.remote(SECRET, "small", 0, south)
+        fed.get("small", 0, south)
+    file = party_file(job, north, staging={"keep_for": 0})
+    assert "removed: 0" in fedbus("clean", file, "--expired", "--all-sessions").stdout
+    assert job.connect(south, resume=True).get("small", 0, south) == [SECRET]
