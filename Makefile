@@ -17,7 +17,7 @@ endif
 
 .PHONY: simulate soak demo test test-fate test-hosts lint bench fuzz compose-brokers compose-demo compose-test compose-down
 
-demo: .venv/ready
+demo: .venv/product
 	$(BIN)/fedbus demo
 
 test: .venv/ready
@@ -58,7 +58,11 @@ compose-test:
 compose-down:
 	docker compose --profile '*' down --volumes
 
-.venv/ready: pyproject.toml
+.venv/product: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile --editable .
+	touch $@
+
+.venv/ready: .venv/product
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

@@ -25,8 +25,9 @@ from mq_backends.settings import Tls
 from testbed.fate import fate_python
 from testbed.flare import flare_python
 from testbed.memory import PeakGrowth
+from testbed.programs import installing
 from testbed.proxy import Proxy
-from testbed.servers import free_port, installing
+from testbed.servers import free_port
 
 _LINE_BYTES_PER_SECOND = 100e6 / 8
 _ROUNDS, _RECEIVERS = 3, 10

@@ -5,7 +5,7 @@ import subprocess
 import zlib
 from pathlib import Path
 
-from testbed.servers import conda_forge, installing
+from testbed.programs import conda_forge, installing
 
 # conda-forge's PyTorch has no CUDA in it, and needs conda-forge's pyarrow beside it.
 _CONDA = "python=3.11 pip pytorch-cpu numpy<2 pandas<2.3 scikit-learn<1.6 pyarrow<22"

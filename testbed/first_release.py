@@ -5,7 +5,7 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-from testbed.servers import installing
+from testbed.programs import installing
 
 COMMIT = "0a6a07d"
 

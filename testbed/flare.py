@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from testbed.servers import installing
+from testbed.programs import installing
 
 
 def flare_python() -> Path:

@@ -18,7 +18,8 @@ from typing import Any
 
 from mq_backends.settings import Tls
 from testbed.certificates import Authority
-from testbed.servers import Server, free_port, installing
+from testbed.programs import installing, java_variables
+from testbed.servers import Server, free_port
 
 RELEASE = "4.0.7"
 
@@ -52,13 +53,16 @@ _ONE_PRIVATE_MACHINE = {
 def jars() -> Path:
     with installing(f"pulsar-with-proxy-{RELEASE}") as (folder, is_missing):
         if is_missing:
-            if not shutil.which("mvn"):
-                raise RuntimeError("install Maven and Java 17, or set FEDBUS_TEST_PULSAR_URL")
             folder.mkdir(exist_ok=True)
             shutil.copy(_HERE / "pulsar-pom.xml", folder / "pom.xml")
             options = [f"pulsar.release={RELEASE}", "includeScope=runtime", "mdep.prependGroupId=true"]
             command = ["mvn", "-B", "-q", "dependency:copy-dependencies", "-DoutputDirectory=lib"]
-            subprocess.run([*command, *(f"-D{option}" for option in options)], cwd=folder, check=True)
+            subprocess.run(
+                [*command, *(f"-D{option}" for option in options)],
+                cwd=folder,
+                env=os.environ | java_variables(),
+                check=True,
+            )
     return folder / "lib"
 
 
@@ -68,7 +72,13 @@ def write_config(file: Path, config: Mapping[str, str]) -> None:
 
 def java(arguments: Sequence[str], folder: Path, *, frugal: bool = True) -> list[str]:
     return [
-        *("java", "-cp", f"{jars()}/*", "-XX:MaxDirectMemorySize=1g", "-XX:-UsePerfData"),
+        *(
+            str(shutil.which("java", path=java_variables()["PATH"])),
+            "-cp",
+            f"{jars()}/*",
+            "-XX:MaxDirectMemorySize=1g",
+            "-XX:-UsePerfData",
+        ),
         *(_FRUGAL if frugal else _FULL_SPEED),
         *(f"--add-opens={package}=ALL-UNNAMED" for package in _OPENED_PACKAGES),
         "-Dio.netty.tryReflectionSetAccessible=true",

@@ -1,4 +1,4 @@
-"""A private RabbitMQ node, from conda-forge or else from the system's package."""
+"""A private RabbitMQ node, from conda-forge."""
 
 import base64
 import json
@@ -13,25 +13,20 @@ from typing import Any
 
 from mq_backends.settings import Tls
 from testbed.certificates import Authority
-from testbed.servers import Server, conda_forge, free_port, is_listening, wait_until
+from testbed.programs import conda_forge
+from testbed.servers import Server, free_port, is_listening, wait_until
 
-_DEBIAN_BIN = Path("/usr/lib/rabbitmq/bin")
 _LOOPBACK = "-kernel inet_dist_use_interface {127,0,0,1}"
 
 
 @cache
 def programs(version: str | None = None) -> str:
     """A PATH that has RabbitMQ and Erlang."""
-    if version:
-        folder = conda_forge(f"rabbitmq-{version}", f"rabbitmq-server={version}")
-    elif shutil.which("micromamba"):
-        folder = conda_forge("rabbitmq", "rabbitmq-server")
-    elif _DEBIAN_BIN.exists():
-        folder = _DEBIAN_BIN
-    elif found := shutil.which("rabbitmq-server"):
-        folder = Path(found).parent
-    else:
-        raise RuntimeError("install micromamba or rabbitmq-server, or set FEDBUS_TEST_RABBITMQ_URL")
+    folder = (
+        conda_forge(f"rabbitmq-{version}", f"rabbitmq-server={version}")
+        if version
+        else conda_forge("rabbitmq", "rabbitmq-server")
+    )
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 

@@ -1,20 +1,17 @@
 """What every private server needs: a cache for its program, free ports, and a process that we can end."""
 
-import fcntl
 import os
 import random
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
-
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedbus"
 
 _ports_given: set[int] = set()
 
@@ -37,26 +34,6 @@ def wait_until(condition: Callable[[], T], what: str, seconds: float = 60, pause
             raise TimeoutError(f"waited {seconds} s for {what}")
         time.sleep(pause)
     return result
-
-
-@contextmanager
-def installing(name: str) -> Iterator[tuple[Path, bool]]:
-    """Yields a folder in the cache and whether it still has to be filled. Safe across processes."""
-    CACHE.mkdir(parents=True, exist_ok=True)
-    done = CACHE / f"{name}.installed"
-    with (CACHE / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield CACHE / name, not done.exists()
-        done.touch()
-
-
-def conda_forge(name: str, *packages: str) -> Path:
-    """Install packages into a cached environment, and return its `bin`."""
-    with installing(name) as (folder, is_missing):
-        if is_missing:
-            command = ["micromamba", "create", "-y", "-q", "-p", str(folder), "-c", "conda-forge", *packages]
-            subprocess.run(command, check=True)
-    return folder / "bin"
 
 
 class Server:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from testbed.programs import java_variables
+
 EXECUTORS = 2
 
 _PROJECT = Path(__file__).parent.parent
@@ -37,7 +39,7 @@ def local_cluster(folder: Path, settings: Mapping[str, str] | None = None, jvm_o
         "spark.sql.warehouse.dir": str(folder / "warehouse"),
         "spark.sql.shuffle.partitions": "4",
     }
-    environment = {
+    environment = java_variables() | {
         "SPARK_HOME": str(_home(folder, Path(pyspark.__file__).parent)),
         "SPARK_LOCAL_IP": "127.0.0.1",
         "SPARK_SCALA_VERSION": "2.13",

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from mq_backends.settings import login_of
-from testbed.servers import conda_forge
+from testbed.programs import conda_forge
 from tests.cli.helpers import assert_demo_agrees
 from tests.jobs import in_background
 

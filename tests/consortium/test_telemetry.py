@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from testbed.servers import Server, conda_forge, free_port
+from testbed.programs import conda_forge
+from testbed.servers import Server, free_port
 from tests.cli.helpers import party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
