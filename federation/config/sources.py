@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -83,6 +85,7 @@ def read_content(content: bytes, root: Node) -> Node:
     if len(content) > MAX_FILE_BYTES:
         raise root.error("a party file holds at most 1 MiB")
     try:
+        _refuse_if_crowded(content, root)
         document = yaml.compose(content, yaml.SafeLoader)
         if document and _expanded_bytes(document, {}) > _MAX_EXPANDED_BYTES:
             raise root.error("is too large once its aliases (*name) are written out")
@@ -121,6 +124,20 @@ def _with_base(tree: Node, children: tuple[Path, ...]) -> Node:
     if base is None:
         return tree
     return merge(read_file(base.folder / os.path.expanduser(base.text()), children), tree)
+
+
+def _refuse_if_crowded(content: bytes, root: Node) -> None:
+    """Before any of it is built, which takes a hundred times as long. Faults of syntax are left for that step."""
+    size = depth = 0
+    with suppress(yaml.YAMLError):
+        for event in yaml.parse(content, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):
+            if isinstance(event, yaml.NodeEvent):
+                size += _BYTES_PER_VALUE + len(getattr(event, "value", ""))
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if size > _MAX_EXPANDED_BYTES:
+                raise root.error("holds too many values; a party file has room for about 100,000 short ones")
+            if depth > sys.getrecursionlimit() // 2:  # Building takes two calls for each level.
+                raise RecursionError
 
 
 def _expanded_bytes(element: yaml.Node, known: dict[yaml.Node, int]) -> int:

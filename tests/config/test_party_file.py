@@ -86,6 +86,8 @@ def test_a_cycle_of_bases_is_spelled_out(tmp_path):
         (MINIMAL + "[a, b]: c", "line 4 needs a key"),
         pytest.param(MINIMAL + ALIAS_BOMB, "too large once its aliases", id="aliases that double"),
         pytest.param(f"a: &a {'x' * 9999}\nb: [{'*a, ' * 999}]", "too large once its aliases", id="a long alias"),
+        pytest.param(f"a: [{'1,' * 450_000}]", "too many values", id="a flat list"),
+        pytest.param(f"a: {'[' * 900_000}", "nested too deeply", id="brackets"),
         (MINIMAL + "a: &a [*a]", "alias .* holds itself"),
         (MINIMAL + "window: lots", "window: expected a size such as"),
         (MINIMAL + "max_message_size: 10", "max_message_size: expected at least 4096"),
