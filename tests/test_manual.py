@@ -1,0 +1,61 @@
+"""The manual's commands and examples run as they are written."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    found = re.findall(
+        rf"^( *)```{language}\n(.*?)^ *```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE
+    )
+    return [re.sub(f"(?m)^{indent}", "", text) for indent, text in found]
+
+
+def run(command, folder):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    ended = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+def test_the_tutorial(tmp_path):
+    (_installing, *commands), (program,) = blocks("tutorial.md", "sh"), blocks("tutorial.md", "python")
+    (tmp_path / "train.py").write_text(program)
+    output = run(["bash", "-ec", "".join(commands)], tmp_path)
+    assert "South has crashed." in output
+    assert "The logs agree." in output
+    assert float(re.search(r"south, round 10: (.*)% correct", output)[1]) > 95
+    north, south = (np.load(tmp_path / site / "checkpoint.npz") for site in ("north", "south"))
+    assert (north["next_round"], north["weights"].tolist()) == (11, south["weights"].tolist())
+
+
+def test_the_reference(tmp_path):
+    (commands,) = blocks("api.md", "sh")
+    (tmp_path / "examples.py").write_text("".join(blocks("api.md", "python")))
+    run(["bash", "-ec", f"{commands}python examples.py"], tmp_path)
+
+
+def test_the_runbook(tmp_path):
+    job = "fedbus init job --parties guest:9999,host:10000\necho 'staging: {keep_for: 7d}' >> job/guest-9999.yaml\n"
+    sent = "printf 'a\\n1\\n' > sales.csv\nfedbus send job/guest-9999.yaml sales.csv --to host:10000 --name sales\n"
+    output = run(["bash", "-ec", job + sent + "".join(blocks("consortium.md", "sh"))], tmp_path)
+    assert "'sales' '0', as a table" in output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
