@@ -188,6 +188,9 @@ class Inbox:
                 arrival.wanted = max(arrival.wanted, frame.offset + frame.size)
                 write.slices.append((frame, payload))
         if not write.slices:
+            if 0 < arrival.reserved < arrival.wanted:  # A slice overtook the header, and a later value may be next.
+                arrival.wanted = space_for(arrival.wanted)
+                self._make_room(peer, arrival)
             return self._advance(peer, arrival, write.closing, intake, 0)
         arrival.wanted = space_for(arrival.wanted)
         if self._make_room(peer, arrival):
