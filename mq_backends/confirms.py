@@ -9,7 +9,9 @@ _CHECK_SECONDS = 0.1
 
 class Confirms:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        """Taken directly, since Ctrl-C within a condition's own `with` can leave it held."""
+        self._changed = threading.Condition(self._lock)
         self._issued = 0
         self._open: dict[int, None] = {}  # An ordered set.
 
@@ -18,13 +20,13 @@ class Confirms:
 
     def issue(self) -> int:
         """Number the next message, from 1."""
-        with self._changed:
+        with self._lock:
             self._issued += 1
             self._open[self._issued] = None
             return self._issued
 
     def settle(self, number: int, *, and_earlier: bool = False) -> None:
-        with self._changed:
+        with self._lock:
             self._open.pop(number, None)
             while and_earlier and self._open and (oldest := next(iter(self._open))) < number:
                 del self._open[oldest]
@@ -33,7 +35,7 @@ class Confirms:
     def wait(self, timeout: float, check: Callable[[], None], *, at_most: int = 0) -> bool:
         """Wait until `at_most` messages are unconfirmed. `check` raises if the connection has failed."""
         deadline = time.monotonic() + timeout
-        with self._changed:
+        with self._lock:
             while True:
                 check()
                 if len(self._open) <= at_most:

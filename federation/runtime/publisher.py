@@ -57,24 +57,31 @@ class Publisher:
 
     def dispatch(self) -> None:
         """Call it after events that may have made a message."""
-        context, broker = self._core.context, self._core.broker
-        if (context.urgent or context.ready) and not self.is_at_work() and self._publishing.acquire(blocking=False):
+        if (self._core.context.urgent or self._core.context.ready) and not self.is_at_work():
             try:
-                backend = self._link.backend
-                while backend and (context.urgent or context.ready) and broker.is_connected and backend.is_prompt():
-                    if self._is_stopping or not self._publish_next(backend, small_only=True):
-                        break
+                self._publish_small()
             except BaseException as error:
+                if self.is_at_work():  # Ctrl-C came just as the lock was taken.
+                    self._publishing.release()
                 self._fault = error if isinstance(error, BackendError) else BackendError("a publish was interrupted")
                 if error is not self._fault:
                     raise
-            finally:
-                self._publishing.release()
         if self._is_idle and not self._driver.apply(self._core.is_idle):
             self._is_idle, self._ticks_at = False, min(self._ticks_at, self._system.now() + self._core.tick_seconds)
             self._signal.set()
         if self._fault or self._core.draining or self._core.scheduler.due_at() + _LEEWAY_SECONDS < self._wakes_at:
             self._signal.set()
+
+    def _publish_small(self) -> None:
+        context, broker = self._core.context, self._core.broker
+        if self._publishing.acquire(blocking=False):
+            try:
+                backend = self._link.backend
+                while backend and (context.urgent or context.ready) and broker.is_connected and backend.is_prompt():
+                    if self._is_stopping or not self._publish_next(backend, small_only=True):
+                        break
+            finally:
+                self._publishing.release()
 
     def _run(self) -> None:
         # glibc gives freed memory back to the kernel in blocks as large as the largest it has seen. Having seen

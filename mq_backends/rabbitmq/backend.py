@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from queue import Empty, SimpleQueue
 
 from pika import spec
 
@@ -36,7 +37,8 @@ class RabbitBackend(Backend):
         self._admin = management_api(settings)
         self._shovels: Shovels | None = None
         self._unread_bytes = 0
-        self._has_work = threading.Event()
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
+        """Unlike an event, it has no lock that Ctrl-C could leave held."""
         self._writing = Connection(settings, self._fail)
         try:
             self._writing.call(spec.Confirm.Select())
@@ -130,7 +132,7 @@ class RabbitBackend(Backend):
         for consumer in consumers:
             consumer.stop(deadline)
         close_all([self._writing, *(consumer.connection for consumer in consumers)])
-        self._has_work.set()
+        self._wake_ups.put(None)
 
     def diagnose(self, topic: Topic) -> str | None:
         is_far = self._queue_for(topic) != topic.name
@@ -148,7 +150,7 @@ class RabbitBackend(Backend):
     def _on_published(self, message: bytes) -> None:
         self._unread_bytes += len(message)
         if self._writing.unsent:
-            self._has_work.set()
+            self._wake_ups.put(None)
 
     def _keep_up(self) -> None:
         """Does for each connection whatever its user is not there to do."""
@@ -157,8 +159,9 @@ class RabbitBackend(Backend):
             while True:
                 if writing.unsent:
                     writing.push(pause)
-                elif self._has_work.wait(pause):
-                    self._has_work.clear()
+                else:
+                    with suppress(Empty):
+                        self._wake_ups.get(timeout=pause)
                 writing.keep_alive(unread_seconds=0)
                 for consumer in list(self._consumers.values()):
                     with suppress(BackendError):  # It may have been released just now.
