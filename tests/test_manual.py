@@ -33,7 +33,7 @@ def test_the_tutorial(tmp_path):
     output = run(["bash", "-ec", "".join(commands)], tmp_path)
     assert "South has crashed." in output
     assert "The logs agree." in output
-    assert float(re.search(r"south, round 10: (.*)% correct", output)[1]) > 95
+    assert float(re.search(r"south, round 10: ([\d.]+)% correct", output)[1]) > 95
     north, south = (np.load(tmp_path / site / "checkpoint.npz") for site in ("north", "south"))
     assert (north["next_round"], north["weights"].tolist()) == (11, south["weights"].tolist())
 

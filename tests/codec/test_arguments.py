@@ -11,7 +11,9 @@ from scipy import sparse
 
 from federation import CorruptDataError, LimitError, UnsafePayloadError
 from federation.codec.allowlist import BUILT_IN
+from federation.codec.contents import Contents
 from federation.codec.layout import StreamWriter
+from federation.codec.libraries import memo
 from federation.codec.pickling import _Pickler
 from tests.codec import samples
 from tests.codec.helpers import Call, Stream, encoded
@@ -42,6 +44,7 @@ def genuine_calls():
             return reduced
 
     everything = [samples.PYTHON, samples.NUMPY, samples.PANDAS, samples.ARROW, samples.SCIPY]
+    memo.set({Contents: Contents()})
     Recorder(StreamWriter(Stream()), 5, buffer_callback=lambda _: None).dump(everything)
     return [(key[0], arguments) for key, arguments in calls.items()]
 

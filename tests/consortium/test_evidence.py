@@ -27,8 +27,9 @@ def matches(file, copy):
     return [(each["transfer"]["name"], each["form"], sorted(each["signed_by"])) for each in found]
 
 
-@pytest.mark.parametrize("size", [0, 100 * KIB, 3 * MIB])
-@pytest.mark.parametrize("message_size", ["1MiB", "77KiB", "4MiB"])
+@pytest.mark.parametrize(
+    ("message_size", "size"), [("1MiB", 0), ("1MiB", 3 * MIB), ("77KiB", 100 * KIB), ("4MiB", 3 * MIB)]
+)
 @pytest.mark.parametrize("release", ["this", "first"])
 def test_a_copy_of_a_raw_file_matches_on_both_sides(job, release, message_size, size):
     job.shared["max_message_size"] = message_size

@@ -81,7 +81,7 @@ def is_bulky(table, rows):
 
 
 def pins(job):
-    return [file for file in (job.folder / "state" / "pins").rglob("*") if file.is_file()]
+    return [file for file in (job.folder / "state" / "pins").rglob("[!.]*") if file.is_file()]
 
 
 @on("local", "rabbitmq", "rabbitmq_replicated")  # The tests of tasks in tests/transfer have Pulsar.

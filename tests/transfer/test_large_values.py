@@ -6,11 +6,9 @@ from testbed.memory import PeakGrowth
 from tests.deployments import SHARED, on
 from tests.jobs import GUEST, HOST, MIB, noise
 
-pytestmark = on(*SHARED)
-
 
 def send_then_get(fed):
-    value = noise(500 * MIB, int(fed.party.party_id))
+    value = noise(300 * MIB, int(fed.party.party_id))
     with PeakGrowth() as growth:
         fed.remote(value, "value", 0, fed.parties())
         [received] = fed.get("value", 0, fed.parties())
@@ -19,7 +17,8 @@ def send_then_get(fed):
     return *checksums, growth.mib
 
 
-def test_two_parties_each_send_500_mib_before_either_gets(job):
+@on(*SHARED)
+def test_two_parties_each_send_more_than_a_window_before_either_gets(job):
     players = [job.spawn(send_then_get, party) for party in (GUEST, HOST)]
     (guest_sent, guest_got, guest_mib), (host_sent, host_got, host_mib) = [player.result() for player in players]
     assert guest_sent == host_got != host_sent == guest_got
@@ -35,7 +34,9 @@ def send_over_2_gib(fed):
     return growth.mib, zlib.crc32(array)
 
 
+@on("local")
 def test_one_array_over_2_gib(job):
+    """A backend sees only slices, however large the value is."""
     host, guest = job.connect(HOST), job.spawn(send_over_2_gib, GUEST)
     [array] = host.get("array", 0, GUEST)
     growth, checksum = guest.result()

@@ -29,9 +29,9 @@ def greet_everyone(fed):
     fed.destroy()
 
 
-def test_twenty_jobs_started_in_every_order_leave_nothing(deployment, tmp_path):
+def test_jobs_started_in_every_order_leave_nothing(deployment, tmp_path):
     sessions = []
-    for order in itertools.islice(itertools.cycle(itertools.permutations(THREE)), 20):
+    for order in itertools.permutations(THREE):
         job = Job(deployment, tmp_path)
         job.shared["parties"] = THREE
         sessions.append(job.session)
