@@ -30,7 +30,13 @@ _OPENED_PACKAGES = [
     "java.management/sun.management",
     "jdk.management/com.sun.management.internal",
 ]
-_FRUGAL = ["-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-BytecodeVerificationRemote"]
+_FRUGAL = [
+    "-Xmx768m",
+    "-XX:+UseSerialGC",
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UnlockDiagnosticVMOptions",
+    "-XX:-BytecodeVerificationRemote",
+]
 _FULL_SPEED = ["-Xmx2g"]
 _MOST_BOOKIE_JOINS = 30
 _ONE_PRIVATE_MACHINE = {
