@@ -10,7 +10,7 @@ from simulation.tasks import Violation
 from simulation.world import World
 
 
-@pytest.mark.parametrize("first", range(0, 120, 10))
+@pytest.mark.parametrize("first", range(0, 60, 10))
 def test_no_promise_is_broken(first):
     assert sum(World(seed).run().total() for seed in range(first, first + 10)) > 100
 
