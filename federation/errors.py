@@ -29,7 +29,7 @@ class FederationError(Exception):
     def __str__(self) -> str:
         facts = [f"peer {self.peer}"] if self.peer else []
         if self.name is not None:
-            facts.append(f"name {self.name!r}, tag {self.tag!r}")
+            facts.append(f"name {self.name!r:.300}, tag {self.tag!r:.300}")
         return f"{self.args[0]} [{', '.join(facts)}]" if facts else str(self.args[0])
 
     def _about(self, peer: Any, name: str | None, tag: str | None) -> Self:

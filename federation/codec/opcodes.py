@@ -91,7 +91,7 @@ def check_opcodes(data: memoryview) -> list[int]:
             position = start + int.from_bytes(data[position + 1 : start], "little")
             if position - start >= _LARGE_BYTES and opcode in _BYTES_CODES:
                 cuts.append(start)
-        elif opcode in _NESTING_CODES:
+        elif opcode in _NESTING_CODES and spare >= 0:
             position, spare = position + 1, spare - (CALL_LEVELS if opcode in CALLS else 1)
             if spare < 0:
                 match_run = _any_run()

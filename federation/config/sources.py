@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -19,7 +17,8 @@ from federation.errors import ConfigError
 
 MAX_FILE_BYTES = 1 << 20
 _MAX_EXPANDED_BYTES, _BYTES_PER_VALUE = 2 * MAX_FILE_BYTES, 16
-_LONGEST_KEY_SHOWN = 200
+_MAX_DEPTH = 64
+_LONGEST_KEY_SHOWN, _LONGEST_PROBLEM_SHOWN = 200, 1000
 BASE = "_base_"
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 _SYNTAX_ADVICE = {
@@ -39,6 +38,8 @@ class Node:
     key: str = ""
 
     def error(self, problem: str) -> ConfigError:
+        if len(problem) > _LONGEST_PROBLEM_SHOWN:
+            problem = f"{problem[:_LONGEST_PROBLEM_SHOWN]}..."
         return ConfigError(": ".join(filter(None, [self.origin, self.key, problem])))
 
     def child(self, key: str, value: Any = None) -> Node:
@@ -71,6 +72,8 @@ def literal(text: str) -> str:
 def read_file(path: Path, children: tuple[Path, ...] = ()) -> Node:
     if os.path.realpath(path) in map(os.path.realpath, children):
         raise ConfigError(f"{path}: {BASE} forms a cycle: {' -> '.join(map(str, (*children, path)))}")
+    if len(children) > _MAX_DEPTH:
+        raise ConfigError(f"{children[0]}: {BASE} leads through more than {_MAX_DEPTH} files")
     root = Node({}, str(path), path.absolute().parent)
     try:
         with path.open("rb") as file:
@@ -85,7 +88,10 @@ def read_content(content: bytes, root: Node) -> Node:
     if len(content) > MAX_FILE_BYTES:
         raise root.error("a party file holds at most 1 MiB")
     try:
-        _refuse_if_crowded(content, root)
+        try:
+            _refuse_if_crowded(content, root, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader)
+        except yaml.YAMLError:  # libyaml is the faster, but refuses some files that PyYAML reads.
+            _refuse_if_crowded(content, root, yaml.SafeLoader)
         document = yaml.compose(content, yaml.SafeLoader)
         if document and _expanded_bytes(document, {}) > _MAX_EXPANDED_BYTES:
             raise root.error("is too large once its aliases (*name) are written out")
@@ -100,11 +106,15 @@ def read_content(content: bytes, root: Node) -> Node:
     except yaml.YAMLError:
         raise root.error("is not text; save it as UTF-8") from None
     except RecursionError:
-        raise root.error("is nested too deeply, or an alias (*name) holds itself") from None
+        raise root.error("an alias (*name) holds itself, or aliases are nested too deeply") from None
 
 
 def read_mapping(mapping: Mapping[str, Any], origin: str) -> Node:
-    return _with_base(_from_python(mapping, Node(None, origin, Path.cwd())), ())
+    root = Node(None, origin, Path.cwd())
+    try:
+        return _with_base(_from_python(mapping, root), ())
+    except RecursionError:
+        raise root.error("is nested too deeply, or holds itself") from None
 
 
 def merge(parent: Node, child: Node) -> Node:
@@ -126,18 +136,17 @@ def _with_base(tree: Node, children: tuple[Path, ...]) -> Node:
     return merge(read_file(base.folder / os.path.expanduser(base.text()), children), tree)
 
 
-def _refuse_if_crowded(content: bytes, root: Node) -> None:
-    """Before any of it is built, which takes a hundred times as long. Faults of syntax are left for that step."""
+def _refuse_if_crowded(content: bytes, root: Node, loader: Any) -> None:
+    """Before any of it is built, which takes far more time and memory."""
     size = depth = 0
-    with suppress(yaml.YAMLError):
-        for event in yaml.parse(content, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):
-            if isinstance(event, yaml.NodeEvent):
-                size += _BYTES_PER_VALUE + len(getattr(event, "value", ""))
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if size > _MAX_EXPANDED_BYTES:
-                raise root.error("holds too many values; a party file has room for about 100,000 short ones")
-            if depth > sys.getrecursionlimit() // 2:  # Building takes two calls for each level.
-                raise RecursionError
+    for event in yaml.parse(content, loader):
+        if isinstance(event, yaml.NodeEvent):
+            size += _BYTES_PER_VALUE + len(getattr(event, "value", ""))
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if size > _MAX_EXPANDED_BYTES:
+            raise root.error("holds too many values; a party file has room for about 100,000 short ones")
+        if depth > _MAX_DEPTH:
+            raise root.error(f"is nested too deeply; a party file has at most {_MAX_DEPTH} levels")
 
 
 def _expanded_bytes(element: yaml.Node, known: dict[yaml.Node, int]) -> int:

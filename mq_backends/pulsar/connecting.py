@@ -24,6 +24,7 @@ _REFUSALS = {
     "InvalidTopicName": "the tenant or namespace is not a valid name",
     "MessageTooBig": "a message is larger than the broker allows; lower max_message_size",
 }
+_LONGEST_TOKEN = 1 << 20
 
 
 class MissingTopicError(BackendError):
@@ -34,11 +35,12 @@ def token_of(settings: Settings) -> str | None:
     if settings.token_file is None:
         return settings.token
     try:
-        token = settings.token_file.read_text("utf-8-sig").strip()
+        with settings.token_file.open(encoding="utf-8-sig") as file:
+            token = file.read(_LONGEST_TOKEN + 1).strip()
     except (OSError, UnicodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
         raise RefusedError(f"cannot read the token_file {settings.token_file}: {reason}") from None
-    if not re.fullmatch("[!-~]+", token):
+    if not re.fullmatch("[!-~]+", token) or len(token) > _LONGEST_TOKEN:
         raise RefusedError(f"the token_file {settings.token_file} must hold one token and nothing else")
     return token
 

@@ -121,7 +121,7 @@ def test_a_job_outlives_its_token_if_the_file_is_renewed(job, nodes, caplog):
     guest.destroy()
 
 
-@pytest.mark.parametrize("content", [b"", b"s3cret\ns3cret\n", b"s3cret\xff"])
+@pytest.mark.parametrize("content", [b"", b"s3cret\ns3cret\n", b"s3cret\xff", b"s3cret" * 200_000], ids=len)
 def test_a_token_file_without_one_token_is_named_and_not_repeated(job, content):
     (file := job.folder / "token").write_bytes(content)
     with pytest.raises(BrokerError, match="token_file") as raised:

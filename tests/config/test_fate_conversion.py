@@ -145,6 +145,7 @@ def test_bad_settings_name_the_file_and_the_cause(tmp_path, change, message):
     [
         ("job.json", b'{\n"role": }', "line 2 is not valid JSON"),
         ("job.json", b'{"role": "\xe9"}', "is not text"),
+        pytest.param("job.json", b"[" * 100_000, "is nested too deeply", id="brackets"),
         ("service_conf.yaml", b"password: s3cret: x", "line 1 is not valid YAML"),
         ("service_conf.yaml", b"default_engines: {federation: osx}", ".*expected one of rabbitmq, pulsar, not 'osx'"),
     ],

@@ -64,6 +64,21 @@ def test_literal_text_is_not_filled_in(tmp_path, text):
     assert load(tmp_path, MINIMAL, session=literal(text)).session == text
 
 
+def test_a_file_that_only_libyaml_refuses_is_read(tmp_path):
+    assert load(tmp_path, MINIMAL + "timeouts: {join:, peer: 5}").timeouts.peer == 5
+
+
+def test_endless_bases_and_mappings_are_refused(tmp_path):
+    for number in range(70):
+        (tmp_path / f"{number}.yaml").write_text(f"_base_: {number + 1}.yaml")
+    with pytest.raises(ConfigError, match=r"party\.yaml: _base_ leads through more than 64 files"):
+        load(tmp_path, "_base_: 0.yaml")
+    endless = {}
+    endless["broker"] = endless
+    with pytest.raises(ConfigError, match="holds itself"):
+        load(tmp_path, MINIMAL, **endless)
+
+
 def test_a_cycle_of_bases_is_spelled_out(tmp_path):
     (tmp_path / "other.yaml").write_text("_base_: party.yaml")
     with pytest.raises(ConfigError, match="cycle: .*party.yaml -> .*other.yaml -> .*party.yaml"):
@@ -88,6 +103,9 @@ def test_a_cycle_of_bases_is_spelled_out(tmp_path):
         pytest.param(f"a: &a {'x' * 9999}\nb: [{'*a, ' * 999}]", "too large once its aliases", id="a long alias"),
         pytest.param(f"a: [{'1,' * 450_000}]", "too many values", id="a flat list"),
         pytest.param(f"a: {'[' * 900_000}", "nested too deeply", id="brackets"),
+        pytest.param(f"a: {'[' * 65}{']' * 65}", "at most 64 levels", id="just too deep"),
+        pytest.param(f"x: {{a:, b: 1}}\na: {'[' * 900_000}", "at most 64 levels", id="after what libyaml refuses"),
+        pytest.param(f"{MINIMAL}window: {'9' * 9999}", r"not '9{900,1000}\.\.\.$", id="a long value"),
         (MINIMAL + "a: &a [*a]", "alias .* holds itself"),
         (MINIMAL + "window: lots", "window: expected a size such as"),
         (MINIMAL + "max_message_size: 10", "max_message_size: expected at least 4096"),
@@ -97,7 +115,7 @@ def test_a_cycle_of_bases_is_spelled_out(tmp_path):
         (MINIMAL + "state_dir: ${FEDBUS_UNSET}", "state_dir: the environment variable FEDBUS_UNSET is not set"),
         (MINIMAL + "_base_: party.yaml", "cycle"),
         (MINIMAL + "_base_: gone.yaml", "No such file"),
-        (MINIMAL + "version: 2\nnovelty: 1", "up to version 1"),
+        (MINIMAL + "version: 3\nnovelty: 1", "up to version 2"),
         (MINIMAL + "broker: {url: 'ampq://fed:s3cret@mq'}", "did you mean amqp"),
         (MINIMAL + "broker: {url: 'amqp://fed:s3cret/x@mq'}", "broker.url: expected a URL"),
         (MINIMAL + "broker: {url: 'amqp://fed:s3cret@mq'", "line 4 is not valid YAML"),

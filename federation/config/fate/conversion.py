@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from federation.config import values
 from federation.config.fate import addresses, job
-from federation.config.fate.reading import Section, literal, read
+from federation.config.fate.reading import Section, read
 from federation.config.schema import KIB
-from federation.config.sources import Node
+from federation.config.sources import Node, literal
 from federation.errors import ConfigError
 from federation.party import Party
 

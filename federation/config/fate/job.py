@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 
 from federation.config import values
-from federation.config.fate.reading import Section, literal
-from federation.config.sources import Node
+from federation.config.fate.reading import Section
+from federation.config.sources import Node, literal
 from federation.party import Party, as_party
 
 

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from federation.config import values
-from federation.config.sources import Node, merge, read_file, read_mapping
+from federation.config.sources import Node, literal, merge, read_file, read_mapping
 from federation.errors import ConfigError
 
 T = TypeVar("T")
-
-
-def literal(text: str) -> str:
-    """Escapes `${VAR}`, which a party file fills in and FATE's files do not."""
-    return re.sub(r"\$\{\w+\}", r"$\g<0>", text)
 
 
 class Section:
@@ -74,6 +68,8 @@ def _read_json(path: Path) -> Node:
         raise ConfigError(f"{path}: line {error.lineno} is not valid JSON: {error.msg}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: is not text; save it as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: is nested too deeply") from None
     if not isinstance(document, dict):
         raise ConfigError(f"{path}: expected a JSON object")
     return read_mapping(document, str(path))
