@@ -1,4 +1,7 @@
-"""The file that holds a party's private key. After a rotation it has several, one on each line and oldest first."""
+"""The file that holds a party's private key.
+
+Version 1 is one key. Version 2, which a rotation writes, is a heading and then one key on each line, oldest first.
+"""
 
 import os
 import re
@@ -9,6 +12,11 @@ from federation.config.schema import Config
 from federation.errors import ConfigError
 from federation.wire.keyring import MOST_KEYS, Keyring, Successions
 from federation.wire.keys import PrivateKey
+
+_MAX_FILE_BYTES = 1 << 20
+_VERSION_2 = "fedbus-private-2."
+"""To the first release, this looks like a key of a newer version, so it says to upgrade."""
+_HEADING = f"{_VERSION_2} Each line below is one key, and the newest is last.\n"
 
 
 def create_key_file(path: Path) -> PrivateKey:
@@ -25,7 +33,8 @@ def rotate_key_file(path: Path) -> PrivateKey:
     if len(keys := read_all_keys(path)) >= MOST_KEYS:
         raise ConfigError(f"{path} has {MOST_KEYS} keys; delete the lines of those that no party file lists")
     keys.append(PrivateKey.generate())
-    rewrite(path, path.read_bytes().rstrip() + f"\n{keys[-1].reveal()}\n".encode())
+    earlier = _read(path).replace(_HEADING, "").rstrip()
+    rewrite(path, f"{_HEADING}{earlier}\n{keys[-1].reveal()}\n".encode(errors="surrogateescape"))
     return keys[-1]
 
 
@@ -35,12 +44,13 @@ def read_key_file(path: Path) -> PrivateKey:
 
 
 def read_all_keys(path: Path) -> list[PrivateKey]:
+    lines = [line for line in _read(path).splitlines() if not line.lstrip().startswith(("#", _VERSION_2))]
+    # A key that an editor has wrapped goes on in the next line.
+    texts = re.split(r" (?=fedbus-private-)", " ".join(" ".join(lines).split()))
     try:
-        text = path.read_text("utf-8-sig", errors="replace")
-        text = re.sub(r"(?m)^\s*#.*", "", text).strip()
-        return list(map(PrivateKey.parse, re.split(r"\s+(?=fedbus-private-)", text)))
-    except OSError as error:
-        raise ConfigError(f"private_key: cannot read {path}: {error.strerror}") from None
+        if len(texts) > MOST_KEYS:
+            raise ConfigError(f"a key file holds at most {MOST_KEYS} keys")
+        return list(map(PrivateKey.parse, texts))
     except ConfigError as error:
         raise ConfigError(f"private_key: {path}: {error}") from None
 
@@ -53,3 +63,14 @@ def load_keys(config: Config, learnt: Successions | None = None) -> Keyring | No
     if config.public_keys[config.party] not in [key.public for key in own]:
         raise ConfigError(f"private_key: {config.private_key} does not match the public_key of {config.party}")
     return Keyring(config.party, own, config.public_keys, learnt)
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"private_key: cannot read {path}: {error.strerror}") from None
+    if len(text) > _MAX_FILE_BYTES:
+        raise ConfigError(f"private_key: {path} is larger than 1 MiB, so it is not a key file")
+    return text

@@ -20,7 +20,8 @@ from federation.wire.keys import PublicKey
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
-VERSION = 1
+VERSION = 2
+"""It only adds keys, which are also taken in a file that states version 1."""
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 _GUARDED = "egress", "audit", "party", "parties", "private_key", "state_dir"
@@ -137,12 +138,12 @@ class Config:
 
 
 def load_config(source: ConfigSource, **overrides: Any) -> Config:
-    tree, changes = _read(source), read_mapping(overrides, "the overrides")
-    config = _parse(tree := Node(merge(tree, changes).value, tree.origin, tree.folder))
+    given, changes = _read(source), read_mapping(overrides, "the overrides")
+    config = _parse(tree := Node(merge(given, changes).value, given.origin, given.folder))
     files = [source.get(BASE) if isinstance(source, Mapping) else source, overrides.get(BASE)]
     if overrides or isinstance(source, Mapping):
         for file in filter(None, files):
-            _check_guarded(config, tree, read_mapping({BASE: file}, "") if file is not source else _read(file))
+            _check_guarded(config, tree, given if file is source else read_mapping({BASE: file}, ""))
     return config
 
 

@@ -1,6 +1,7 @@
 """Keys change within a session."""
 
 import json
+import textwrap
 
 import msgspec
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from federation import ConfigError
 from federation.audit.reconciliation import reconcile
 from federation.audit.verification import verify
-from federation.config.key_file import read_key_file
+from federation.config.key_file import create_key_file, read_all_keys, read_key_file, rotate_key_file
 from federation.wire.keyring import Succession
 from federation.wire.keys import PrivateKey
 from testbed.servers import wait_until
@@ -17,7 +18,7 @@ from tests.cli.helpers import fedbus
 from tests.consortium.test_members import assert_talk, edit, public_key
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
-from tests.transfer.test_first_release import old_host
+from tests.transfer.test_first_release import old_host, run_old_host
 
 local = on("local")
 
@@ -118,6 +119,28 @@ def test_the_first_release_goes_on_with_the_old_key(job):
         guest.remote(7, "a", 0, HOST)
         assert guest.get("b", 0, HOST) == [7]
     assert reconcile([verify(log_of(job, party)) for party in (GUEST, HOST)]) == []
+
+
+@local
+def test_the_first_release_asks_for_an_upgrade_when_given_newer_files(job):
+    run_old_host(job, version=2, egress=[], fails_with="reads party files up to version 1; upgrade it")
+    rotate(job, HOST)
+    run_old_host(job, fails_with="reads version 1 keys only; upgrade it")
+
+
+def test_a_key_file_as_an_editor_leaves_it(tmp_path):
+    first = create_key_file(file := tmp_path / "key")
+    file.write_bytes(b"\xef\xbb\xbf# Cl\xe9\r\n" + "\r\n".join(textwrap.wrap(first.reveal(), 60)).encode())
+    keys = [first, rotate_key_file(file), rotate_key_file(file)]
+    assert [key.public for key in read_all_keys(file)] == [key.public for key in keys]
+    assert (file.read_bytes().count(b"fedbus-private-2."), file.read_bytes().count(b"# Cl\xe9\n")) == (1, 1)
+
+
+@pytest.mark.parametrize(("copies", "complaint"), [(257, "at most 256 keys"), (10_000, "larger than 1 MiB")])
+def test_a_key_file_past_its_limits(tmp_path, copies, complaint):
+    (file := tmp_path / "key").write_text(f"{PrivateKey.generate().reveal()}\n" * copies)
+    with pytest.raises(ConfigError, match=complaint):
+        read_key_file(file)
 
 
 @local

@@ -16,24 +16,27 @@ import pandas as pd
 
 import federation
 from federation import Table
+from federation.audit.verification import verify
 from federation.config import load_config
-from federation.config.key_file import create_key_file
+from federation.config.key_file import create_key_file, rotate_key_file
 from federation.integrations.spark.spool import CollectTask, collect
 from federation.staging.area import StagingArea
+from federation.wire.keys import PrivateKey
 from testbed.servers import wait_until
 from tests.jobs import GUEST, HOST
 
 SHARED = """\
-version: 1
+version: 2
 session: golden
 parties:
   - {{role: guest, id: 9999, public_key: "{guest}"}}
-  - {{role: host, id: 10000, public_key: "{host}"}}
+  - {{role: host, id: 10000, public_key: "{host}", former_keys: ["{former}"]}}
 max_message_size: 4KiB
 window: 1MiB
 state_dir: state
 timeouts: {{join: 1m, peer: 1m, broker: 60}}
 staging: {{limit: 1GiB, keep_tags: 2, fsync: false}}
+egress: [{{to: [guest, host], names: ["*"], columns: ["*"], max_size: 1MiB}}]
 """
 
 
@@ -70,12 +73,16 @@ def send_to_a_worker(folder, name):
 def make(folder):
     folder.mkdir()
     keys = {role: create_key_file(folder / f"{role}.key").public for role in ("guest", "host")}
-    (folder / "federation.yaml").write_text(SHARED.format(**keys))
+    (folder / "federation.yaml").write_text(SHARED.format(**keys, former=PrivateKey.generate().public))
     for role, party in ("guest", GUEST), ("host", HOST):
         (folder / f"{role}.yaml").write_text(f"_base_: federation.yaml\nparty: {party}\nprivate_key: {role}.key\n")
     with connect(folder, "guest") as guest, connect(folder, "host") as host:
         guest.remote("small", "fetched", 0, HOST)
-        host.get("fetched", 0, GUEST)
+        host.latest("fetched", GUEST)
+        rotate_key_file(folder / "guest.key")
+        guest.reload()
+        (log,) = folder.glob("state/audit/*host*")
+        wait_until(lambda: any(entry.successions for entry in verify(log).entries), "the host to learn the new key")
         guest.remote(value(), "staged", 0, HOST)
         guest.flush()
     with connect(folder, "guest") as guest:

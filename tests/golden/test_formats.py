@@ -56,11 +56,15 @@ def replace_in(file, old, new):
 
 
 def newer_party_file(sample):
-    replace_in(sample / "federation.yaml", b"version: 1", b"version: 99\nnovelty: true")
+    replace_in(sample / "federation.yaml", b"version: ", b"novelty: true\nversion: 9")
 
 
 def newer_private_key(sample):
     replace_in(sample / "host.key", b"private-1", b"private-99")
+
+
+def newer_key_file(sample):
+    (file := sample / "host.key").write_text(f"fedbus-private-3. A heading.\n{file.read_text()}")
 
 
 def newer_public_key(sample):
@@ -79,7 +83,7 @@ def newer_audit_log(sample):
 
 
 @pytest.mark.parametrize(
-    "upgrade", [newer_party_file, newer_private_key, newer_public_key, newer_ledger, newer_audit_log]
+    "upgrade", [newer_party_file, newer_private_key, newer_key_file, newer_public_key, newer_ledger, newer_audit_log]
 )
 def test_a_newer_file_is_refused(sample, upgrade):
     upgrade(sample)
