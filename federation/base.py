@@ -125,7 +125,7 @@ class FederationBase(ABC):
     ) -> Iterator[tuple[Party, Any]]:
         """Each party with its value, in the order of arrival. The timeout counts from this call."""
 
-    # Not abstract, so that a subclass from before these three still works.
+    # These three are not abstract, so that a subclass that lacks them still works.
 
     def reload(self) -> None:
         """Read the party file again, and take its parties, keys, routes and `egress`. A bad file changes nothing."""
@@ -297,7 +297,7 @@ class Federation(FederationBase):
     def barrier(self, tag: Tag, parties: Parties | None = None, *, timeout: float | None = None) -> None:
         call = self._call(_BARRIER, tag, timeout, None)
         peers = [party for party in self._peers(self.parties() if parties is None else parties) if party != self.party]
-        Upload(self._endpoint.waiter, call, peers, may_repeat=True).run(None)
+        Upload(self._endpoint.waiter, call, peers, is_barrier=True).run(None)
         self._endpoint.downloads.meet(call, peers)
 
     def reload(self) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
-from federation.protocol.arrivals import MOST_ARRIVALS
+from federation.protocol.arrival import MOST_ARRIVALS
 from federation.runtime.addressing import Topics
 from federation.wire import frames
 from federation.wire.frames import Cancel, Closing, Dtype, Frame, Header, Lane, Query, Receipt, Slice, Status

@@ -8,7 +8,7 @@ from itertools import count
 
 from greenlet import getcurrent, greenlet
 
-from federation.runtime.callers import Signal
+from federation.runtime.system import Signal
 
 
 class Killed(BaseException):

@@ -194,7 +194,7 @@ def publisher_held_back(fed):
     is_held, is_over = threading.Event(), threading.Event()
 
     def hold():
-        with fed._endpoint._publisher._publishing:
+        with fed._endpoint._publisher.held_back():
             is_held.set()
             is_over.wait()
 

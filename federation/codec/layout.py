@@ -3,7 +3,7 @@
 The manifest comes last, so that a value can be sent while it is still being produced.
 """
 
-from typing import Annotated, Protocol
+from typing import IO, Annotated, Protocol
 
 import msgspec
 
@@ -59,6 +59,17 @@ class Sink(Protocol):
     def expect(self, size: int) -> None: ...
 
     def write(self, data: Buffer) -> None: ...
+
+
+class FileSink:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def expect(self, size: int) -> None:
+        pass
+
+    def write(self, data: Buffer) -> None:
+        self._file.write(data)
 
 
 class StreamWriter:

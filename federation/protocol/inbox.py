@@ -7,8 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from federation.errors import RERUN_ADVICE, FederationError, LimitError
-from federation.protocol.arrival import Arrival, RefusalError
-from federation.protocol.arrivals import Arrivals
+from federation.protocol.arrival import Arrival, Arrivals, RefusalError
 from federation.protocol.context import UNLOGGED_BYTES, Context
 from federation.protocol.effects import AuditKind, Check, Intake, Write
 from federation.protocol.peers import Peer, Peers

@@ -135,8 +135,7 @@ class Link:
         self.disconnect()
 
     def _pause(self, seconds: float) -> None:
-        """By a random part of that, so that two processes that have collided do not collide again."""
-        self._system.signal().sleep(seconds * (0.5 + self._system.random_bytes(1)[0] / 512))
+        self._system.signal().sleep(self._system.jittered(seconds))
 
     def _subscribe(self, backend: Backend, lane: Lane) -> None:
         handler = partial(self._on_message, lane, lambda: backend is self._newest)

@@ -169,7 +169,7 @@ class Publisher:
         if isinstance(fault, RefusedError):
             raise fault
         log.warning("lost the broker at %s (%s); reconnecting", self._link.address, fault)
-        while self._pause(apply(core.broker.retry_pause) * (0.5 + self._system.random_bytes(1)[0] / 512)):
+        while self._pause(self._system.jittered(apply(core.broker.retry_pause))):
             try:
                 self._link.connect()
             except BackendError as error:

@@ -1,15 +1,55 @@
-"""All that a connection asks of the machine. The simulation puts one of its own in its place."""
+"""All that fedbus asks of the machine and of its caller. asyncio and the simulation each have their own."""
 
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
 
 from federation.runtime.addressing import open_backend
-from federation.runtime.callers import Caller, Signal
 from federation.staging.disk import DISK, Disk
 from federation.staging.journal import Thresholds
+
+Step = Callable[[], None]
+
+
+class CallCancelled(BaseException):
+    """Unwinds the call of a cancelled task, from a place where it waits or pauses."""
+
+
+class Signal:
+    """Ends one thread's next sleep. It costs a tenth of a `threading.Event`."""
+
+    def __init__(self) -> None:
+        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        if self._tokens.empty():
+            self._tokens.put(None)
+
+    def sleep(self, seconds: float) -> None:
+        try:  # noqa: SIM105
+            self._tokens.get(timeout=max(0, seconds))
+        except queue.Empty:
+            pass
+
+
+class Caller:
+    """A thread. It cannot be cancelled, so it gets whatever its call returns."""
+
+    def pause(self) -> None:
+        """Called between the parts of a long job, with no lock held."""
+
+    def if_cancelled(self, undo: Step) -> None:
+        """`undo` runs if the caller never learns how its call ended."""
+
+    def on_return(self, take: Step, record: Step | None = None) -> None:
+        """`take` is quick, and runs only once the caller is sure to get the result or the error.
+
+        The call itself ends with `record`. If `take` runs later than that, `record` runs again.
+        """
+        take()
 
 
 class Lock(Protocol):
@@ -36,6 +76,10 @@ class System:
         self.signal: Callable[[], Signal] = Signal
         self.caller: Callable[[], Caller] = Caller
         self.open_backend = open_backend
+
+    def jittered(self, seconds: float) -> float:
+        """From half to all of that, so that two processes that have collided do not collide again."""
+        return seconds * (0.5 + self.random_bytes(1)[0] / 512)
 
     def spawn(self, name: str, work: Callable[[], None]) -> Callable[[float], None]:
         """Returns what waits, for some seconds at most, until the work has ended."""

@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 
 from greenlet import greenlet
 
-from federation.runtime.callers import CallCancelled, Caller, Signal, Step
-from federation.runtime.system import System
+from federation.runtime.system import CallCancelled, Caller, Signal, Step, System
 
 _Result = TypeVar("_Result")
 _TURN_SECONDS = 0.02

@@ -19,8 +19,8 @@ from federation.protocol.outbox import SLICE_FRAME_BYTES
 from federation.protocol.rows import INLINE_BYTES, StoredSlice
 from federation.protocol.sending import Phase
 from federation.runtime import telemetry
-from federation.runtime.callers import CallCancelled
 from federation.runtime.calls import Call, Waiter
+from federation.runtime.system import CallCancelled
 from federation.staging.disk import typed_errors
 from federation.tables import Table
 from federation.wire.envelope import message_capacity
@@ -34,18 +34,18 @@ class Upload:
     """One try at sending one value. It is the codec's sink."""
 
     def __init__(
-        self, waiter: Waiter, call: Call, parties: list[Party], *, may_repeat: bool = False, supersede: bool = False
+        self, waiter: Waiter, call: Call, parties: list[Party], *, is_barrier: bool = False, supersede: bool = False
     ) -> None:
-        """With `may_repeat`, peers that this process has already sent it to are skipped."""
+        """A barrier is not subject to `egress`, and skips the peers that this process has already sent it to."""
         driver = self.driver = waiter.driver
         self._waiter, self._call, self._sending = waiter, call, driver.core.sending
         self._scratch: ExitStack | None = None
-        self._is_barrier, self._has_files = may_repeat, False
+        self._is_barrier, self._has_files = is_barrier, False
         self._contents, self._trace = Contents(), b""
         self._rules: tuple[Rule, ...] | None = None
         self._permit: Permit | None = None
         attempt = driver.system.random_bytes(16)
-        self.send = driver.apply(driver.core.begin_send, attempt, call.name, call.tag, parties, may_repeat)
+        self.send = driver.apply(driver.core.begin_send, attempt, call.name, call.tag, parties, is_barrier)
         self.send.supersedes = supersede
         self._caller = driver.system.caller()
         self._caller.if_cancelled(partial(driver.apply, self._sending.allow_repeat, self.send))

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyspark.errors import PySparkException
 
 from federation.codec.columns import END_OF_COLUMNS
 from federation.codec.contents import Contents
-from federation.codec.layout import ColumnsEntry, PairsEntry, Pickled, StreamWriter
+from federation.codec.layout import ColumnsEntry, FileSink, PairsEntry, Pickled, StreamWriter
 from federation.codec.rows import Pair, write_pairs
 from federation.codec.visible import rebuilt_batch
 from federation.errors import ConfigError, EncodingError, FederationError
@@ -131,7 +131,7 @@ def _write_part(folder: Path, encode: _Encoder, rows: Iterator[Any]) -> _Part | 
         )
     with open(descriptor, "wb") as file:
         try:
-            count, batches = encode(rows, stream := StreamWriter(_FileSink(file)))
+            count, batches = encode(rows, stream := StreamWriter(FileSink(file)))
         except FederationError as error:
             return error
         return _Part(Path(name), file.tell(), count, batches, stream.contents)
@@ -160,14 +160,3 @@ def _message(schema: pa.Schema, batch: pa.RecordBatch) -> pa.Buffer:
 
 def _cell(content: Buffer) -> pa.RecordBatch:
     return pa.record_batch({"cell": pa.array([bytes(content)], pa.binary())})
-
-
-class _FileSink:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def expect(self, size: int) -> None:
-        pass
-
-    def write(self, data: Buffer) -> None:
-        self._file.write(data)
