@@ -13,7 +13,7 @@ from py4j.protocol import Py4JJavaError
 from pyspark.errors import PythonException
 from pyspark.sql import functions as sql
 
-from federation import ConfigError, FederationError, PeerAbortedError, PolicyError, Table
+from federation import ConfigError, FederationError, PeerAbortedError, PolicyError, Table, connect
 from federation.audit import read_records
 from federation.audit.entries import decode_entry
 from federation.audit.log import log_path
@@ -25,6 +25,9 @@ from federation.runtime.upload import Upload
 from federation.tables.columnar import EncodedColumns
 from testbed.servers import wait_until
 from testbed.spark import local_cluster
+from tests.cli.helpers import party_file
+from tests.consortium.test_keys import has_learnt, rotate
+from tests.consortium.test_members import edit, public_key
 from tests.deployments import on
 from tests.faults import Tap, watch_opened_slices
 from tests.jobs import GUEST, HOST, HOST2, KIB, MIB, in_background, noise
@@ -95,6 +98,27 @@ def test_executors_publish_to_executors(job, spark, monkeypatch):
     assert opened_here == []
     guest.flush()
     assert job.staged_bytes(GUEST, "scratch") == job.staged_bytes(GUEST, "out") == 0
+
+
+@local
+def test_executors_follow_changes_of_keys_and_members(job, spark, monkeypatch):
+    tap, opened_here = Tap().install(monkeypatch.setattr), watch_opened_slices(monkeypatch)
+    files = {party: party_file(job, party) for party in (GUEST, HOST)}
+    with connect(files[GUEST]) as guest, connect(files[HOST], engine=spark) as host:
+        guest.file, host.file = files.values()
+        carry(guest, host, "under the first keys")
+        for party, fed in (GUEST, guest), (HOST, host):
+            rotate(job, party)
+            fed.reload()
+        has_learnt(job, GUEST)
+        has_learnt(job, HOST)
+        assert is_bulky(carry(guest, host, Table.from_spark(bulky(spark, 200, 2)), "rotated"), 200)
+
+        job.shared["parties"] = [GUEST, HOST, HOST2]
+        edit(host, "add", HOST2, public_key(job, HOST2))
+        assert is_bulky(carry(job.connect(HOST2), host, Table.from_spark(bulky(spark, 200, 2))), 200)
+    assert sum(tap.sizes) < 2 * MIB
+    assert opened_here == []
 
 
 @local
