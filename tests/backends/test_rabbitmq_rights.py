@@ -7,13 +7,14 @@ import pika
 import pytest
 from pika.exceptions import ChannelClosedByBroker, UnroutableError
 
-from federation import BrokerError
+from federation import BrokerError, connect
 from federation.party import as_party
 from federation.runtime.addressing import Topics, exchange_of
 from federation.wire.frames import Lane
 from tests.backends.test_rabbitmq import exchange
 from tests.cli.helpers import assert_fails, fedbus, party_file
 from tests.cli.test_doctor import doctor
+from tests.consortium.test_members import assert_talk
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
 
@@ -78,6 +79,22 @@ def test_parties_that_share_a_broker(job, rabbit_node, queue_type):
     assert all(check.startswith(("ok", "skipped")) for check in checks.values()), checks
     for fed in (guest, *hosts):
         fed.destroy()
+
+
+@on("rabbitmq")
+def test_a_newcomer_joins_once_the_rights_are_imported_again(job, rabbit_node):
+    def broker_of(party):
+        return BY_OPERATOR | {"url": url_of(rabbit_node, party.replace(":", "-"))}
+
+    set_up(job, rabbit_node, GUEST)
+    with connect(party_file(job, GUEST, broker=broker_of(GUEST))) as guest:
+        assert_talk(guest, host := job.connect(HOST, broker=broker_of(HOST)), "before")
+        job.shared["parties"] = [GUEST, HOST, HOST2]
+        set_up(job, rabbit_node, HOST2)
+        party_file(job, GUEST, broker=broker_of(GUEST))
+        guest.reload()
+        assert_talk(guest, job.connect(HOST2, broker=broker_of(HOST2)), "after")
+        assert_talk(guest, host, "after")
 
 
 @on("rabbitmq_replicated")
