@@ -151,7 +151,8 @@ class Peer:
             return
         asked_for = 0 if self.unanswered_since is None else self.pinged_at - self.unanswered_since
         if now - self.pinged_at >= min(interval, max(GRACE_SECONDS if self.farewell else interval / 4, asked_for)):
-            if self.heard_at == NEVER and self.has_ignored_pings_for(GRACE_SECONDS) and self.name != self._context.me:
+            # A peer that is merely slow to start needs no introduction.
+            if self.heard_at == NEVER and self.has_ignored_pings_for(0.75 * interval) and self.name != self._context.me:
                 self.notify(Notice.INTRODUCTION)
             self.ping()
 
