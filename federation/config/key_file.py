@@ -46,7 +46,7 @@ def read_key_file(path: Path) -> PrivateKey:
 def read_all_keys(path: Path) -> list[PrivateKey]:
     lines = [line for line in _read(path).splitlines() if not line.lstrip().startswith(("#", _VERSION_2))]
     # A key that an editor has wrapped goes on in the next line.
-    texts = re.split(r" (?=fedbus-private-)", " ".join(" ".join(lines).split()))
+    texts = re.split(r"(?<=.)(?=fedbus-private-)", "".join("".join(lines).split()))
     try:
         if len(texts) > MOST_KEYS:
             raise ConfigError(f"a key file holds at most {MOST_KEYS} keys")

@@ -1,16 +1,29 @@
 """Two brokers behind a proxy, and namespaces whose policies are not the defaults."""
 
+import uuid
+from contextlib import closing, suppress
+from functools import partial
+
+import pulsar
 import pytest
 
 from federation import BrokerError
 from mq_backends.admin import AdminApi
 from testbed.pulsar import PulsarNode
 from testbed.pulsar_cluster import PulsarCluster
-from testbed.servers import free_port
+from testbed.servers import free_port, wait_until
 from tests.backends.test_pulsar_replication import exchange
 from tests.cli.test_doctor import doctor
 from tests.deployments import Deployment, Replicated
 from tests.jobs import GUEST, HOST
+
+
+def serves(url):
+    """On a busy machine, a new cluster's first subscription takes longer than fedbus waits."""
+    with closing(pulsar.Client(url)) as client, suppress(pulsar.PulsarException):
+        client.subscribe("first", uuid.uuid4().hex).close()
+        return True
+    return False
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +33,8 @@ def servers(tmp_path_factory):
         far.start(wait=False)
         cluster.start()
         far.wait_until_ready()
+        for url in cluster.proxy_url, cluster.second_url:
+            wait_until(partial(serves, url), "the cluster's first subscription", 180)
         yield cluster, far
     finally:
         cluster.kill()

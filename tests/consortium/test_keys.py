@@ -128,9 +128,10 @@ def test_the_first_release_asks_for_an_upgrade_when_given_newer_files(job):
     run_old_host(job, fails_with="reads version 1 keys only; upgrade it")
 
 
-def test_a_key_file_as_an_editor_leaves_it(tmp_path):
+@pytest.mark.parametrize("width", [10, 15, 60])
+def test_a_key_file_as_an_editor_leaves_it(tmp_path, width):
     first = create_key_file(file := tmp_path / "key")
-    file.write_bytes(b"\xef\xbb\xbf# Cl\xe9\r\n" + "\r\n".join(textwrap.wrap(first.reveal(), 60)).encode())
+    file.write_bytes(b"\xef\xbb\xbf# Cl\xe9\r\n" + "\r\n".join(textwrap.wrap(first.reveal(), width)).encode())
     keys = [first, rotate_key_file(file), rotate_key_file(file)]
     assert [key.public for key in read_all_keys(file)] == [key.public for key in keys]
     assert (file.read_bytes().count(b"fedbus-private-2."), file.read_bytes().count(b"# Cl\xe9\n")) == (1, 1)

@@ -10,7 +10,7 @@ import pytest
 
 from federation import BrokerError, DuplicateTransferError, FederationError, LimitError, PeerAbortedError, Table
 from federation.codec import layout
-from federation.protocol import arrivals
+from federation.protocol import arrival
 from federation.runtime.link import Link
 from federation.wire.frames import Header, Slice
 from testbed.servers import wait_until
@@ -189,7 +189,7 @@ def test_under_resume_a_refusal_is_no_delivery(job):
 
 @on("local")
 def test_attempts_that_never_get_past_their_header_are_bounded(job, monkeypatch):
-    monkeypatch.setattr(arrivals, "MOST_ARRIVALS", 4)
+    monkeypatch.setattr(arrival, "MOST_ARRIVALS", 4)
     job.shared["max_message_size"] = "4KiB"
     guest, host = job.connect(GUEST), job.connect(HOST, timeouts={"peer": 600})
     guest.remote(None, "greeting", 0, HOST)

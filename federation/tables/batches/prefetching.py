@@ -91,15 +91,19 @@ class _Worker:
 def work() -> None:
     """A worker's whole life. It answers each piece with its chunks and then None, or with an error."""
     consumer, features, pieces, results = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_end_with, args=(consumer, [pieces, results]), daemon=True).start()
-    while True:
-        try:
-            for chunk in pieces.get().chunks(features):
-                results.put(chunk)
-            results.put(None)
-        except Exception as error:
-            error.add_note(f"In a batch worker:\n{traceback.format_exc()}")
-            results.put(error)
+    (watcher := threading.Thread(target=_end_with, args=(consumer, [pieces, results]), daemon=True)).start()
+    try:
+        while True:
+            try:
+                for chunk in pieces.get().chunks(features):
+                    results.put(chunk)
+                results.put(None)
+            except Exception as error:
+                error.add_note(f"In a batch worker:\n{traceback.format_exc()}")
+                results.put(error)
+    finally:
+        if os.getppid() != consumer:  # The watcher has closed the queues, and ends the process without a traceback.
+            watcher.join()
 
 
 def _end_with(consumer: int, queues: list[PlasmaQueue]) -> None:
