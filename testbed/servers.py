@@ -1,5 +1,6 @@
-"""What every private server needs: a cache for its program, free ports, and a process that we can end."""
+"""What every private server needs: free ports, and a process that we can end."""
 
+import fcntl
 import os
 import random
 import signal
@@ -8,23 +9,36 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from testbed.programs import CACHE
+
 T = TypeVar("T")
+
+START_SECONDS = 180
 
 _ports_given: set[int] = set()
 
 
 def free_port() -> int:
-    """Below the ephemeral range, so that no client socket takes it while its server is down."""
+    """Nothing else takes it while its server is down: it is below the ephemeral range, and locked until we exit."""
     while True:
         port = random.SystemRandom().randrange(15000, 32000)
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
+            fcntl.lockf(_port_locks(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
             if port not in _ports_given:
                 _ports_given.add(port)
                 return port
+
+
+@cache
+def _port_locks() -> int:
+    """A file with a byte for each port, which all test processes share."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    return os.open(CACHE / "ports.lock", os.O_WRONLY | os.O_CREAT, 0o600)
 
 
 def wait_until(condition: Callable[[], T], what: str, seconds: float = 60, pause: float = 0.02) -> T:
@@ -56,7 +70,7 @@ class Server:
     def pid(self) -> int:
         return self._process.pid
 
-    def wait_until(self, is_ready: Callable[[], object], seconds: float = 180) -> None:
+    def wait_until(self, is_ready: Callable[[], object], seconds: float = START_SECONDS) -> None:
         def check() -> bool:
             if self._process.poll() is not None:
                 raise RuntimeError(f"the server exited:\n{self._log.read_text(errors='replace')[-3000:]}")

@@ -4,6 +4,7 @@ import multiprocessing
 import secrets
 import traceback
 from concurrent.futures import Future
+from itertools import count
 from threading import Thread
 
 import federation
@@ -13,6 +14,7 @@ from federation.party import as_party
 from federation.protocol.rows import Received, StoredSlice
 from federation.runtime.system import System
 from federation.staging.area import look_at
+from testbed.servers import START_SECONDS, wait_until
 
 GUEST, HOST, HOST2, HOST3, ARBITER = "guest:9999", "host:10000", "host:10001", "host:10002", "arbiter:10000"
 KIB, MIB = 1 << 10, 1 << 20
@@ -39,6 +41,10 @@ class Job:
             config["parties"] = [self.member(each) for each in config["parties"]]
             config["private_key"] = str(self.key_file(party))
         return config | overrides
+
+    def allow_for_a_broker_start(self):
+        """On a busy machine, a Pulsar that has to be started twice is away for well over a minute."""
+        self.shared["timeouts"] = dict.fromkeys(self.shared["timeouts"], START_SECONDS)
 
     def key_file(self, owner):
         if not (file := self.folder / f"{owner}.key").exists():
@@ -155,6 +161,21 @@ def noise(size, seed=0):
     import numpy as np
 
     return np.random.default_rng(seed).integers(0, 1 << 64, size // 8, dtype=np.uint64)
+
+
+def measure_line(sender, receivers):
+    """Sends until the sender finds its line slow. That takes longer if a busy machine delayed the first pings."""
+    tags = count()
+
+    def is_found_slow():
+        tag = next(tags)
+        sender.remote(noise(6 * MIB, 1000 + tag), "to measure the line", tag, [each.party for each in receivers])
+        for receiver in receivers:
+            receiver.get("to measure the line", tag, sender.party)
+        sender.flush()
+        return all(peer_of(sender, each.party).window.speed.limit() for each in receivers)
+
+    wait_until(is_found_slow, "the line to be found slow")
 
 
 def peer_of(fed, party):

@@ -164,6 +164,7 @@ def test_closing_unblocks_a_publish_to_a_frozen_broker(open_backend, node, block
 def test_a_job_outlives_its_broker(job, open_backend, node, is_wiped):
     topic, bystander = new_topic(), open_backend()
     send(bystander, topic, b"stored")
+    job.allow_for_a_broker_start()
     guest, host = job.connect(GUEST), job.connect(HOST)
     guest.remote("before", "value", 0, HOST)
     assert host.get("value", 0, GUEST) == ["before"]

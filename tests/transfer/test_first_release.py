@@ -13,10 +13,11 @@ import pytest
 from federation import DuplicateTransferError, PeerAbortedError, Table
 from federation.audit.reconciliation import reconcile
 from federation.audit.verification import verify
+from federation.party import as_party
 from testbed.first_release import first_release
 from tests.audit.test_audit_log import log_of
 from tests.deployments import on
-from tests.jobs import GUEST, HOST, HOST2, HOST3, KIB, MIB, noise
+from tests.jobs import GUEST, HOST, HOST2, HOST3, KIB, MIB, measure_line, noise
 
 PRELUDE = f"""
 import json, os, sys, numpy as np, federation
@@ -147,18 +148,20 @@ def test_it_gets_plain_values_while_the_others_get_shared_patches(job, proxy_to)
     job.shared["parties"] = [GUEST, HOST, HOST2, HOST3]
     guest = job.connect(GUEST, broker={"url": proxy_to(job.deployment.url, 12e6).url})
     others = [job.connect(HOST2), job.connect(HOST3)]
+    measure_line(guest, others)
     program = """
         fed.remote(None, "hello", 0, GUEST)
         for tag in range(2):
             assert np.array_equal(fed.get("model", tag, GUEST)[0], noise(8 * MIB))
     """
+    shared_before = sum(each.bytes_shared for each in guest.stats().values())
     with old_host(job, program):
         guest.get("hello", 0, HOST)
         for tag in range(2):
             guest.remote(noise(8 * MIB), "model", tag, guest.parties(), supersede=True)
             assert all(np.array_equal(fed.get("model", tag, GUEST)[0], noise(8 * MIB)) for fed in others)
             guest.flush()
-    old, *new = guest.stats().values()
+    old, *new = (guest.stats()[as_party(party)] for party in (HOST, HOST2, HOST3))
     assert (old.bytes_saved, old.bytes_shared, old.resends) == (0, 0, 0)
     assert all(each.bytes_saved > 7 * MIB for each in new)
-    assert sum(each.bytes_shared for each in new) > 4 * MIB
+    assert sum(each.bytes_shared for each in new) - shared_before > 4 * MIB

@@ -40,6 +40,7 @@ def test_the_broker_is_killed_and_comes_back(job, wiped):
             server.wipe()
         server.start()
 
+    job.allow_for_a_broker_start()
     assert_survives(job, restart)
 
 

@@ -47,6 +47,7 @@ def test_the_far_broker_may_be_down_at_first_and_a_third_sees_nothing(job, spare
     first, third = job.deployment.servers
     job.deployment = Replicated([first, spare_broker, third])
     job.shared["parties"] = [GUEST, HOST, HOST2]
+    job.allow_for_a_broker_start()
     guest, bystander = job.connect(GUEST), job.connect(HOST2)
     guest.remote(noise(5 * MIB), "secret", 0, HOST)
     spare_broker.start()

@@ -9,7 +9,7 @@ from federation.party import as_party
 from federation.runtime.packing import Packer
 from testbed.servers import wait_until
 from tests.deployments import NETWORKED, SHARED, on
-from tests.jobs import ARBITER, HOST, HOST2, HOST3, KIB, MIB, in_background, noise, peer_of
+from tests.jobs import ARBITER, HOST, HOST2, HOST3, KIB, MIB, in_background, measure_line, noise, peer_of
 from tests.wire.test_patches import trained, weights
 
 CLIENTS = [HOST, HOST2, HOST3]
@@ -94,6 +94,7 @@ def test_one_who_comes_later_holds_nobody_back_and_gets_its_own_copy(job):
 @on(*NETWORKED)
 def test_on_a_slow_line_only_what_changed_travels(job, slow):
     arbiter, *clients = join(job, arbiter=slow())
+    measure_line(arbiter, clients)
     share_sent(arbiter, clients, {"note": "", "weights": MODEL}, 0)
     second = trained(MODEL)
     assert share_sent(arbiter, clients, {"note": "", "weights": second}, 1) < 0.65
@@ -109,7 +110,7 @@ def test_on_a_slow_line_only_what_changed_travels(job, slow):
 @on("rabbitmq")
 def test_an_answer_refers_to_the_model_that_came_the_other_way(job, slow):
     arbiter, client = join(job, [HOST], **slow())
-    share_sent(client, [arbiter], noise(8 * MIB), 0, "to measure the line")
+    measure_line(client, [arbiter])
     share_sent(arbiter, [client], MODEL, 0)
     assert share_sent(client, [arbiter], trained(MODEL), 0, "update") < 0.65
 
@@ -117,7 +118,7 @@ def test_an_answer_refers_to_the_model_that_came_the_other_way(job, slow):
 @on("rabbitmq")
 def test_nothing_refers_to_what_a_third_party_sent_or_was_sent(job, slow):
     arbiter, one, other = join(job, [HOST, HOST2], arbiter=slow())
-    share_sent(arbiter, [other], noise(8 * MIB, 1), 0, "to measure the line")
+    measure_line(arbiter, [one, other])
     share_sent(arbiter, [one], noise(4 * MIB, 2), 0)
     share_sent(one, [arbiter], noise(4 * MIB, 3), 0)
     assert share_sent(arbiter, [other], [noise(4 * MIB, 2), noise(4 * MIB, 3)], 0) > 1
@@ -134,6 +135,7 @@ def test_nothing_refers_to_what_a_third_party_sent_or_was_sent(job, slow):
 @pytest.mark.parametrize("loss", ["released", "deleted", "damaged", "the sender's is deleted"])
 def test_if_the_base_is_gone_the_value_comes_in_full(job, slow, loss, caplog):
     arbiter, client = join(job, [HOST], arbiter=slow(), staging={"keep_tags": 0 if loss == "released" else 2})
+    measure_line(arbiter, [client])
     share_sent(arbiter, [client], noise(8 * MIB), 0)
     for file in job.folder.glob("state/staging/*/bases/*" if "sender" in loss else "state/staging/*/in/*"):
         file.write_bytes(bytes(file.stat().st_size)) if loss == "damaged" else file.unlink()
@@ -145,6 +147,7 @@ def test_if_the_base_is_gone_the_value_comes_in_full(job, slow, loss, caplog):
 @pytest.mark.parametrize("who", ["sender", "receiver"])
 def test_one_setting_turns_it_off(job, slow, who):
     arbiter, client = join(job, [HOST], arbiter=slow() | {"compress": who != "sender"}, compress=who != "receiver")
+    measure_line(arbiter, [client])
     assert [share_sent(arbiter, [client], MODEL, tag) > 1 for tag in range(2)] == [True, True]
     assert job.staged_bytes(ARBITER, "bases") == 0
     assert (share_sent(arbiter, [client], np.zeros(MIB), 2) > 1) == (who == "sender")
@@ -153,6 +156,7 @@ def test_one_setting_turns_it_off(job, slow, who):
 @on("rabbitmq")
 def test_a_receiver_that_restarts_still_has_its_base(job, slow):
     arbiter, client = join(job, [HOST], arbiter=slow())
+    measure_line(arbiter, [client])
     share_sent(arbiter, [client], MODEL, 0)
     client.close()
     client = job.connect(HOST)
