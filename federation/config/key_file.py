@@ -17,6 +17,7 @@ _MAX_FILE_BYTES = 1 << 20
 _VERSION_2 = "fedbus-private-2."
 """To the first release, this looks like a key of a newer version, so it says to upgrade."""
 _HEADING = f"{_VERSION_2} Each line below is one key, and the newest is last.\n"
+_WRAPPED_HEADING = re.compile(r"\s*".join(map(re.escape, "".join(_HEADING.split()))) + r"\s*")
 
 
 def create_key_file(path: Path) -> PrivateKey:
@@ -30,12 +31,12 @@ def create_key_file(path: Path) -> PrivateKey:
 
 
 def rotate_key_file(path: Path) -> PrivateKey:
-    if len(keys := read_all_keys(path)) >= MOST_KEYS:
+    earlier = _read(path)
+    if len(_parse(earlier, path)) >= MOST_KEYS:
         raise ConfigError(f"{path} has {MOST_KEYS} keys; delete the lines of those that no party file lists")
-    keys.append(PrivateKey.generate())
-    earlier = _read(path).replace(_HEADING, "").rstrip()
-    rewrite(path, f"{_HEADING}{earlier}\n{keys[-1].reveal()}\n".encode(errors="surrogateescape"))
-    return keys[-1]
+    key = PrivateKey.generate()
+    rewrite(path, f"{_HEADING}{earlier.rstrip()}\n{key.reveal()}\n".encode(errors="surrogateescape"))
+    return key
 
 
 def read_key_file(path: Path) -> PrivateKey:
@@ -44,15 +45,7 @@ def read_key_file(path: Path) -> PrivateKey:
 
 
 def read_all_keys(path: Path) -> list[PrivateKey]:
-    lines = [line for line in _read(path).splitlines() if not line.lstrip().startswith(("#", _VERSION_2))]
-    # A key that an editor has wrapped goes on in the next line.
-    texts = re.split(r"(?<=.)(?=fedbus-private-)", "".join("".join(lines).split()))
-    try:
-        if len(texts) > MOST_KEYS:
-            raise ConfigError(f"a key file holds at most {MOST_KEYS} keys")
-        return list(map(PrivateKey.parse, texts))
-    except ConfigError as error:
-        raise ConfigError(f"private_key: {path}: {error}") from None
+    return _parse(_read(path), path)
 
 
 def load_keys(config: Config, learnt: Successions | None = None) -> Keyring | None:
@@ -65,7 +58,20 @@ def load_keys(config: Config, learnt: Successions | None = None) -> Keyring | No
     return Keyring(config.party, own, config.public_keys, learnt)
 
 
+def _parse(text: str, path: Path) -> list[PrivateKey]:
+    lines = [line for line in text.splitlines() if not line.lstrip().startswith(("#", _VERSION_2))]
+    # A key that an editor has wrapped goes on in the next line.
+    texts = re.split(r"(?<=.)(?=fedbus-private-)", "".join("".join(lines).split()))
+    try:
+        if len(texts) > MOST_KEYS:
+            raise ConfigError(f"a key file holds at most {MOST_KEYS} keys")
+        return list(map(PrivateKey.parse, texts))
+    except ConfigError as error:
+        raise ConfigError(f"private_key: {path}: {error}") from None
+
+
 def _read(path: Path) -> str:
+    """Without the heading."""
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read(_MAX_FILE_BYTES + 1)
@@ -73,4 +79,4 @@ def _read(path: Path) -> str:
         raise ConfigError(f"private_key: cannot read {path}: {error.strerror}") from None
     if len(text) > _MAX_FILE_BYTES:
         raise ConfigError(f"private_key: {path} is larger than 1 MiB, so it is not a key file")
-    return text
+    return _WRAPPED_HEADING.sub("", text)

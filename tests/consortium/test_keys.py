@@ -135,6 +135,9 @@ def test_a_key_file_as_an_editor_leaves_it(tmp_path, width):
     keys = [first, rotate_key_file(file), rotate_key_file(file)]
     assert [key.public for key in read_all_keys(file)] == [key.public for key in keys]
     assert (file.read_bytes().count(b"fedbus-private-2."), file.read_bytes().count(b"# Cl\xe9\n")) == (1, 1)
+    file.write_text("".join(f"{textwrap.fill(line, width)}\n" for line in file.read_text("latin-1").splitlines()))
+    keys.append(rotate_key_file(file))
+    assert [key.public for key in read_all_keys(file)] == [key.public for key in keys]
 
 
 @pytest.mark.parametrize(("copies", "complaint"), [(257, "at most 256 keys"), (10_000, "larger than 1 MiB")])
