@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache
 
+import numpy as np
+
 from federation.codec.nesting import CALL_LEVELS, CALLS, MAX_DEPTH, check_depth
 from federation.errors import CorruptDataError, UnsafePayloadError
 
@@ -37,7 +39,6 @@ _BYTES_CODES = _codes("BINBYTES BINBYTES8 BYTEARRAY8")
 _SHORT_MEMO = 256
 _LARGE_BYTES = 64 << 10
 """From this size on, the pickler puts bytes outside any frame."""
-_COPIED_BYTES = 1 << 20
 
 _Matcher = Callable[[memoryview, int], re.Match[bytes] | None]
 
@@ -113,7 +114,7 @@ class PickleFile:
 
     Given bytes by `read`, it would skip the rest of a frame that ends inside an opcode, and so run other opcodes than
     those that were checked. It calls `read` only to discard what it has used, or when the pickle is cut short.
-    The look-ahead ends at each cut, so that large bytes are copied here, in steps between which other threads can run.
+    The look-ahead ends at each cut, so that large bytes are copied here, by numpy, which lets other threads run.
     """
 
     def __init__(self, data: memoryview, cuts: Sequence[int] = ()) -> None:
@@ -130,8 +131,6 @@ class PickleFile:
 
     def readinto(self, target: memoryview) -> int:
         source = self._data[self._position :][: len(target)]
-        for start in range(0, len(source), _COPIED_BYTES):
-            part = source[start : start + _COPIED_BYTES]
-            target[start : start + len(part)] = part
+        np.frombuffer(target, np.uint8)[: len(source)] = np.frombuffer(source, np.uint8)
         self._position += len(source)
         return len(source)
