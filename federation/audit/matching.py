@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,6 @@ from federation.wire.slicing import StreamDigest, stride_for
 from federation.wire.statement import Statement
 
 _DEFAULT_STRIDE = stride_for(message_capacity(Config.max_message_size))
-_ALL_STRIDES = {stride_for(size) for size in range(512, MAX_MESSAGE_BYTES, 64)}
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,16 @@ def _encoded_alike(make: Callable[[], Any], records: Mapping[Statement, list[Ent
         if transfer.digest not in digests:
             logged = {entry.slice_size for entry in records[transfer] if entry.slice_size}
             # Without one, it had a single slice, or the first release logged it.
-            strides |= (logged & _ALL_STRIDES) or {min(stride, first.size) for stride in _ALL_STRIDES}
+            strides |= (logged & _all_strides()) or {min(stride, first.size) for stride in _all_strides()}
     if strides:
         encode(make(), second := _Digests(strides))
         digests |= second.finish()
     return (transfer for transfer in alike if transfer.digest in digests)
+
+
+@cache
+def _all_strides() -> set[int]:
+    return {stride_for(size) for size in range(512, MAX_MESSAGE_BYTES, 64)}
 
 
 class _Digests:
