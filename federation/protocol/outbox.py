@@ -131,12 +131,13 @@ class Outbox:
         self.audit_incomplete(delivery.row, delivery.sent_bytes, error.args[0])
         self.cancel(peer, delivery.row, error.args[0])
 
-    def supersede(self, peer: Peer, name: str, tag: str) -> None:
+    def supersede(self, peer: Peer, name: str, tag: str, serial: int) -> None:
         """Withdraw the earlier values of that name. Nothing has failed, so only the receiver's `get` is told."""
         reason = f"{SUPERSEDED} by tag {tag!r:.80}"
         for delivery in peer.window.values_named(name):
-            self.audit_incomplete(delivery.row, delivery.sent_bytes, reason)
-            self.cancel(peer, delivery.row, reason)
+            if delivery.row.header.serial < serial:  # Another thread's later send may have been made sooner.
+                self.audit_incomplete(delivery.row, delivery.sent_bytes, reason)
+                self.cancel(peer, delivery.row, reason)
 
     def audit_incomplete(self, row: Sent, size: int | None, reason: str) -> None:
         header = row.header

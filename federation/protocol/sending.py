@@ -125,7 +125,7 @@ class Sending:
         full = [peer for peer in send.peers if not peer.window.has_room(size)]
         if send.supersedes:  # Otherwise only once the value is made, since it may yet fail.
             for peer in full:
-                self._outbox.supersede(peer, send.name, send.tag)
+                self._outbox.supersede(peer, send.name, send.tag, send.serial)
             full = [peer for peer in full if not peer.window.has_room(size)]
         if len(full) < len(send.peers):
             full = [peer for peer in full if not self._make_backlog_room(peer, size)]
@@ -190,7 +190,7 @@ class Sending:
         seconds = round(context.now - send.began, 6)
         for peer, delivery in send.deliveries.items():
             if send.supersedes:
-                self._outbox.supersede(peer, send.name, send.tag)
+                self._outbox.supersede(peer, send.name, send.tag, send.serial)
             row = Sent(peer.name, delivery.row.header, SendState.COMPLETE, context.run, stride, closing, bool(whole))
             context.put(row)
             facts = {"seconds": seconds, "slice_size": stride if closing.size > stride else None, **send.contents}

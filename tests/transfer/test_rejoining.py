@@ -1,5 +1,7 @@
 """`supersede`, `latest`, `incoming`, and `gather` with a party that is known to be lost."""
 
+import threading
+
 import pytest
 
 from federation import PeerAbortedError, PeerLostError, TransferTimeoutError, UnsafePayloadError
@@ -205,3 +207,27 @@ def test_older_values_that_come_afterwards_are_given_up_even_by_the_next_process
     with pytest.raises(TransferTimeoutError):
         host.latest("model", GUEST, timeout=0.3)
     wait_until(lambda: job.staged_bytes(HOST, "in") == 0, "their room to be freed")
+
+
+class Slow:
+    """Is pickled only once it is let go."""
+
+    def __init__(self):
+        self.has_begun, self.may_go_on = threading.Event(), threading.Event()
+
+    def __reduce__(self):
+        self.has_begun.set()
+        self.may_go_on.wait()
+        return set, ()
+
+
+def test_an_older_send_that_is_made_later_does_not_supersede_a_newer_one(job):
+    guest, older = job.connect(GUEST), Slow()
+    sending = in_background(guest.remote, older, "model", 1, HOST, supersede=True)
+    assert older.has_begun.wait(60)
+    guest.remote(noise(3 * MIB), "model", 2, HOST, supersede=True)
+    older.may_go_on.set()
+    sending.result(60)
+    host = job.connect(HOST)
+    guest.flush()
+    assert host.latest("model", GUEST)[0] == "2"
