@@ -1,16 +1,19 @@
 """`connect_async`: the calls of `connect`, as coroutines and async iterators."""
 
 import asyncio
+import inspect
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from contextvars import copy_context
 from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
-from federation.arguments import Parties, Tag
+from federation.arguments import Parties, Tag, as_text
 from federation.base import Arrived, Collector, Federation
 from federation.config import ConfigSource
 from federation.connection import open_federation
+from federation.errors import ConfigError
 from federation.party import Party
 from federation.progress import Progress, ProgressCallback, Stats
 from federation.runtime.tasks import TaskSystem, Threads
@@ -52,10 +55,8 @@ class AsyncFederation:
         progress: ProgressCallback | None = None,
         supersede: bool = False,
     ) -> None:
-        progress = _on_this_loop(progress)
-        await self._run_send(
-            lambda: self._fed.remote(v, name, tag, parties, gc, progress=progress, supersede=supersede)
-        )
+        remote = partial(self._fed.remote, progress=_on_this_loop(progress), supersede=supersede)
+        await self._run_send(lambda: remote(v, name, tag, parties, gc), as_text(name, "name"))
 
     async def get(
         self,
@@ -131,6 +132,7 @@ class AsyncFederation:
         await asyncio.to_thread(self._fed.abort, reason)
 
     async def destroy(self, parties: Parties | None = None) -> None:
+        await self._run(lambda: self._fed._flush_for_destroy(parties))  # The long wait, which can be cancelled.
         await asyncio.to_thread(self._fed.destroy, parties)
 
     async def __aenter__(self) -> Self:
@@ -139,7 +141,11 @@ class AsyncFederation:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await asyncio.to_thread(self._fed.__exit__, kind, error, traceback)
+        try:
+            await asyncio.to_thread(self._fed.__exit__, kind, error, traceback)
+        except asyncio.CancelledError as cancel:  # As by Ctrl-C, while closing waits for a peer.
+            await self.abort(type(cancel).__name__)
+            raise
 
     def __repr__(self) -> str:
         return f"<AsyncFederation of {self.party} in session {self.session_id!r}>"
@@ -205,9 +211,12 @@ async def _open(connect: Callable[[], Federation]) -> AsyncFederation:
 def _on_this_loop(callback: ProgressCallback | None) -> ProgressCallback | None:
     if not callable(callback):
         return callback
-    loop = asyncio.get_running_loop()
+    if inspect.iscoroutinefunction(callback):
+        raise ConfigError("progress must be a plain function, since nothing would await a coroutine")
+    # In the call's own context, whatever the callback starts would pass for a part of that call.
+    loop, context = asyncio.get_running_loop(), copy_context()
 
     def report(progress: Progress) -> None:
-        loop.call_soon_threadsafe(callback, progress)
+        loop.call_soon_threadsafe(callback, progress, context=context)
 
     return report

@@ -349,6 +349,11 @@ class Federation(FederationBase):
     def __repr__(self) -> str:
         return f"<Federation of {self.party} in session {self.session_id!r}>"
 
+    def _flush_for_destroy(self, parties: Parties | None) -> None:
+        if not self._is_closed:
+            peers = None if parties is None else self._peers(parties)
+            self._endpoint.flush(Call(self._system.now()), peers, undelivered_only=True)
+
     def _open(self, engine: Any = None, *, is_same_run: bool = False) -> None:
         self._endpoint, self._is_closed = Endpoint(self._config, self._system, engine, is_same_run=is_same_run), False
         self._endpoint.driver.on_interrupted = self._recover_soon

@@ -36,13 +36,14 @@ class Threads:
     """Each starts when it is first needed, and ends when this object is collected."""
 
     def __init__(self, name: str, count: int) -> None:
-        self._calls = {ThreadPoolExecutor(1, name): 0 for _ in range(count)}
+        self._calls: dict[ThreadPoolExecutor, list[str]] = {ThreadPoolExecutor(1, name): [] for _ in range(count)}
 
-    async def run(self, call: Callable[[], _Result]) -> _Result:
-        """If it is cancelled, it waits until the call has let go of its arguments and its claims."""
-        thread = min(self._calls, key=self._calls.__getitem__)  # A greenlet cannot move to another.
+    async def run(self, call: Callable[[], _Result], name: str = "") -> _Result:
+        """Calls of one name begin in order. If it is cancelled, it waits until the call has let go of all it holds."""
+        # A greenlet cannot move to another thread.
+        thread = min(self._calls, key=lambda each: (name not in self._calls[each], len(self._calls[each])))
         task = _Task(call)
-        self._calls[thread] += 1
+        self._calls[thread].append(name)
         try:
             while (seconds := await asyncio.wrap_future(thread.submit(task.resume))) is not None:
                 await task.woken(seconds)
@@ -58,7 +59,7 @@ class Threads:
                 await asyncio.shield(asyncio.wrap_future(unwound))
             raise
         finally:
-            self._calls[thread] -= 1
+            self._calls[thread].remove(name)
         result: _Result = task.outcome.result()
         return result
 

@@ -9,10 +9,10 @@ import threading
 import pytest
 
 import federation
-from federation import PeerAbortedError, Table, TransferTimeoutError
+from federation import ConfigError, PeerAbortedError, Table, TransferTimeoutError
 from federation.party import as_party
 from tests.deployments import SHARED, on
-from tests.jobs import GUEST, HOST, KIB, MIB, noise
+from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
 
 
 def with_both(test):
@@ -121,3 +121,48 @@ def test_an_exception_in_the_block_aborts(job):
         asyncio.run(fail())
     with pytest.raises(PeerAbortedError, match="aborted: KeyError "):
         host.get("v", 0, GUEST)
+
+
+@on("local")
+@with_both
+async def test_sends_of_one_name_count_in_the_order_in_which_they_began(guest, host):
+    for name in map(str, range(20)):
+        await asyncio.gather(*(guest.remote(tag, name, tag, HOST, supersede=True) for tag in range(3)))
+        await guest.flush()
+        assert await host.latest(name, GUEST) == ("2", 2)
+
+
+@on("local")
+@with_both
+async def test_a_progress_callback_may_start_the_close(guest, host):
+    closings = []
+    await guest.remote(1, "v", 0, HOST, progress=lambda _: closings.append(asyncio.ensure_future(guest.close())))
+    await closings[0]
+    assert await host.get("v", 0, GUEST) == [1]
+    with pytest.raises(ConfigError, match="plain function"):
+        await host.flush(progress=asyncio.sleep)
+
+
+@on("local")
+@pytest.mark.parametrize("ending", ["destroy", "close"])
+def test_a_cancel_ends_the_wait_for_an_absent_peer_and_loses_nothing(job, ending):
+    opened = []
+
+    async def send():
+        config = job.config(GUEST, window="1MiB", timeouts={"join": 3600, "peer": 3600})
+        async with federation.connect_async(config) as fed:
+            await fed.remote(noise(3 * MIB), "v", 0, [GUEST, HOST])
+            opened.append(fed._fed._endpoint.core)
+            if ending == "destroy":
+                await fed.destroy()
+
+    async def main():
+        task = asyncio.ensure_future(send())
+        while not (task.done() or (opened and opened[0].waits)):
+            await asyncio.sleep(0.01)
+        task.cancel()
+        await task
+
+    assert isinstance(in_background(asyncio.run, main()).exception(120), asyncio.CancelledError)
+    job.connect(GUEST)
+    assert (job.connect(HOST).get("v", 0, GUEST)[0] == noise(3 * MIB)).all()
