@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from federation.protocol.rows import Received
+from federation.staging.area import look_at
 from testbed.flower import run_on_flower
 from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, party_file
@@ -59,6 +62,10 @@ class Sites:
 
     def log(self, party):
         return (self.folder / f"{party}.log").read_text()
+
+    def kept(self, state_dir):
+        rows = [row for folder in state_dir.glob("staging/*") for row in look_at(folder) or []]
+        return [row for row in rows if isinstance(row, Received) and row.is_kept]
 
     def finish(self):
         self.plan(end=True)
@@ -134,6 +141,73 @@ def test_a_failing_or_slow_client_spoils_one_round_and_its_error_stays_at_home(s
     (sites.folder / "go-on").touch()
     assert sites.play() == [2, 3]
     sites.finish()
+
+
+@on("local")
+@pytest.mark.parametrize("loss", ["state_dir", "keep_for"])
+def test_a_client_that_comes_back_without_the_request_spoils_one_round(sites, loss):
+    own = {"state_dir": str(sites.folder / "own"), "staging": {"keep_for": 0} if loss == "keep_for" else {}}
+    sites.start(ARBITER)
+    sites.start(HOST)
+    sites.start(HOST2, **own)
+    sites.plan(nodes=2, site1="stall")
+    wait_until((sites.folder / "at-work-1").exists, "the client to begin", 200)
+    wait_until(lambda: not sites.job.staged_bytes(ARBITER, "out"), "its acknowledgement")
+    if loss == "keep_for":
+        wait_until(lambda: not sites.kept(sites.folder / "own"), "the request to expire")
+    sites.kill(HOST2)
+    if loss == "state_dir":
+        shutil.rmtree(sites.folder / "own")
+    sites.start(HOST2, **own)
+    assert sites.outcome() == [1, f"{HOST2}: it came back without the request"]
+    assert sites.play() == [2, 1]
+    sites.finish()
+
+
+@on("local")
+def test_a_slow_client_skips_the_requests_that_expired_meanwhile(sites):
+    sites.job.shared["parties"] = [ARBITER, HOST]
+    sites.start_all()
+    sites.plan(nodes=1, site0="stall", ttl=1)
+    wait_until((sites.folder / "at-work-0").exists, "the client to begin", 200)
+    expired = [f"{HOST}: the message's ttl has passed"]
+    assert sites.outcome() == expired
+    assert [sites.play(nodes=1, ttl=1) for _ in range(2)] == [expired] * 2
+    (sites.folder / "go-on").touch()
+    assert sites.play(nodes=1) == [2]
+    sites.finish()
+
+
+@on("local")
+def test_a_send_that_waits_for_room_ends_at_the_timeout_and_at_a_signal(sites):
+    sites.job.shared["parties"] = [ARBITER, HOST]
+    sites.start(ARBITER, "-c", "mebibytes=8", timeouts={"peer": 600}, window="1MiB")
+    sites.start(HOST)
+    assert sites.play(nodes=1) == [1]
+    sites.kill(HOST)
+    assert sites.play(nodes=1, timeout=0.5) == []
+    sites.plan(nodes=1)
+    sites._processes[ARBITER].terminate()
+    assert sites.status(ARBITER) == 128 + signal.SIGTERM
+
+
+@on("local")
+@pytest.mark.parametrize("allowed", ["flower.welcome", "flower.request"])
+def test_the_servers_own_failure_ends_an_older_app_too(sites, allowed):
+    sites.app = sites.changed_app(("counting:", "legacy:"))
+    sites.start(ARBITER, "--wait", "200", egress=[{"to": ["host"], "names": [allowed]}])
+    sites.start(HOST)
+    sites.start(HOST2)
+    assert sites.status(ARBITER) == 1
+    assert "egress" in sites.log(ARBITER).splitlines()[-1]
+
+
+@on("local")
+def test_an_error_in_the_servers_app_says_where_it_is(sites):
+    sites.plan(open="no-such-file")
+    sites.start(ARBITER, "--wait", "0")
+    assert sites.status(ARBITER) == 1
+    assert 'counting.py", line' in sites.log(ARBITER)
 
 
 @on("local")

@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from flwr.app import Message, Metadata
@@ -29,10 +29,12 @@ def take_part(config: Config, app: App, server: Party, node_config: Settings) ->
     node_config = {"partition-id": clients.index(config.party), "num-partitions": len(clients)} | node_config
     with Federation(config) as fed:
         saved = (file := StateFile(config)).read()
+
+        def is_answered(tag: str) -> bool:
+            return tag in saved.answered
+
         try:
-            for tag, request in _requests(fed, app, server):
-                if tag in saved.answered:
-                    continue
+            for tag, request in _requests(fed, app, server, is_answered):
                 state = content_of(saved.state if saved.run_id == request.run_id else [])
                 run_config = app.run_config(request.run_config)
                 context = enter(request.run_id, node_id(config.party), dict(node_config), state, run_config)
@@ -56,23 +58,34 @@ def take_part(config: Config, app: App, server: Party, node_config: Settings) ->
             fed.close()
 
 
-def _requests(fed: Federation, app: App, server: Party) -> Iterator[tuple[str, Request]]:
+def _requests(
+    fed: Federation, app: App, server: Party, is_answered: Callable[[str], bool]
+) -> Iterator[tuple[str, Request]]:
     """Those that the server still waits for."""
-    fed.remote(None, messages.JOIN, join_tag := secrets.token_hex(8), server)
-    welcome, pending = None, []
+    join_tag, welcome, pending = _join(fed, server), None, dict[str, Request]()
     for _, name, tag, value in fed.incoming(server):
         if name == messages.REQUEST:
-            pending.append((tag, messages.from_value(value, Request)))
+            pending[tag] = messages.from_value(value, Request)
         elif name == messages.WELCOME and (found := messages.from_value(value, Welcome)).join_tag == join_tag:
             _check_app(app, (welcome := found).app)
+            if lost := [each for each in welcome.delivered if each not in pending and not is_answered(each)]:
+                fed.remote(lost, messages.LOST, secrets.token_hex(8), server)
         del value
         while welcome and pending:
-            if welcome.wants(pending[0][0]):
-                _check_app(app, pending[0][1].app)
-                yield pending[0]
-            del pending[0]
+            if welcome.wants(oldest := next(iter(pending))) and not is_answered(oldest):
+                _check_app(app, pending[oldest].app)
+                expires_at = time.monotonic() + pending[oldest].ttl
+                yield oldest, pending[oldest]
+                if time.monotonic() > expires_at:  # Those that came meanwhile may have expired too.
+                    join_tag, welcome = _join(fed, server), None
+            del pending[oldest]
     if welcome is None:
-        log.warning("%s ended its run before we joined", server)
+        log.warning("%s ended its run without us", server)
+
+
+def _join(fed: Federation, server: Party) -> str:
+    fed.remote(None, messages.JOIN, tag := secrets.token_hex(8), server)
+    return tag
 
 
 def _check_app(app: App, theirs: str) -> None:

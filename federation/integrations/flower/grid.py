@@ -1,10 +1,11 @@
 """Flower's `Grid`, over a connection. One thread takes in what the clients send, while the app's threads ask."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,18 +15,20 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
 from federation.base import Federation
-from federation.errors import CorruptDataError, FederationError, LimitError, PeerAbortedError, PeerLostError
+from federation.errors import CorruptDataError, LimitError, PeerAbortedError, PeerLostError
 from federation.integrations.flower import messages
 from federation.integrations.flower.app import App, Settings, node_id
 from federation.integrations.flower.messages import Reply, Request, Welcome
 from federation.party import Party
 from federation.protocol.choosing import Presence, presence
+from federation.protocol.rows import SendState
 from federation.wire.frames import as_reason
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 _SENDING_THREADS = 8
+_LOST_REASON = "it came back without the request"
 CLIENTS_FAULT = (PeerLostError, PeerAbortedError, LimitError, CorruptDataError)
 
 
@@ -61,6 +64,11 @@ class FederatedGrid(Grid):
     def stop(self) -> None:
         self._stopping.set()
 
+    def check(self) -> None:
+        """Raises if our own side has failed. Flower's older server takes that for a client's failure, and goes on."""
+        if self._fault:
+            raise self._fault
+
     def set_run(self, run: Run) -> None:
         self._run = run
 
@@ -78,7 +86,38 @@ class FederatedGrid(Grid):
         return [node for node, party in self._clients.items() if found[party] is Presence.ONLINE]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        """Those that differ only in their receiver are one value, which is uploaded once."""
+        return self._push(messages, math.inf)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """In the party file's order, so that a sum over them comes out the same every time."""
+        with self._changed:
+            self._give_up_hopeless(asked := {each: self._asked[each] for each in message_ids if each in self._asked})
+            done = [self._asked.pop(message_id) for message_id, each in asked.items() if each.reply]
+        return [each.reply for each in sorted(done, key=lambda each: self._places[each.party]) if each.reply]
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        deadline, judged_at = math.inf if timeout is None else time.monotonic() + timeout, 0.0
+        message_ids = self._push(messages, deadline)
+        del messages
+        with self._changed:
+            waiting = {each: self._asked[each] for each in message_ids}
+            while waiting and (now := time.monotonic()) < deadline:
+                if now - judged_at >= _POLL_SECONDS:
+                    self._give_up_hopeless(waiting)
+                    judged_at = now
+                if waiting := {message_id: each for message_id, each in waiting.items() if not each.reply}:
+                    self._changed.wait(min(_POLL_SECONDS, deadline - now))
+            replies = self.pull_messages(message_ids)
+            for message_id in message_ids:
+                if late := self._asked.pop(message_id, None):
+                    log.warning("going on without %s, which did not answer in time", late.party)
+        return replies
+
+    def _push(self, messages: Iterable[Message], deadline: float) -> list[str]:
+        """Those that differ only in their receiver are one value, which is uploaded once.
+
+        A send that still waits for room at the deadline, or once the messages have expired, goes on by itself.
+        """
         listed, groups = list(messages), dict[object, list[dict[Party, Message]]]()
         for message in listed:
             about = message.metadata
@@ -96,34 +135,15 @@ class FederatedGrid(Grid):
                     about = message.metadata
                     vars(about)["_message_id"] = message_id = _message_id(party, tag)
                     self._asked[message_id] = _Asked(party, tag, about, time.monotonic() + about.ttl)
-        with ThreadPoolExecutor(_SENDING_THREADS) as threads:  # So that a slow client holds back no other.
-            list(threads.map(self._send, tags, values))
+        threads = ThreadPoolExecutor(_SENDING_THREADS)  # So that a slow client holds back no other.
+        sends = [threads.submit(self._send, tag, group) for tag, group in zip(tags, values, strict=True)]
+        try:
+            longest_ttl = max((message.metadata.ttl for message in listed), default=0)
+            wait(sends, min(deadline - time.monotonic(), longest_ttl, threading.TIMEOUT_MAX))
+        finally:
+            threads.shutdown(wait=False)
+        self.check()
         return [message.metadata.message_id for message in listed]
-
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        """In the party file's order, so that a sum over them comes out the same every time."""
-        with self._changed:
-            self._give_up_hopeless(asked := {each: self._asked[each] for each in message_ids if each in self._asked})
-            done = [self._asked.pop(message_id) for message_id, each in asked.items() if each.reply]
-        return [each.reply for each in sorted(done, key=lambda each: self._places[each.party]) if each.reply]
-
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        message_ids = self.push_messages(messages)
-        del messages
-        deadline, judged_at = float("inf") if timeout is None else time.monotonic() + timeout, 0.0
-        with self._changed:
-            waiting = {each: self._asked[each] for each in message_ids}
-            while waiting and (now := time.monotonic()) < deadline:
-                if now - judged_at >= _POLL_SECONDS:
-                    self._give_up_hopeless(waiting)
-                    judged_at = now
-                if waiting := {message_id: each for message_id, each in waiting.items() if not each.reply}:
-                    self._changed.wait(min(_POLL_SECONDS, deadline - now))
-            replies = self.pull_messages(message_ids)
-            for message_id in message_ids:
-                if late := self._asked.pop(message_id, None):
-                    log.warning("going on without %s, which did not answer in time", late.party)
-        return replies
 
     def _new_tags(self, count: int) -> list[str]:
         self._next_serial += count
@@ -131,6 +151,12 @@ class FederatedGrid(Grid):
         return [str(serial) for serial in range(self._next_serial - count, self._next_serial)]
 
     def _send(self, tag: str, group: dict[Party, Message]) -> None:
+        try:
+            self._send_request(tag, group)
+        except Exception as error:
+            self._fault = error
+
+    def _send_request(self, tag: str, group: dict[Party, Message]) -> None:
         message = next(iter(group.values()))
         about, content = message.metadata, messages.records_of(message.content)
         request = Request(
@@ -147,8 +173,7 @@ class FederatedGrid(Grid):
             self._give_up(_message_id(party, tag), ErrorCode.NODE_UNAVAILABLE, "it is away")
 
     def _presence(self, parties: Iterable[Party]) -> dict[Party, Presence]:
-        if self._fault:
-            raise self._fault
+        self.check()
         endpoint = self._fed._endpoint
         return endpoint.driver.apply(presence, endpoint.core, list(parties))
 
@@ -178,6 +203,9 @@ class FederatedGrid(Grid):
                         self._welcome(party, tag)
                     elif name == messages.REPLY:
                         self._take_reply(_message_id(party, tag), value)
+                    elif name == messages.LOST and isinstance(value, list):
+                        for each in value:
+                            self._give_up(_message_id(party, each), ErrorCode.MESSAGE_UNAVAILABLE, _LOST_REASON)
                     del value
             except (PeerLostError, PeerAbortedError):
                 pass  # Every client is away, and any may come back.
@@ -191,15 +219,24 @@ class FederatedGrid(Grid):
         with self._changed:
             (tag,) = self._new_tags(1)
             awaited = [each.tag for each in self._asked.values() if each.party == party and not each.reply]
-            welcome = Welcome(join_tag, self._app.name, awaited, self._next_serial)
+            welcome = Welcome(join_tag, self._app.name, awaited, self._next_serial, self._delivered(party, awaited))
         threading.Thread(target=self._greet, args=(party, tag, welcome), daemon=True).start()
+
+    def _delivered(self, party: Party, tags: list[str]) -> list[str]:
+        endpoint = self._fed._endpoint
+        rows = [
+            endpoint.driver.apply(endpoint.core.outbox.sent_under, (str(party), messages.REQUEST, tag)) for tag in tags
+        ]
+        return [row.header.tag for row in rows if row and row.state is SendState.ACKNOWLEDGED]
 
     def _greet(self, party: Party, tag: str, welcome: Welcome) -> None:
         """On a thread of its own, since that client's window may be full."""
         try:
             self._fed.remote(messages.as_value(welcome), messages.WELCOME, tag, party)
-        except FederationError as error:
+        except CLIENTS_FAULT as error:
             log.info("could not welcome %s: %s", party, error)
+        except Exception as error:
+            self._fault = error
 
     def _take_reply(self, message_id: str, value: Any) -> None:
         try:

@@ -10,6 +10,8 @@ from federation.integrations.flower.app import Settings
 
 JOIN, WELCOME, REQUEST, REPLY = "flower.join", "flower.welcome", "flower.request", "flower.reply"
 """The values' names. A reply has the tag of its request."""
+LOST = "flower.lost"
+"""A client's list of the requests that it acknowledged, and no longer has."""
 
 
 class Record(msgspec.Struct):
@@ -33,6 +35,8 @@ class Welcome(_Versioned):
     awaited: list[str]
     """Of the requests before `next_serial`, the tags of those that still count."""
     next_serial: int
+    delivered: list[str] = []
+    """The awaited ones that the client has acknowledged."""
 
     def wants(self, tag: str) -> bool:
         return tag in self.awaited or (tag.isdecimal() and int(tag) >= self.next_serial)

@@ -4,6 +4,7 @@ import logging
 import secrets
 import threading
 import time
+import traceback
 from contextlib import suppress
 
 from flwr.common.constant import SUPERLINK_NODE_ID
@@ -43,7 +44,10 @@ def serve(config: Config, app: App, overrides: Settings, wait: float) -> None:
         try:
             _wait_for_clients(fed, grid, wait)
             server_app(grid=grid, context=context)
-        except BaseException:
+            grid.check()
+        except BaseException as error:
+            if isinstance(error, OSError | UnicodeError) and not isinstance(error, FederationError):
+                traceback.print_exc()  # The command would give one line, which does not say where in the app.
             with suppress(FederationError):
                 save()
             raise

@@ -24,8 +24,10 @@ def main(grid, context):
             time.sleep(0.02)
         if "end" in (orders := json.loads(plan.read_text())):
             return
+        if "open" in orders:
+            Path(orders["open"]).read_text()
         content = RecordDict({"orders": ConfigRecord(orders), "model": model})
-        messages = [Message(content, node, "train") for node in grid.get_node_ids()]
+        messages = [Message(content, node, "train", ttl=orders.get("ttl")) for node in grid.get_node_ids()]
         replies = grid.send_and_receive(messages, timeout=orders.get("timeout"))
         outcome = [each.error.reason if each.has_error() else each.content["own"]["count"] for each in replies]
         (folder / "draft").write_text(json.dumps(outcome))
@@ -43,6 +45,7 @@ def train(message, context):
     if order == "die" and not (folder / "died").exists():
         (folder / "died").touch()
         os._exit(9)
+    (folder / f"at-work-{context.node_config['partition-id']}").touch()
     while order == "stall" and not (folder / "go-on").exists():
         time.sleep(0.02)
     return Message(RecordDict({"own": own, "model": message.content["model"]}), reply_to=message)
