@@ -99,10 +99,8 @@ def _check_signatures(log: VerifiedLog, entry: Entry, record: bytes, batch: byte
     if not (signers := log.signers).listed:
         return
     if transfer and (claim := _PEER_CLAIMS.get(entry.kind)):
-        proof, keys = (
-            Proof(entry.peer_signature or b"", batch),
-            reversed(signers.ever_accepted.get(entry.peer or "", {})),
-        )
+        proof = Proof(entry.peer_signature or b"", batch)
+        keys = reversed(signers.ever_accepted.get(entry.peer or "", {}))
         if not (key := next((key for key in keys if is_proven(key, claim, transfer, proof)), None)):
             raise CorruptDataError(f"was changed: {entry.peer!r} did not sign what it says")
         signers.used[entry.peer or ""].add(key)

@@ -12,19 +12,8 @@ UNKNOWN_COLUMNS = ("*",)
 
 _TREE_FIELDS = {
     *["left_child", "right_child", "feature", "threshold", "impurity", "n_node_samples", "weighted_n_node_samples"],
-    *[
-        "value",
-        "count",
-        "feature_idx",
-        "num_threshold",
-        "missing_go_to_left",
-        "left",
-        "right",
-        "gain",
-        "depth",
-        "is_leaf",
-    ],
-    *["bin_threshold", "is_categorical", "bitset_idx", "idx_start", "idx_end", "radius"],
+    *["value", "count", "feature_idx", "num_threshold", "missing_go_to_left", "left", "right", "gain", "depth"],
+    *["is_leaf", "bin_threshold", "is_categorical", "bitset_idx", "idx_start", "idx_end", "radius"],
 }
 """scikit-learn keeps the nodes of its trees in structured arrays."""
 

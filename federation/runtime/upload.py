@@ -133,10 +133,8 @@ class Upload:
     def _encode(self, value: Any) -> None:
         send = self.send
         dtype, partitions = (Dtype.TABLE, value._known_partitions) if isinstance(value, Table) else (Dtype.OBJECT, 0)
-        config, header = (
-            self.driver.core.context.config,
-            Header(send.attempt, send.name, send.tag, dtype, partitions, serial=send.serial, trace=self._trace),
-        )
+        header = Header(send.attempt, send.name, send.tag, dtype, partitions, serial=send.serial, trace=self._trace)
+        config = self.driver.core.context.config
         capacity = message_capacity(config.max_message_size)
         slicer = self.slicer = Slicer(header, capacity, self._put, compresses=config.compress)
         last, closing, is_whole = slicer.finish(rows=encode(value, self, contents=self._contents))

@@ -127,17 +127,15 @@ class Values:
                 continue
             spares = self._spares.get(row.frame.attempt, deque()) if row.length == row.frame.stride else deque()
             spares.append(slice_file(self.outbox, row.frame))
-            if (
-                self._spares.get(row.frame.attempt) is not spares
-            ):  # Asked afterwards, as its thread may just have ended.
+            # Asked afterwards, as its thread may just have ended.
+            if self._spares.get(row.frame.attempt) is not spares:
                 _remove_all(spares)
 
     def keep_as_bases(self, kept: Iterable[StoredSlice], unkept: Iterable[StoredSlice]) -> None:
         for stored in kept:
+            file = slice_file(self.outbox, stored.frame)
             try:
-                (file := slice_file(self.outbox, stored.frame)).disk.move(
-                    file.path, slice_file(self.bases, stored.frame).path
-                )
+                file.disk.move(file.path, slice_file(self.bases, stored.frame).path)
             except OSError:
                 _remove_quietly(file)
         for stored in unkept:

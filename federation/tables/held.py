@@ -79,9 +79,7 @@ class DatasetColumns(ColumnSource):
     def batches(self, span: RowRange) -> Iterator[pa.RecordBatch]:
         options: dict[str, Any] = {"batch_readahead": 1, "fragment_readahead": 1, "use_threads": False}
         scan: Any = getattr(getattr(self._dataset, "format", None), "default_fragment_scan_options", None)
-        if getattr(
-            scan, "pre_buffer", False
-        ):  # That keeps all that it has read of a Parquet file. It changes no result.
+        if getattr(scan, "pre_buffer", False):  # That keeps all that it has read of a Parquet file.
             scan.pre_buffer = False
             options["fragment_scan_options"] = scan
         with _scanning("dataset"):

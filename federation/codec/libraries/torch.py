@@ -42,21 +42,11 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 def _bits_of(tensor: torch.Tensor) -> Any:
     """Tied weights get the very same array, which pickle then writes once and gives to both."""
-    place = (
-        tensor.device,
-        tensor.data_ptr(),
-        tensor.dtype,
-        tensor.shape,
-        tensor.stride(),
-        tensor.is_conj(),
-        tensor.is_neg(),
-    )
-    if place not in (seen := memo.get({})):
+    layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    if (place := (tensor.device, tensor.data_ptr(), layout)) not in (seen := memo.get({})):
         plain = tensor.detach().cpu().resolve_conj().resolve_neg()
-        seen[place] = (
-            plain.view(_CARRIERS[tensor.element_size()]).numpy(),
-            tensor,
-        )  # Held, so that its address stays its own.
+        # The tensor is held, so that its address stays its own.
+        seen[place] = plain.view(_CARRIERS[tensor.element_size()]).numpy(), tensor
     return seen[place][0]
 
 

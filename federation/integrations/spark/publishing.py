@@ -99,11 +99,8 @@ def splice(stream: StreamWriter, files: Sequence[Path], workers: Workers) -> Spa
 
 def _send_wave(upload: Upload, contents: list[list[Extent]], workers: Workers) -> None:
     driver, send, stride = upload.driver, upload.send, upload.stride
-    core, outbox, size = (
-        driver.core,
-        driver.area.values.outbox,
-        len(contents) * (stride + SLICE_FIELDS_BYTES + OVERHEAD_BYTES),
-    )
+    core, outbox = driver.core, driver.area.values.outbox
+    size = len(contents) * (stride + SLICE_FIELDS_BYTES + OVERHEAD_BYTES)
     upload.await_room(size, is_announced=True)
     frames = [Slice(send.attempt, upload.slicer.slices + 1 + index, stride, stride) for index in range(len(contents))]
     # A peer that lags gets its share from the connection.

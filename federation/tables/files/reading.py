@@ -26,10 +26,8 @@ def open_files(
     _check_names("columns", columns)
     _check_names("names", options["names"])
     rule, found = None if filter is None else RowFilter(filter), find_files(paths)
-    locations, folders = (
-        [location for location, _ in found],
-        {name: folder_column(name, found) for name in dict.fromkeys(name for _, values in found for name in values)},
-    )
+    locations, folder_names = [location for location, _ in found], (name for _, values in found for name in values)
+    folders = {name: folder_column(name, found) for name in dict.fromkeys(folder_names)}
     if isinstance(types := options["column_types"], Mapping):
         folders |= {name: folder_column(name, found, types[name]) for name in folders if name in types}
         options["column_types"] = {name: kind for name, kind in types.items() if name not in folders} or None
