@@ -1,0 +1,59 @@
+"""A folder as a value, and Flower's messages and state, as each release stored them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from federation import CorruptDataError
+from federation.integrations.flower.messages import Reply, Request, Welcome, content_of, from_value
+from federation.integrations.flower.state import StateFile
+from tests.codec.helpers import Stream
+from tests.golden.make_extras import FILES, config_in
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("extras-version*")), ids=lambda folder: folder.name)
+def sample(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "sample")
+
+
+def value_in(file):
+    return Stream(file.read_bytes()).decoded()
+
+
+def assert_whole(records):
+    content = content_of(records)
+    (array,) = content["arrays"].to_numpy_ndarrays()
+    assert (array.dtype, array.tolist()) == ("float32", [1, 2])
+    assert (dict(content["config"]), dict(content["metrics"])) == ({"lr": 0.5}, {"n": [3, 4]})
+
+
+def test_a_folder_is_saved(sample, tmp_path):
+    files = value_in(sample / "files")
+    folder = files.save(tmp_path / "saved")
+    assert {name: (folder / name).read_bytes() for name in files.names} == FILES
+
+
+def test_flowers_state_opens(sample):
+    saved = StateFile(config_in(sample)).read()
+    assert (saved.run_id, saved.next_serial, saved.answered) == (7, 9, ["8"])
+    assert_whole(saved.state)
+
+
+def test_flowers_messages_open(sample):
+    assert from_value(value_in(sample / "flower.welcome"), Welcome) == Welcome("ab", "app 1.0", ["5", "8"], 9, ["5"])
+    request = from_value(value_in(sample / "flower.request"), Request)
+    assert request == Request("app 1.0", 7, {"rounds": 2}, "train", "1", 60.0, request.content)
+    assert_whole(request.content)
+    reply = from_value(value_in(sample / "flower.reply"), Reply)
+    assert reply.error == (2, "ValueError")
+    assert_whole(reply.content)
+
+
+def test_flowers_newer_state_and_messages_are_refused(sample):
+    (file,) = sample.rglob("flower-state")
+    file.write_bytes(file.read_bytes().replace(b"version\x01", b"version\x63", 1))
+    with pytest.raises(CorruptDataError, match="from a newer fedbus"):
+        StateFile(config_in(sample)).read()
+    with pytest.raises(CorruptDataError, match="from a newer fedbus"):
+        from_value(value_in(sample / "flower.reply") | {"version": 99}, Reply)
