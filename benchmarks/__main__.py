@@ -20,7 +20,7 @@ from testbed.flare import flare_python
 
 REFERENCE = ["ping", "burst", "array", "pairs", "arrow"]
 WORKLOADS = [*REFERENCE, "tensors", "huge"]
-_ON_RABBITMQ_ONLY = ["huge", "stragglers", "scale", "round", "flower", "asyncio"]
+_ON_RABBITMQ_ONLY = ["calls", "huge", "stragglers", "scale", "round", "flower", "asyncio"]
 """Unless they are asked for by name."""
 _REPORTS = sites.WORKLOADS | apps.WORKLOADS
 _CAN_RUN = {
@@ -36,7 +36,7 @@ Results = dict[tuple[str, str], list[dict[str, float]]]
 
 @click.command()
 @click.option("--setup", "setups", multiple=True, default=list(SETUPS), type=click.Choice(list(SETUPS)))
-@click.option("--workload", "named", multiple=True, type=click.Choice([*WORKLOADS, *_REPORTS, "round"]))
+@click.option("--workload", "named", multiple=True, type=click.Choice([*WORKLOADS, *_REPORTS, "calls", "round"]))
 @click.option("--contender", "contenders", multiple=True, default=list(_CAN_RUN), type=click.Choice(list(_CAN_RUN)))
 @click.option("--runs", default=3, show_default=True)
 @click.option("--chart", type=click.Path(path_type=Path), help="Draw the figures on RabbitMQ into this SVG file.")
@@ -60,6 +60,8 @@ def main(
             for name in [name for name in chosen if name in _REPORTS]:
                 for line in _REPORTS[name](brokers["guest"]["broker"], runs):
                     click.echo(line)
+            if "calls" in chosen:
+                click.echo(f"A round trip takes {sum(_run('fedbus', 'calls', brokers).values()):,.0f} Python calls.")
             if "round" in chosen:
                 rivals = [_LABELS[name] for name in ("fate", "flare") if name in contenders and _runs_on(name, setup)]
                 for line in rounds.report(brokers["guest"]["broker"], weights, rivals):

@@ -3,12 +3,14 @@
 FATE's environment imports this too, so it needs numpy alone.
 """
 
+import itertools
 import json
 import multiprocessing
 import queue
 import statistics
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -22,6 +24,7 @@ ROUND_TRIPS, ARRAY_MIB, ROWS, COLUMNS, PARTITIONS = 500, 256, 200_000, 32, 4
 BURST, TENSORS = 10_000, 1000
 _SMALL = {"loss": 0.5}
 _TIME_LIMIT_SECONDS = 600
+_calls = itertools.count()
 
 
 class Transport(Protocol):
@@ -72,6 +75,9 @@ def main(open_transport: Opener) -> None:
 
 
 def _play(opener: Opener, session: str, role: str, workload: str, brokers: Any, reports: Any, finished: Any) -> None:
+    if workload == "calls":
+        threading.setprofile(_count_call)
+        sys.setprofile(_count_call)
     with tempfile.TemporaryDirectory() as folder:
         transport = opener(session, role, folder, brokers)
         reports.put((lead if role == "guest" else _follow)(transport, workload))
@@ -81,6 +87,8 @@ def _play(opener: Opener, session: str, role: str, workload: str, brokers: Any, 
 
 def lead(transport: Transport, workload: str) -> dict[str, float]:
     """The guest's part."""
+    if workload == "calls":
+        return {"sender_calls": _calls_in(lambda step: _timed(transport, step, [_SMALL]))}
     if workload == "ping":
         return {"seconds": statistics.median(_timed(transport, step, [_SMALL])[0] for step in range(ROUND_TRIPS))}
     values, size = _values(transport, workload)
@@ -90,6 +98,21 @@ def lead(transport: Transport, workload: str) -> dict[str, float]:
     if answer != size:
         raise RuntimeError(f"the host received {answer} of {size}")
     return {"seconds": seconds, "sender_mib": growth.mib}
+
+
+def _calls_in(round_trip: Callable[[int], object]) -> float:
+    """Of Python functions on all threads, for each round trip. A first pass opens the way, and is not counted."""
+    for step in range(ROUND_TRIPS):
+        round_trip(step)
+    before = next(_calls)
+    for step in range(ROUND_TRIPS, 2 * ROUND_TRIPS):
+        round_trip(step)
+    return (next(_calls) - before) / ROUND_TRIPS
+
+
+def _count_call(frame: Any, event: str, _argument: Any) -> None:
+    if event == "call" and frame.f_globals.get("__package__") != __package__:  # The benchmark's own do not count.
+        next(_calls)
 
 
 def _values(transport: Transport, workload: str) -> tuple[list[Any], int]:
@@ -116,6 +139,8 @@ def _timed(transport: Transport, first_step: int, values: list[Any]) -> tuple[fl
 
 
 def _follow(transport: Transport, workload: str) -> dict[str, float]:
+    if workload == "calls":
+        return {"receiver_calls": _calls_in(lambda step: transport.put("answer", step, transport.get("value", step)))}
     if workload == "ping":
         for step in range(ROUND_TRIPS):
             transport.put("answer", step, transport.get("value", step))

@@ -22,16 +22,16 @@ from federation.progress import Progress, Stats
 if TYPE_CHECKING:
     from federation import testing as testing
     from federation.asynchronous import AsyncFederation, connect_async
-    from federation.base import Federation, FederationBase
+    from federation.base import FederationBase
     from federation.codec.needs import needs
     from federation.codec.survey import Needs
-    from federation.connection import connect
+    from federation.connection import Federation, connect
     from federation.files import Files
     from federation.tables import Table
 else:
     # These bring in numpy and cryptography, which `fedbus --help` and a worker that needs one module can do without.
     _HOMES = {
-        "Federation": "base",
+        "Federation": "connection",
         "FederationBase": "base",
         "connect": "connection",
         "Table": "tables",

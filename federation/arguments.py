@@ -15,8 +15,9 @@ Tag = str | int
 
 def as_parties(parties: Parties, known: Collection[Party]) -> list[Party]:
     is_several = type(parties) is list or (isinstance(parties, Iterable) and not isinstance(parties, str))
-    listed = list(map(as_party, parties if is_several else [parties]))  # type: ignore[arg-type]
-    for party in listed:
+    listed = []
+    for each in parties if is_several else [parties]:  # type: ignore[union-attr]
+        listed.append(party := each if isinstance(each, Party) else as_party(each))
         if party not in known:
             raise ConfigError(f"{party} is not among the parties: {', '.join(map(str, known))}", party)
     if len(listed) > 1 and len(set(listed)) < len(listed):
@@ -31,8 +32,12 @@ def check_waiting(timeout: object, progress: object) -> None:
         raise ConfigError("progress must be a function that takes a Progress")
 
 
-def as_tag(tag: Tag) -> str:
-    return str(operator.index(tag)) if hasattr(tag, "__index__") else as_text(tag, "tag")
+def as_label(name: str, tag: Tag) -> tuple[str, str]:
+    if hasattr(tag, "__index__"):
+        tag = str(operator.index(tag))
+    if type(name) is type(tag) is str and (name + tag).isascii():
+        return name, tag
+    return as_text(name, "name"), as_text(tag, "tag")
 
 
 def as_text(text: object, what: str) -> str:

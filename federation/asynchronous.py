@@ -11,9 +11,9 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from federation.arguments import Parties, Tag, as_text
-from federation.base import Arrived, Collector, Federation
+from federation.base import Arrived, Collector
 from federation.config import ConfigSource
-from federation.connection import open_federation
+from federation.connection import Federation, open_federation
 from federation.errors import ConfigError
 from federation.party import Party
 from federation.progress import Progress, ProgressCallback, Stats

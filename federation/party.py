@@ -1,6 +1,7 @@
 """Who takes part in a job."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from federation.errors import ConfigError
 
@@ -17,6 +18,9 @@ class Party:
             raise ConfigError(f"role {role!r} and id {party_id!r} do not make a party such as guest:9999")
         object.__setattr__(self, "role", role)
         object.__setattr__(self, "party_id", str(party_id))
+
+    # Parties are looked up a dozen times for each value, and a method in Python would take twice as long.
+    __hash__ = property(attrgetter("party_id.__hash__"))
 
     def __str__(self) -> str:
         return f"{self.role}:{self.party_id}"

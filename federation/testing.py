@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from federation.arguments import as_text
-from federation.base import Federation
 from federation.config import load_config
 from federation.config.key_file import create_key_file, read_key_file
 from federation.config.sources import literal
+from federation.connection import Federation
 from federation.errors import ConfigError
 from federation.party import as_party
 

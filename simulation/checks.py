@@ -19,13 +19,12 @@ from federation import (
 from federation.audit.entries import Entry
 from federation.audit.log import log_path
 from federation.audit.verification import verify
-from federation.protocol.rows import Received, StoredSlice
-from federation.protocol.space import space_for
+from federation.protocol.rows import Received, StoredSlice, space_for
 from federation.runtime.addressing import Topics
 from federation.staging.journal import read_rows
 from federation.staging.store import Store
 from federation.staging.values import slice_file, value_file
-from federation.wire.frames import Closing, Header, Lane, NoBase, Patch, Receipt, Shared, Slice, Status
+from federation.wire.frames import Closing, Header, Lane, NoBase, Patch, Receipt, Shared, Slice, Small, Status
 from federation.wire.notices import is_notice
 from federation.wire.sharing import is_shared
 from mq_backends import Topic
@@ -53,6 +52,8 @@ class Checks:
         self._cannot_remove: set[Site] = set()
         self._published: set[tuple[Party, Party, str]] = set()
         self._ways: defaultdict[bytes, list[set[Party]]] = defaultdict(list)
+        self._turned_away_by: defaultdict[Site, set[Site]] = defaultdict(set)
+        """The peers that have told each site that they have no room."""
         self._sent_at: dict[tuple[Transfer, Party], float] = {}
 
     @property
@@ -107,8 +108,8 @@ class Checks:
 
     def on_error(self, site: Site, call: str, began: float, error: FederationError) -> None:
         world, peer = self._world, error.peer
-        if site.fed and (failure := site.fed._endpoint.core.failure) and not world.is_unsound:
-            self._violate(f"the connection of {site.party} ended for good: {failure!r}")
+        if (failure := world.failures.get(site.process)) and not world.is_unsound:
+            self._violate(f"the connection of {site.party} ended for good: {failure}")
         if isinstance(error, PeerLostError) and not self._has_ended_on_damage(peer):
             interfered_at = self._interfered_at[frozenset([str(site.party), str(peer)])]
             excused_until = max(self._absent_until[peer], self._line_troubled_until[peer], interfered_at)
@@ -133,10 +134,8 @@ class Checks:
 
     def _has_ended_on_damage(self, party: Party | None) -> bool:
         """Damaged records end a connection, also while its program makes no call that would tell it so."""
-        connections = [site.fed for site in self._world.sites if site.party == party and site.fed]
-        return self._world.is_unsound and any(
-            isinstance(fed._endpoint.core.failure, CorruptDataError) for fed in connections
-        )
+        world = self._world
+        return world.is_unsound and any(site.process in world.failures for site in world.sites if site.party == party)
 
     def is_final(self, site: Site, transfer: Transfer, error: FederationError) -> bool:
         """Whether this error is the right last word on a value."""
@@ -156,9 +155,7 @@ class Checks:
         what, since, _ = site.calls.get("main", ("", math.inf, ()))
         if self._now - max(since, began) > 2 * (TIMEOUTS.broker + TIMEOUTS.peer) and site.line.refuses_from == 0:
             self._violate(f"{site.party} hung in {what} while the broker refused its messages")
-        if self._now - max(since, began) > 4 * TIMEOUTS.broker and not any(
-            peer.has_no_room for peer in (site.fed._endpoint.core.peers if site.fed else ())
-        ):
+        if self._now - max(since, began) > 4 * TIMEOUTS.broker and not self._turned_away_by[site]:
             self._violate(f"{site.party} hung in {what} while the broker refused its larger messages")
 
     # Effects
@@ -166,9 +163,15 @@ class Checks:
     def on_publish(self, site: Site, topic: Topic, message: bytes) -> None:
         """Logged, then sent; and stored, then acknowledged."""
         has_frames = not (is_shared(message) or is_notice(message))
-        if self._world.is_unsound or not has_frames or (reader := self._readers.get(topic.name)) is None:
+        if not has_frames or (reader := self._readers.get(topic.name)) is None:
             return
         for frame, _ in self._envelopes[reader].unwrap(message).frames:
+            if isinstance(frame, Receipt) and frame.status is Status.NO_ROOM:
+                self._turned_away_by[reader].add(site)
+            if self._world.is_unsound:
+                continue
+            if isinstance(frame, Small):
+                frame = Slice(frame.header.attempt, 1, frame.stride, frame.size)
             if isinstance(frame, Slice | Patch | Header | Closing | Receipt):
                 self._ways[frame.attempt].append({site.party, reader.party})
             if isinstance(frame, Patch):

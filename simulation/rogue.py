@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
-from federation.protocol.arrival import MOST_ARRIVALS
+from federation.protocol.receive.arrivals import MOST_ARRIVALS
 from federation.runtime.addressing import Topics
 from federation.wire import frames
 from federation.wire.frames import Cancel, Closing, Dtype, Frame, Header, Lane, Query, Receipt, Slice, Status
@@ -29,7 +29,7 @@ def send_nonsense(world: "World", victim: "Site") -> None:
         bodies = [_frames(chance, attempt) for _ in range(chance.randint(1, 4))]
     for body in bodies:
         chunks = [chunk for frame, payload in body for chunk in (frames.encode_frame(frame, len(payload)), payload)]
-        topic = Topics(victim.config.session)[victim.party, chance.choice([Lane.DTYPE, Lane.DATA])]
+        topic = Topics(victim.config.session)[victim.party, chance.choice([Lane.CONTROL, Lane.DATA])]
         world.broker.put(topic.name, envelopes.wrap(victim.party, chunks), keep=False)
 
 
@@ -46,6 +46,7 @@ def _frames(chance: random.Random, attempt: bytes) -> list[tuple[Frame, bytes]]:
         (Closing(attempt, nearly(2), nearly(4), 0, digest), bytes(64)),
     ]
     others: list[Frame] = [
+        frames.Small(Header(attempt, "nonsense", str(nearly(0)), Dtype.OBJECT), 4, nearly(4), 0, digest),
         Cancel(attempt, 1, "nonsense", "0", chance.choice(["", "why"])),
         Query(attempt, 1, Lane.DATA),
         Receipt(attempt, chance.choice(list(Status))),

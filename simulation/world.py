@@ -22,7 +22,7 @@ from simulation.checks import Checks
 from simulation.faults import Faults
 from simulation.job import ROGUE, TIMEOUTS, Job
 from simulation.site import Site
-from simulation.tasks import Scheduler, Violation
+from simulation.tasks import Process, Scheduler, Violation
 
 _MOST_STEPS = 500_000
 """Several times what the longest run takes. It ends one that is busy and gets nowhere."""
@@ -52,6 +52,8 @@ class World:
         """Whether a disk has lost or changed a party's records, after which a value may be lost with an error."""
         self.calm_at = self.recovered_at = self.scheduler.now + self.chance.choice([10, 20, 40])
         """When the last fault may begin, and when all have ended."""
+        self.failures: dict[Process, str] = {}
+        """The processes whose connections have ended for good, with what they logged."""
         self.faults = Faults(self)
         self.broker = Broker(self.scheduler, self.faults.mangle)
         self.sites = [Site(self, party, self._config_of(party)) for party in self.job.parties]
@@ -152,6 +154,8 @@ class _Tracer(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._world.trace(f"{record.levelname} {' '.join(record.getMessage().split())}")
+        if record.getMessage().startswith("the connection failed") and (task := self._world.scheduler.current):
+            self._world.failures[task.process] = record.getMessage()
         if (
             record.exc_info
             and record.exc_info[1]

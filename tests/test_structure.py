@@ -1,14 +1,20 @@
 """Packages import only from those below them, and the top level exports what it means to keep."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import federation
-from federation.protocol.scheduling import SMALL_MESSAGE_BYTES
+from federation.config import load_config
+from federation.protocol.clock import Clock
+from federation.protocol.core import Core
+from federation.protocol.effects import Commit
+from federation.protocol.send.messages import SMALL_MESSAGE_BYTES
 from mq_backends.base import PROMPT_BYTES
 
 ROOT = Path(__file__).parents[1]
@@ -46,8 +52,76 @@ def test_imports_point_down():
 
 @pytest.mark.parametrize("package", ["wire", "protocol"])
 def test_the_wire_and_the_protocol_have_no_threads_clock_or_files(package):
-    used = {module.partition(".")[0] for file in ROOT.glob(f"federation/{package}/*.py") for module in imports_of(file)}
+    used = {
+        module.partition(".")[0] for file in ROOT.glob(f"federation/{package}/**/*.py") for module in imports_of(file)
+    }
     assert not used & {"threading", "asyncio", "time", "datetime", "os", "pathlib", "socket", "sqlite3", "mq_backends"}
+
+
+WAY_IN = {f"federation.protocol.{name}" for name in ("core", "clock", "effects", "notes", "rows", "views")}
+"""All but the first hold only data."""
+MUTATORS = "add append appendleft clear difference_update discard extend pop popitem popleft remove setdefault update"
+
+
+def declared_fields(tree):
+    classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    listed = {node.target.id for each in classes for node in each.body if isinstance(node, ast.AnnAssign)}
+    return listed | {each.attr for each in changed_attributes(tree) if ast.unparse(each.value) == "self"}
+
+
+def changed_attributes(tree):
+    """Those that are assigned or deleted, or whose containers are changed in place."""
+    for node in ast.walk(tree):
+        if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+            changed = node
+        elif isinstance(node, ast.Attribute) and node.attr in MUTATORS.split():
+            changed = node.value
+        else:
+            continue
+        while isinstance(changed, ast.Subscript):
+            changed = changed.value
+        if isinstance(changed, ast.Attribute):
+            yield changed
+
+
+def foreign_writes(source):
+    own = declared_fields(tree := ast.parse(source))
+    return {ast.unparse(each) for each in changed_attributes(tree) if each.attr not in own}
+
+
+def test_each_part_of_the_protocol_changes_only_the_fields_that_it_declares():
+    found = {
+        (file.name, each)
+        for file in ROOT.glob("federation/protocol/**/*.py")
+        for each in foreign_writes(file.read_text())
+    }
+    # The ledger fills the commit that it is going to hand out.
+    allowed = {("ledger.py", f"self._pending.{field}") for field in Commit.__struct_fields__}
+    assert found - allowed == set()
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["peer.waiters += 1", "self._space.claimed.add(1)", "del self._outbox.failures[1]", "a, window.used = 1, 2"],
+)
+def test_a_write_into_another_part_would_be_found(line):
+    assert len(foreign_writes(f"class Part:\n def f(self):\n  self.own = []\n  self.own.append(1)\n  {line}")) == 1
+
+
+def test_the_core_is_the_only_way_into_the_protocol():
+    for file in set(ROOT.glob("federation/**/*.py")) - set(ROOT.glob("federation/protocol/**/*.py")):
+        assert {name for name in imports_of(file) if name.startswith("federation.protocol.")} <= WAY_IN, file
+        assert not re.search(r"\b_?core\._", file.read_text()), file
+    config = load_config({"session": "s", "party": "a:1", "parties": ["a:1", "b:2"]})
+    core = Core(config, Clock(config.timeouts, 0, 0), print, SimpleNamespace(rows=list), bytes(16), [], 0)
+    shown = [getattr(core, name) for name in dir(core) if not name.startswith("_")]
+    assert [each for each in shown if not (callable(each) or isinstance(each, bool | float))] == []
+
+
+def test_no_test_and_no_integration_reaches_into_a_connection():
+    folders = "tests", "simulation", "soak", "federation/integrations/flower", "federation/integrations/fate"
+    files = {file for folder in folders for file in ROOT.glob(f"{folder}/**/*.py")} - {Path(__file__)}
+    assert [file for file in files if "._endpoint" in file.read_text()] == []
 
 
 def test_only_its_integration_imports_spark():

@@ -1,11 +1,12 @@
 """The audit log, and the record files that hold it.
 
-`background` queues records for a file. `entries` is what an audit record says, `log` writes
+`writer` and `background` write records to any file. `entries` is what an audit record says, `log` writes
 the chain, `verification` checks one log with its `signers`, `reconciliation` compares several, and `matching` finds
 a file in one.
 """
 
 from federation.audit.background import RecordFileWriter
-from federation.staging.records import RecordWriter, TornTailError, read_records
+from federation.audit.writer import RecordWriter
+from federation.staging.records import TornTailError, read_records
 
 __all__ = ["RecordFileWriter", "RecordWriter", "TornTailError", "read_records"]

@@ -4,7 +4,8 @@ import threading
 from contextlib import suppress
 from typing import Self
 
-from federation.staging.records import FilePath, RecordWriter, check_size
+from federation.audit.writer import RecordWriter
+from federation.staging.records import FilePath, check_size
 
 
 class RecordFileWriter:

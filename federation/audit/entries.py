@@ -3,21 +3,18 @@
 `previous` is the SHA-256 of the record before, which chains them. A checkpoint is a record with one more member
 at its end, `"checkpoint": signature`, where the signature is the owner's on the record without that member. So it
 vouches for the whole chain up to there.
-
-A record states the oldest version that can express it, so the first release reads a log that uses nothing newer.
 """
 
 import base64
 import hashlib
 import re
 from datetime import datetime
-from typing import Any
 
 import msgspec
 
 from federation.codec.contents import FileSummary, TableSummary
 from federation.errors import CorruptDataError
-from federation.protocol.effects import AuditKind
+from federation.protocol.notes import Kind
 from federation.wire.keyring import Succession
 from federation.wire.keys import PrivateKey, PublicKey
 from federation.wire.statement import Statement
@@ -26,7 +23,6 @@ VERSION = 2
 FIRST_PREVIOUS = ""
 SIGNED_KINDS = "connect", "keys", "close"
 
-_KINDS_OF_VERSION_2 = ("begin", "incomplete", "repeat", "keys")
 _CHECKPOINT = re.compile(rb',"checkpoint":"([A-Za-z0-9+/]{86}==)"}\Z')
 _CHECKPOINT_LABEL = b"fedbus checkpoint 1\0"
 
@@ -36,7 +32,7 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     number: int
     previous: str
     time: datetime
-    kind: AuditKind
+    kind: Kind
     session: str | None = None
     party: str | None = None
     public_keys: dict[str, str] | None = None
@@ -75,10 +71,6 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
 
 class _Versioned(msgspec.Struct):
     version: int
-
-
-def version_for(kind: AuditKind, facts: dict[str, Any]) -> int:
-    return 2 if "batch" in facts or facts.get("successions") or kind in _KINDS_OF_VERSION_2 else 1
 
 
 def encode_entry(entry: Entry, checkpoint_key: PrivateKey | None = None) -> bytes:

@@ -3,21 +3,24 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import asdict, astuple, replace
 
 from federation.audit.entries import (
     FIRST_PREVIOUS,
     SIGNED_KINDS,
+    VERSION,
     Entry,
     decode_entry,
     encode_entry,
     link_to,
-    version_for,
 )
 from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
-from federation.protocol.effects import AuditKind, AuditNote
+from federation.protocol.notes import Connect, Keys, Note
 from federation.staging.appending import AppendFile
 from federation.staging.disk import Disk, disk_error
 from federation.wire.envelope import party_slug
@@ -28,7 +31,7 @@ _CHECKPOINT_EVERY_RECORDS = 100
 _CHECKPOINT_EVERY_SECONDS = 10
 
 
-class _Chain(NamedTuple):
+class _Chain(msgspec.Struct, frozen=True):
     """Replaced as a whole, so that an interrupted write leaves it as it was."""
 
     end: int = 0
@@ -66,46 +69,44 @@ class AuditLog:
             raise disk_error(error, f"write the audit log {self._path}") from None
         except CorruptDataError as error:
             raise CorruptDataError(f"cannot continue the audit log {self._path}; move it aside: {error}") from None
-        self.write_keys("connect", keyring, now, session=config.session, party=str(config.party), torn_bytes=torn_bytes)
+        self.write_keys(Connect(session=config.session, party=str(config.party), torn_bytes=torn_bytes), keyring, now)
 
-    def write_keys(self, kind: AuditKind, keyring: Keyring | None, now: float, **facts: object) -> None:
+    def write_keys(self, note: Keys, keyring: Keyring | None, now: float) -> None:
         """From this record on, our newest key signs."""
-        facts["public_keys"], earlier = {}, self._key
+        note, earlier = replace(note, public_keys={}), self._key
         if keyring:
-            facts["public_keys"] = {str(party): str(key) for party, key in keyring.listed.items()}
-            facts["successions"] = {party: each for party, each in keyring.successions.items() if each} or None
-            self._key = keyring.own[-1]
+            listed = {str(party): str(key) for party, key in keyring.listed.items()}
+            successions = {party: each for party, each in keyring.successions.items() if each} or None
+            note, self._key = replace(note, public_keys=listed, successions=successions), keyring.own[-1]
         try:
-            self.write([(kind, now, facts)], now)
+            self.write([(now, note)], now)
         except FederationError:
             self._key = earlier
             raise
 
-    def write(self, notes: Sequence[AuditNote], now: float) -> None:
+    def write(self, notes: Sequence[tuple[float, Note]], now: float) -> None:
         """All are in the file on return, or none."""
         if self._log is None:
             return
-        end, number, previous, signed_at, shared = self._chain
+        end, number, previous, signed_at, shared = astuple(self._chain)
         records, skew = [], self._wall_clock() - now
-        for kind, moment, facts in notes:
-            if proof := facts.get("proof"):
-                facts = {**facts, "peer_signature": proof.signature or None}
-                del facts["proof"]
+        for moment, note in notes:
+            kind, facts = note.kind, asdict(note)
+            if summary := facts.pop("summary", None):
+                facts |= asdict(summary)
+            if proof := facts.pop("proof", None):
+                facts["peer_signature"] = proof.signature or None
                 if proof.batch:
                     facts["batch"], shared = b"" if proof.signature == shared else proof.batch, proof.signature
-            entry = Entry(
-                version=version_for(kind, facts),
-                number=number,
-                previous=previous,
-                time=datetime.fromtimestamp(moment + skew, UTC),
-                kind=kind,
-                **facts,
-            )
+            time = datetime.fromtimestamp(moment + skew, UTC)
+            entry = Entry(version=VERSION, number=number, previous=previous, time=time, kind=kind, **facts)
             is_due = number % _CHECKPOINT_EVERY_RECORDS == 0 or now - signed_at > _CHECKPOINT_EVERY_SECONDS
-            if is_checkpoint := is_due or kind in SIGNED_KINDS:
-                signed_at = now
-            records.append(record := encode_entry(entry, self._key if is_checkpoint else None))
-            number, previous = number + 1, link_to(record)
+            if is_due or kind in SIGNED_KINDS:
+                record, signed_at = encode_entry(entry, self._key), now
+            else:
+                record = msgspec.json.encode(entry)
+            records.append(record)
+            number, previous = number + 1, sha256(record).hexdigest()
         try:
             self._log.end = end
             self._log.append(records)

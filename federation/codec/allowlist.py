@@ -47,7 +47,7 @@ BUILT_IN = SIMPLE | REHEARSED
 
 
 class Checked(NamedTuple):
-    """How to read a library's own pickle, which we send so that a first release with the right `allow` can read it."""
+    """How to read a library's own pickle of a class, with checks in place of the class's own constructor."""
 
     library: str
     build: str = ""

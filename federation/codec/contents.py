@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Container
 from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -14,7 +14,7 @@ _Built = TypeVar("_Built")
 _LISTED_TABLES, _LISTED_COLUMNS, _LISTED_FILES = 100, 2000, 10_000
 
 
-class Consent(NamedTuple):
+class Consent(msgspec.Struct, frozen=True):
     """What the sender lets go along, besides what a value shows."""
 
     code: bool = False
@@ -41,22 +41,28 @@ class FileSummary(msgspec.Struct, frozen=True):
     sha256: str
 
 
-class Contents:
-    __slots__ = ("code", "consent", "files", "globals", "has_asked", "has_files", "labels", "tables")
+class Summary(msgspec.Struct, frozen=True):
+    """What the audit log says of a value's contents."""
 
-    def __init__(self, consent: Consent = Consent()) -> None:  # noqa: B008
-        self.consent, self.has_asked = consent, False
-        """The latter says whether another consent might have made another encoding."""
-        self.tables: dict[Columns, tuple[int, int]] = {}
-        """The rows in all, and the number of tables."""
-        self.labels: dict[str, None] = {}
-        """Of pandas' series and indexes. Rules hold for them as for columns, but no log or error shows them."""
-        self.code: dict[str, None] = {}
-        self.globals: dict[str, None] = {}
-        """The variables that go along with that code."""
-        self.files: list[FileSummary] = []
-        self.has_files = False
-        """Known before any of them is read."""
+    tables: list[TableSummary] | None
+    more_tables: int
+    files: list[FileSummary] | None
+
+
+class Contents(msgspec.Struct, eq=False):
+    consent: Consent = Consent()
+    has_asked: bool = False
+    """Whether another consent might have made another encoding."""
+    tables: dict[Columns, tuple[int, int]] = {}
+    """The rows in all, and the number of tables."""
+    labels: dict[str, None] = {}
+    """Of pandas' series and indexes. Rules hold for them as for columns, but no log or error shows them."""
+    code: dict[str, None] = {}
+    globals: dict[str, None] = {}
+    """The variables that go along with that code."""
+    files: list[FileSummary] = []
+    has_files: bool = False
+    """Known before any of them is read."""
 
     def ask(self) -> Consent:
         self.has_asked = True
@@ -80,16 +86,15 @@ class Contents:
         self.globals |= other.globals
         self.labels |= other.labels
 
-    def for_the_log(self, public_columns: Container[str]) -> dict[str, object]:
+    def summary(self, public_columns: Container[str]) -> Summary | None:
         """Bounded, since a peer chooses some of it."""
         if not (self.tables or self.files):
-            return {}
+            return None
         tables = []
         for columns, totals in list(self.tables.items())[:_LISTED_TABLES]:
             named = tuple(name for name in columns if name in public_columns)[:_LISTED_COLUMNS]
             tables.append(TableSummary(named, *totals, len(columns) - len(named), digest_of_columns(columns)))
-        more = len(self.tables) - len(tables)
-        return {"tables": tables or None, "more_tables": more, "files": self.files[:_LISTED_FILES] or None}
+        return Summary(tables or None, len(self.tables) - len(tables), self.files[:_LISTED_FILES] or None)
 
 
 decoded: ContextVar[Contents | None] = ContextVar("decoded", default=None)

@@ -20,7 +20,7 @@ Span = tuple[Count, Count]
 """Offset and size."""
 
 
-class Pickled(msgspec.Struct, array_like=True, frozen=True):
+class Pickled(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
     pickle: Span
     buffers: list[Span]
     classes: tuple[str, ...] = ()
@@ -29,10 +29,6 @@ class Pickled(msgspec.Struct, array_like=True, frozen=True):
     def moved_by(self, offset: int) -> "Pickled":
         pickle, *buffers = [(start + offset, size) for start, size in (self.pickle, *self.buffers)]
         return Pickled(pickle, buffers, self.classes)
-
-    def shortened(self) -> object:
-        """Without empty `classes`, so that a value has the digest that the first release gave it."""
-        return self if self.classes else (self.pickle, self.buffers)
 
 
 class PairsEntry(msgspec.Struct, array_like=True, frozen=True, tag="pairs"):
@@ -94,28 +90,24 @@ class StreamWriter:
 
     def begin(self) -> int:
         """Start a section, aligned so that arrays can be used where they lie."""
-        self.write(bytes(-self.position % _ALIGNMENT))
+        if padding := -self.position % _ALIGNMENT:
+            self.write(bytes(padding))
         return self.position
 
     def since(self, start: int) -> Span:
         return start, self.position - start
 
     def finish(self, manifest: Manifest) -> None:
-        encoded = msgspec.msgpack.encode((manifest.root.shortened(), list(map(_shortened, manifest.tables))))
+        encoded = msgspec.msgpack.encode(manifest)
         if len(encoded) > MAX_MANIFEST_BYTES:
             raise LimitError(
                 "the value has so many buffers or batches that its manifest is larger than 64 MiB; split it"
             )
-        self.write(encoded + len(encoded).to_bytes(_FOOTER_BYTES, "little"))
+        self.sink.write(encoded + len(encoded).to_bytes(_FOOTER_BYTES, "little"))
+        self.position += len(encoded) + _FOOTER_BYTES
 
 
 _decoder = msgspec.msgpack.Decoder(Manifest)
-
-
-def _shortened(entry: TableEntry) -> TableEntry:
-    if isinstance(entry, ColumnsEntry):
-        return entry
-    return msgspec.structs.replace(entry, batches=[(rows, batch.shortened()) for rows, batch in entry.batches])
 
 
 def read_manifest(stream: memoryview) -> Manifest:
@@ -123,8 +115,10 @@ def read_manifest(stream: memoryview) -> Manifest:
     if size > MAX_MANIFEST_BYTES:
         raise CorruptDataError("the value's manifest is larger than 64 MiB")
     start = len(stream) - _FOOTER_BYTES - size
+    if start < 0:
+        raise CorruptDataError("the value's manifest points outside it")
     try:
-        manifest = _decoder.decode(section(stream, (start, size)))
+        manifest = _decoder.decode(stream[start : start + size])
     except (ValueError, RecursionError, msgspec.DecodeError):
         raise CorruptDataError("the value's manifest is malformed") from None
     _check_apart(manifest, start)

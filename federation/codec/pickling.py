@@ -34,9 +34,9 @@ def write_object(value: Any, stream: StreamWriter, reduce_first: Reducer | None 
         raise EncodingError(f"the value cannot be pickled: {error}") from error
     finally:
         memo.reset(outer)
-    pickle_span, buffer_spans = stream.since(start), []
-    bulks = list(map(as_bulk, buffers))
-    stream.expect(sum([bulk.at_least for bulk in bulks]))
+    pickle_span, buffer_spans = (start, stream.position - start), []
+    if bulks := list(map(as_bulk, buffers)):
+        stream.expect(sum(bulk.at_least for bulk in bulks))
     for bulk in bulks:
         start = stream.begin()
         bulk.write(stream)

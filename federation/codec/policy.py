@@ -2,8 +2,9 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from federation.codec.allowlist import CHECKED, Checked
 from federation.codec.presets import PRESETS, names_in
@@ -12,8 +13,7 @@ from federation.errors import CorruptDataError, FederationError, UnsafePayloadEr
 _MAX_NAME_CHARS = 200
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(msgspec.Struct, frozen=True):
     allow: frozenset[str] = frozenset()
     trust_code: bool = False
     on_error: Callable[[FederationError], None] = lambda error: None

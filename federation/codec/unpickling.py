@@ -30,7 +30,7 @@ def read_object(
     cuts = [] if policy.trust_code else check_opcodes(data)
     unpickler = _Unpickler(PickleFile(data, cuts), buffers=buffers, fix_imports=False)
     unpickler.policy, unpickler.provided = policy, provided or {}
-    unpickler.unrehearsed = None if policy.trust_code else PickleFile(data, cuts)
+    unpickler.unrehearsed = None if policy.trust_code else (data, cuts)
     try:
         return unpickler.load()
     except (UnsafePayloadError, CorruptDataError, LimitError):
@@ -43,7 +43,7 @@ def read_object(
 class _Unpickler(pickle.Unpickler):
     policy: Policy
     provided: Mapping[Name, Any]
-    unrehearsed: PickleFile | None
+    unrehearsed: tuple[memoryview, list[int]] | None
 
     def find_class(self, module: str, name: str) -> Any:
         pair = module, name
@@ -71,7 +71,7 @@ class _Unpickler(pickle.Unpickler):
         """Unless the name is about to be refused anyway."""
         if (module, name) in REHEARSED or self.policy.check_for(module, name) or self.policy.permits(module, name):
             assert self.unrehearsed is not None
-            _Rehearsal(self.unrehearsed, buffers=repeat(b""), fix_imports=False).load()
+            _Rehearsal(PickleFile(*self.unrehearsed), buffers=repeat(b""), fix_imports=False).load()
             self.unrehearsed = None
 
 

@@ -1,11 +1,11 @@
 """Every decision of a connection, with no thread, clock, file or socket.
 
-`core` takes events and gives `effects`, whose docstring states the order in which a driver must perform them.
+`core` is the only way in. It takes events and gives `effects`, whose docstring states the order in which a driver must
+perform them. What must outlive the process is in `rows` and `notes`, and the `ledger` gathers it into commits.
 
-    sending:    outbox -> window -> scheduling
-    receiving:  inbox -> arrival -> space -> fetching
+    send:     sending -> outbox -> window -> scheduler -> messages
+    receive:  routing -> inbox -> arrivals -> space
 
-`bases` knows the earlier values that later ones can refer to, and `choosing` serves `latest` and `incoming`.
-`peers` and `broker` hold what we know of the others and of our own broker. A call that blocks is a `waiting.Wait`,
-which ends with a reason once it has become hopeless. What must outlive the process is in `rows`.
+`peers` holds what we know of the others and of our own broker, and `waits` what each blocked call waits for. Each fact
+has one owner: a module changes only the fields that it declares, and asks the others to change theirs.
 """

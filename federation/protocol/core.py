@@ -1,425 +1,470 @@
-"""Puts the protocol's parts together, and hands each event to those that it concerns.
+"""The only way into the protocol: an event goes in, and its effects come out.
 
-The driver sets `context.now` and calls one method at a time. Afterwards it performs what `effects` describes: the
-`context`'s commit, wakings and log lines, and the `scheduler`'s messages.
+The driver sets the clock and calls one method at a time. Afterwards it performs what `effects` describes. The three
+"glances" only read one field, so any thread may call them at any time.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum, auto
 from functools import partial
-from typing import Protocol
+from operator import attrgetter
+from typing import Any, cast
 
+from federation.codec.contents import Summary
 from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
 from federation.party import Party
-from federation.protocol.bases import Bases
-from federation.protocol.broker import Broker
-from federation.protocol.context import NEVER, Context
-from federation.protocol.drops import Drops
-from federation.protocol.effects import Intake, KeptValue, Parcel, Publish
-from federation.protocol.inbox import Inbox
-from federation.protocol.membership import Membership
-from federation.protocol.outbox import Outbox, unacknowledged
-from federation.protocol.peers import Peer, Peers
-from federation.protocol.rows import Contact, History, Newest, Received, ReceiveState, Row, Run, Sent, StoredSlice
-from federation.protocol.scheduling import Scheduler
-from federation.protocol.sending import Send, Sending
-from federation.protocol.space import Space
-from federation.wire.envelope import Message, SeenMessages, fingerprint
-from federation.wire.frames import (
-    Abort,
-    Feature,
-    Lane,
-    NewKey,
-    NoBase,
-    Payload,
-    Ping,
-    Pong,
-    PresenceFrame,
-    Probe,
-    Profile,
-    Query,
-    Receipt,
-    Refusal,
-    Signature,
-    ValueFrame,
-    as_reason,
+from federation.progress import Progress, Stats
+from federation.protocol import notes
+from federation.protocol.clock import NEVER, Clock
+from federation.protocol.effects import (
+    Answers,
+    Begun,
+    Emit,
+    Ending,
+    Intake,
+    KeptValue,
+    Loan,
+    Parcel,
+    Pause,
+    Publish,
+    Request,
+    Result,
+    Ticket,
+    Wake,
+    Whole,
 )
+from federation.protocol.ledger import Ledger
+from federation.protocol.listeners import PUBLISHED, Listeners
+from federation.protocol.peers.broker import Broker
+from federation.protocol.peers.membership import Membership
+from federation.protocol.peers.membership import shared_settings as shared_settings
+from federation.protocol.peers.presence import Identity, Peer, Peers
+from federation.protocol.receive.inbox import Inbox
+from federation.protocol.receive.routing import Router
+from federation.protocol.receive.space import Space
+from federation.protocol.rows import (
+    DELIVERED,
+    Contact,
+    History,
+    Newest,
+    Received,
+    ReceiveState,
+    Row,
+    Run,
+    Sent,
+    StoredSlice,
+)
+from federation.protocol.send.bases import Bases
+from federation.protocol.send.messages import Messages
+from federation.protocol.send.outbox import Outbox
+from federation.protocol.send.scheduler import Scheduler
+from federation.protocol.send.sending import Sending
+from federation.protocol.send.window import Window, Windows
+from federation.protocol.views import PeerView, Presence, View, WaitView
+from federation.protocol.waits import choosing, closing, delivering
+from federation.protocol.waits.fetching import Fetch
+from federation.protocol.waits.judge import Judge
+from federation.protocol.waits.waiting import Wait, Waits
+from federation.wire.envelope import Message, message_capacity
+from federation.wire.frames import Abort, Lane, NoBase, as_reason
 from federation.wire.keyring import Succession
-from federation.wire.notices import StrangerError, UnlistedError
 from federation.wire.statement import Proof
 
-_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.25, 1.0
-_PROFILE_SECONDS = 0.25
-_LISTED_VALUES = 5
-_BUSY_BYTES = 8 << 10
 _SERIALS_PER_RUN = 1 << 28
+_FEW_STRANGERS = 8
 
 
-class Waiting(Protocol):
-    what: str
-    name: str | None
-    tag: str | None
-    began: float
-    peers: dict[Peer, float]
-    wake: Callable[[], None]
+class Life(IntEnum):
+    """A connection goes through these in order, though a `destroy` that fails goes back to being open."""
 
-
-def shared_settings(config: Config) -> dict[str, str]:
-    """Those that every party should have alike. The list of parties, with their keys, may not fit a message."""
-    members = sorted(f"{member.party} {member.public_key}" for member in config.parties)
-    return {
-        "parties": f"{len(members)} with fingerprint {fingerprint(*members)[:4].hex()}",
-        "max_message_size": str(config.max_message_size),
-        "broker.queue_type": config.broker.queue_type,
-    }
+    OPEN = auto()
+    CLOSING = auto()
+    """No send may begin."""
+    LEAVING = auto()
+    """Nothing is received."""
+    SILENT = auto()
+    """Nothing is published."""
+    CLOSED = auto()
 
 
 class Core:
     def __init__(
         self,
         config: Config,
-        rows: Iterable[Row],
+        clock: Clock,
+        emit: Emit,
         history: History,
         incarnation: bytes,
-        now: float,
+        successions: list[Succession],
         free_disk: int,
-        wall_clock: float,
         is_same_run: bool = False,
     ) -> None:
-        """`rows` are the live ones that the last process left, or with `is_same_run`, this process's last core."""
-        rows = list(rows)
+        """The history's live rows are those that the last process left, or with `is_same_run`, our own last core."""
+        rows = history.rows()
         last = next((row for row in rows if isinstance(row, Run)), Run(0))
-        context = self.context = Context(config, history, incarnation, last.number + (not is_same_run), now, wall_clock)
+        self._config, self._clock, self._life = config, clock, Life.OPEN
+        self._failure: BaseException | None = None
         # The clock keeps serials rising if state_dir is lost, and the journal if the clock is set back.
-        self._first_serial = max(int(wall_clock * 1e9), last.first_serial + _SERIALS_PER_RUN)
-        self.peers, self.broker, self.space = Peers(context), Broker(context), Space(context)
-        self.bases = Bases(context, self.peers, self.space, min(config.staging.limit, free_disk) // 4)
-        self.outbox, self.inbox = Outbox(context, self.peers, self.bases), Inbox(context, self.peers, self.space)
-        backlog = min(config.staging.backlog, max(0, free_disk) // 2)
-        self.sending = Sending(context, self.peers, self.outbox, self.bases, backlog, self._first_serial)
-        self.scheduler = Scheduler(context, self.peers, self.broker, self.bases)
-        self.membership = Membership(context, self.peers, self.sending, self.outbox, self.inbox)
-        self.tick_seconds = min(_TICK_SECONDS, context.ping_interval / 2)
-        self.idle_tick_seconds = min(_IDLE_TICK_SECONDS, context.ping_interval / 2)
-        self.waits: dict[Waiting, None] = {}
-        self.draining: Callable[[], None] | None = None
-        """Wakes the call that waits for all to be published and confirmed."""
-        self.is_receiving = True
-        self.is_closing = self.is_closed = self.is_handed_over = False
-        self.has_ended_well = False
-        self.failure: BaseException | None = None
-        self.drops = Drops(context)
-        self._seen = SeenMessages()
-        self._last_echo = 0
-        self._shown_at = NEVER
-        self._traffic = 0
-        """Read since we last pinged ourselves. While it flows, that ping shows whether we are behind."""
+        self._first_serial = max(int((clock.epoch + clock.now) * 1e9), last.first_serial + _SERIALS_PER_RUN)
+        own = self._own = Identity(config.party, incarnation, successions, compresses=config.compress)
+        ledger = self._ledger = Ledger(history, clock, emit, last.number + (not is_same_run))
+        listeners, scheduler = self._listeners, self._scheduler = Listeners(), Scheduler(clock, config.window)
+        peers = self._peers = Peers(own, clock, ledger, scheduler)
+        broker, space = self._broker, self._space = Broker(clock, peers), Space(config.staging, clock, ledger)
+        limits = config.window, message_capacity(config.max_message_size), int.from_bytes(incarnation[:7])
+        windows = self._windows = Windows(partial(Window, clock, scheduler, listeners, *limits))
+        bases = self._bases = Bases(own, ledger, windows, space, min(config.staging.limit, free_disk) // 4)
+        outbox = self._outbox = Outbox(config, clock, ledger, windows, bases)
+        inbox = self._inbox = Inbox(config.session, clock, ledger, listeners, peers, scheduler, space)
+        settings = config.resume, min(config.staging.backlog, max(0, free_disk) // 2), self._first_serial
+        sending = self._sending = Sending(clock, ledger, peers, windows, outbox, bases, *settings)
+        self._messages = Messages(config, peers, broker, scheduler, windows, bases)
+        membership = self._membership = Membership(config, own, ledger, peers, scheduler, sending, outbox, inbox)
+        self._router = Router(own, clock, ledger, listeners, peers, broker, membership, windows, outbox, bases, inbox)
+        judge = Judge(config, clock, ledger, broker, outbox, inbox, space, self._router.drops)
+        self._waits = Waits(clock, emit, listeners, scheduler, judge)
         self._restore(rows, last)
-        self.former_members = self.membership.former_members(peer for peer, _, _ in self.space.values)
 
-    # Calls
+        # The events that concern one part alone.
+        self.take_commit, self.on_committed, self.on_commit_failed = ledger.take, ledger.on_committed, ledger.on_failed
+        self.open_send, self.finish_send, self.end_send = sending.open, sending.finish, sending.end
+        self.withhold, self.announce, self.withdraw = sending.withhold, sending.announce, sending.withdraw
+        self.receivers, self.allow_repeat = sending.receivers, sending.allow_repeat
+        self.note, self.note_different_repeat = ledger.note, sending.note_different_repeat
+        self.is_acknowledged, self.on_succession = outbox.is_acknowledged, membership.on_succession
+        self.take_failure, self.is_settled = outbox.failures.take, outbox.is_settled
+        self.on_performed, self.on_dropped = self._router.on_performed, self._router.on_dropped
+        self.on_stalled, self.on_packed = broker.on_stalled, self._messages.on_packed
 
-    def check_open(self) -> None:
-        if self.is_closed:
-            raise FederationError("the connection is closed")
-        if isinstance(self.failure, FederationError):
-            raise type(self.failure)(*self.failure.args)
-        if self.failure:
-            raise FederationError(f"the connection failed: {type(self.failure).__name__}") from self.failure
+    # Glances
 
-    def begin_send(self, attempt: bytes, name: str, tag: str, parties: list[Party], may_repeat: bool) -> Send:
-        self.check_open()
-        if self.is_closing:
+    is_committed: bool = property(attrgetter("_ledger.is_committed"))  # type: ignore[assignment]
+    due_at: float = property(attrgetter("_scheduler.due_at"))  # type: ignore[assignment]
+    """When there may be a message to publish, or confirms to wait for."""
+
+    def life(self) -> Life:
+        return self._life
+
+    # Waits
+
+    def poll(self, ticket: Ticket[Result], wake: Wake) -> Result | Pause:
+        """A wait ends with its result. If this raises, or the driver gives up, `end_wait` must follow."""
+        assert isinstance(ticket, Wait)
+        if (self._failure or self._life is Life.CLOSED) and not ticket.outlives_failure:
+            self.check_open()
+        outcome: Result | Pause = ticket.poll(wake)
+        return outcome
+
+    def end_wait(self, ticket: Ticket[Any], error: BaseException) -> None:
+        cast(Wait[Any], ticket).give_up(error)
+
+    def progress(self, ticket: Ticket[Any]) -> list[Progress]:
+        return cast(Wait[Any], ticket).progress()
+
+    # Sending
+
+    def begin_send(
+        self, attempt: bytes, name: str, tag: str, parties: list[Party], may_repeat: bool, supersedes: bool
+    ) -> Begun:
+        if self._failure or self._life is not Life.OPEN:
+            self.check_open()
             raise FederationError("the connection is closed, or closing", None, name, tag)
-        return self.sending.begin(attempt, name, tag, parties, may_repeat)
+        return self._sending.begin(attempt, name, tag, parties, may_repeat, supersedes)
 
-    def note_damaged(self, row: Received, error: CorruptDataError) -> None:
-        if not self.is_closed:
-            self.context.audit("refusal", peer=row.peer, name=row.name, tag=row.tag, reason=str(error))
-            self.space.note_damaged(row, str(error))
+    def room_for(self, attempt: bytes, size: int, deadline: float) -> Ticket[None] | None:
+        """None if the windows have room for that many more bytes."""
+        if self._sending.blockers(send := self._sending[attempt], size):
+            return delivering.WindowRoom(self._waits, self._windows, deadline, send, self._sending, size)
+        return None
 
-    def refuse_value(self, row: Received, error: FederationError) -> None:
-        """It could not be decoded, which its sender is told."""
-        if not self.is_closed:
-            _, name, tag = row.label
-            self.space.spared.add(row.label)
-            self.context.audit("refusal", peer=row.peer, name=name, tag=tag, reason=str(error))
-            self.peers.by_name[row.peer].tell(Refusal(row.attempt, name, tag, as_reason(str(error))))
+    def disk_room_for(self, attempt: bytes, error: FederationError, since: float, deadline: float) -> Ticket[None]:
+        self._bases.drop_all()
+        self._sending.announce(attempt)
+        send = self._sending[attempt]
+        return delivering.DiskRoom(self._waits, self._windows, deadline, send, self._ledger, error, since)
 
-    def repeat_abort(self, reason: str) -> None:
-        """Opening this connection has told the peers that we are back."""
-        for peer in self.peers.contacts():
-            peer.tell(Abort(as_reason(reason), None))
+    def commit_of(self, attempt: bytes, deadline: float) -> Ticket[None]:
+        return delivering.Stored(self._waits, deadline, self._sending[attempt])
 
-    def reload(self, config: Config, own_successions: list[Succession]) -> None:
-        self.membership.on_reloaded(config, own_successions)
-        self._wake_all()
+    def lend(self, attempt: bytes, size: int, extent: int) -> Loan:
+        return Loan(self._sending.lend(self._sending[attempt], size, extent), size, self._broker.generation)
 
-    def lend_slices(self) -> None:
-        """Other processes receive them from now on, and can take only plain ones."""
-        self.context.features &= ~int(Feature.SHARED | Feature.PATCH)
-        for peer in self.peers.contacts():
-            peer.ping()
+    def end_loan(self, loan: Loan) -> None:
+        for party in loan.parties:
+            self._windows[self._peers[party]].end_loan(loan.size)
 
-    def begin_closing(self) -> None:
-        self.is_closing = True
-        self.sending.withdraw_all()
+    def add_slice(self, stored: StoredSlice, published_under: Loan | None = None) -> None:
+        is_sent = published_under and published_under.generation == self._broker.generation
+        peers = [self._peers[party] for party in published_under.parties] if published_under and is_sent else []
+        self._sending.add(self._sending[stored.frame.attempt], stored, peers)
 
-    def is_settled(self) -> bool:
-        return not any(map(unacknowledged, self.peers))
+    def send_small(self, ending: Ending, stored: StoredSlice, body: bytes, deadline: float) -> Ticket[None] | None:
+        """All of a small value in one event. If there is no room, it must be offered again after the wait."""
+        if size := self._sending.finish_small(ending, stored, body):
+            send = self._sending[ending.header.attempt]
+            return delivering.WindowRoom(self._waits, self._windows, deadline, send, self._sending, size)
+        return None
 
-    def close(self) -> None:
-        """One last commit may follow."""
-        self.is_closed, self.is_receiving = True, False
-        self.inbox.audit_unfinished("the connection was closed before it was whole")
-        self.drops.record()
-        self.space.trim()
-        config = self.context.config
-        if self.has_ended_well and not config.resume and config.staging.keep_for is None:
-            self.space.release_expendable()  # Nobody is going to ask for them again.
-        self.bases.drop_all()
-        self.context.audit("close")
-        self.context.put(Run(self.context.run, self.is_handed_over, is_closed=True, first_serial=self._first_serial))
-        self._wake_all()
+    def flush(self, parties: Sequence[Party] | None, deadline: float) -> Ticket[None]:
+        peers = self._windows if parties is None else map(self._peers.__getitem__, parties)
+        return delivering.Flush(self._waits, self._windows, deadline, peers, self._outbox.failures)
 
-    def fail(self, error: BaseException) -> None:
-        """The connection cannot go on. Every later call raises."""
-        if not self.is_closed and self.failure is None:
-            self.context.logs.append((logging.ERROR, f"the connection failed: {error}"))
-            self.failure = error
-            self._wake_all()
+    # Fetching
 
-    def describe(self, peer: Peer) -> list[str]:
-        """What came from the peer instead: a mistyped name or tag is the usual cause of a long wait."""
-        ready = [row for row in self.space.values.values() if row.peer == peer.name and row.state is ReceiveState.READY]
-        facts = []
-        for label, values in ("has sent, unfetched", ready), ("is sending", self.inbox.arrivals.of(peer.name)):
-            if named := [each for each in values if each.name is not None]:
-                listed = [f"({each.name!r:.80}, {each.tag!r:.80})" for each in named[-_LISTED_VALUES:]]
-                more = f" and {len(named) - len(listed)} more" if len(named) > len(listed) else ""
-                facts.append(f"{label}: {' '.join(listed)}{more}")
-        return [*filter(None, [peer.mismatch]), *facts, *self.outbox.describe(peer)]
+    def fetch(self, request: Request, parties: Sequence[Party]) -> Ticket[Answers]:
+        parts = self._waits, self._config, self._ledger, self._broker, self._inbox, self._space
+        return Fetch(*parts, request, map(self._peers.__getitem__, parties))
 
-    # Messages
+    def fail_answer(self, fetch: Ticket[Answers], party: Party, error: FederationError) -> None:
+        cast(Fetch, fetch).fail(party, error)
 
-    def on_message(self, message: Message, free_disk: int, earlier: Intake | None = None) -> Intake | None:
-        """None once we have stopped receiving. A message that was stuck is offered again with its `earlier` intake."""
-        if not self.is_receiving:
+    def finish_fetch(self, fetch: Ticket[Answers], summaries: Mapping[str, Summary | None], on_room: Wake) -> None:
+        if self._failure or self._life is Life.CLOSED:
+            self.check_open()
+        assert isinstance(fetch, Fetch)
+        fetch.finish(summaries)
+        if self._broker.stalled:
+            self._waits.emit(on_room)
+
+    def abandon_fetch(self, fetch: Ticket[Answers]) -> None:
+        cast(Fetch, fetch).abandon()
+
+    def latest(self, name: str, party: Party, deadline: float) -> Ticket[Answers]:
+        parts = self._waits, self._inbox, self._space, self._config.resume
+        return choosing.Latest(*parts, name, deadline, self._broker, self._peers.me, self._peers[party])
+
+    def incoming(self, parties: Sequence[Party] | None, deadline: float, ignored_name: str) -> Ticket[Answers]:
+        asked = None if parties is None else [self._peers[party] for party in parties]
+        parts = self._waits, self._inbox, self._space
+        return choosing.Incoming(*parts, deadline, ignored_name, self._membership, self._peers, asked)
+
+    def on_undecodable(self, row: Received, error: FederationError, is_damaged: bool) -> None:
+        if self._life is not Life.CLOSED:
+            self._inbox.on_undecodable(row, error, is_damaged=is_damaged)
+
+    def pass_over(self, row: Received, error: FederationError) -> None:
+        """A value that cannot be decoded must not keep a server from the others."""
+        self.check_open()
+        self._ledger.log(f"going on without a value: {error}")
+        if row.state is ReceiveState.READY:
+            self._space.note_late(row.label)
+        elif row.label in self._space.values and row.label not in self._space.claimed:
+            self._space.note_fetched(row.label)
+
+    def not_yet_met(self, name: str, tag: str, parties: Sequence[Party]) -> list[Party]:
+        """A barrier's content does not matter, so a resumed job need not have it staged."""
+
+        def was_fetched_earlier(party: Party) -> bool:
+            row = self._space.values.get(label := (str(party), name, tag)) or self._ledger.find(DELIVERED, label)
+            return row is not None and 0 < row.run < self._ledger.run
+
+        return [party for party in parties if not (self._config.resume and was_fetched_earlier(party))]
+
+    # Messages that come in
+
+    def on_message(
+        self,
+        message: Message,
+        lane: Lane,
+        proof: Proof,
+        wholes: Sequence[Whole],
+        free_disk: int,
+        stuck: set[bytes] | None,
+    ) -> Intake | None:
+        """None once we have stopped receiving. `proof` is that of the message's signature."""
+        if self._life >= Life.LEAVING:
             return None
-        peer, is_retry = self.peers[message.sender], earlier is not None
-        intake = Intake(message.sender, message, is_retry=is_retry)
-        if not (peer.is_listed and (is_retry or self._admit(peer, message))):
-            return intake
-        self.space.free = free_disk
-        attempts: dict[bytes, list[tuple[ValueFrame, Payload]]] = {}
-        batch = _batch_of(message)
-        for frame, payload in message.frames:
-            if isinstance(frame, ValueFrame):
-                if earlier is None or frame.attempt in earlier.stuck:
-                    attempts.setdefault(frame.attempt, []).append((frame, payload))
-            elif is_retry:
-                continue
-            elif isinstance(frame, Receipt):
-                self.broker.on_proof()
-                if check := self.outbox.on_receipt(peer, frame, batch):
-                    intake.checks.append(check)
-            elif isinstance(frame, Query):
-                self.inbox.on_query(peer, frame)
-            elif isinstance(frame, Refusal):
-                self.outbox.on_refusal(peer, frame)
-            elif isinstance(frame, NoBase):
-                peer.lacks.append(frame.attempt)
-            elif isinstance(frame, NewKey):
-                intake.successions += (frame.succession,)
-            elif isinstance(frame, PresenceFrame):
-                self._on_presence(peer, frame, message.incarnation)
-        if attempts and not is_retry:
-            self.broker.on_proof()
-        for frames in attempts.values():
-            self.inbox.on_frames(peer, frames, batch, intake)
-        if not is_retry:
-            peer.greet_back()
-        return intake
+        self._space.on_measured(free_disk)
+        return self._router.on_message(message, lane, proof, wholes, stuck)
 
-    def on_written(self, intake: Intake) -> None:
-        writes, intake.writes = intake.writes, []
-        for write in writes:
-            self.inbox.on_written(self.peers[intake.sender], write, intake)
-
-    def on_checked(self, intake: Intake, lane: Lane) -> None:
-        """The intake's last event."""
-        peer = self.peers[intake.sender]
-        for check in intake.checks:
-            if check.claim == "sent":
-                self.inbox.on_checked(peer, check, intake)
-            else:
-                self.outbox.on_checked(peer, check)
-                self.broker.on_progress()
-        if intake.stuck:  # They may have the disk that it needs.
-            self.bases.drop_all()
-        if intake.stuck and peer.is_online():
-            intake.stuck.clear()
-        if intake.stuck:
-            self.broker.stalled.setdefault(lane, self.context.now)
-        elif intake.message:
-            self.context.then(partial(self._on_taken, intake.message, lane))
-
-    def on_stalled(self, lane: Lane, is_stalled: bool) -> None:
-        if is_stalled:
-            self.broker.stalled.setdefault(lane, self.context.now)
-        else:
-            self.broker.stalled.pop(lane, None)
-
-    def on_dropped(self, error: FederationError) -> None:
-        """A message could not be opened."""
-        if isinstance(error, UnlistedError):
-            if (peer := self.peers[error.peer]).mismatch is None:
-                self.context.warn(str(error))
-            peer.mismatch = error.args[0]
-            return
-        self.drops.note_unopened(error)
-        if isinstance(error, StrangerError):
-            self.membership.on_stranger(error.peer)
-        elif error.peer:
-            peer = self.peers[error.peer]
-            peer.unopened += 1
-            if peer.unopened > 1 or peer.heard_at == NEVER:  # Once its keys have worked, one may merely be damaged.
-                peer.mismatch = f"the peer's messages cannot be opened: {error.args[0]}"
-            # A real peer must see the mismatch too, and a forger's claim is undone by the real one's answer.
-            if self.context.now - peer.pinged_at >= self.context.ping_interval:
-                peer.ping()
-            self._show_profile(peer)
+    def checks_left_undone(self) -> list[Intake]:
+        return [Intake(peer.party, Lane.DATA, None, [each], set()) for peer, each in self._inbox.checks_left_undone()]
 
     def find_base(self, sender: Party, attempt: bytes) -> KeptValue | Received | None:
-        return self.bases.find(self.peers[sender], attempt)
+        return self._bases.find(self._peers[sender], attempt)
 
-    def on_patch_failed(self, sender: Party, base: bytes | None) -> None:
-        if base:
-            self.peers[sender].tell(NoBase(base))
+    def on_base_missing(self, sender: Party, attempt: bytes) -> None:
+        self._peers[sender].tell(NoBase(attempt))
 
-    def on_packed(self, group: Sequence[Publish], slice_bytes: int, message_sizes: list[int]) -> None:
-        """For messages whose one slice was to be shared or patched."""
-        for size in message_sizes:
-            self.broker.on_handed(size)
-        for publish in group:
-            ((parcel, _),) = publish.parcels
-            assert parcel.slice is not None
-            self.peers[publish.receiver].window.on_shortened(parcel.slice.frame.attempt, parcel.position, slice_bytes)
+    def take_plain_slices_only(self) -> None:
+        """Other processes receive them from now on."""
+        self._own.take_plain_slices_only()
+        for peer in self._peers.contacts():
+            peer.ping()
+
+    # Messages that go out
+
+    def next_message(self, unconfirmed: int, small_only: bool) -> Publish | None:
+        if self._life >= Life.SILENT or not self._broker.is_connected:
+            return None
+        self._broker.on_confirms(unconfirmed)
+        message = self._messages.next(small_only)
+        if PUBLISHED in self._listeners and self._scheduler.due_at == math.inf:
+            self._listeners.notify(PUBLISHED)
+        return message
+
+    def confirms_awaited(self) -> int | None:
+        """If anything waits for the broker's confirms, the count of messages so far, to be given to `on_flushed`."""
+        broker = self._broker
+        is_awaited = broker.flushed < broker.flush_wanted or (self._scheduler.turns and not broker.pace.has_room())
+        return broker.handed if is_awaited else None
+
+    def on_flushed(self, handed: int) -> None:
+        self._broker.on_flushed(handed)
+        self._listeners.notify(PUBLISHED)
 
     def on_unreadable(self, party: Party, parcel: Parcel, error: FederationError) -> None:
-        self.outbox.on_unreadable(self.peers[party], parcel, error)
+        self._outbox.on_unreadable(self._peers[party], parcel, error)
         if not isinstance(error, CorruptDataError):
-            self.scheduler.pause()
+            self._scheduler.pause()
 
     # The broker and the time
 
     def on_connected(self, can_share: bool) -> None:
-        self.broker.on_connected()
-        self.broker.can_share = can_share
-        for peer in self.peers:
-            peer.on_reconnected()
+        self._broker.on_connected(can_share)
+        for peer in self._peers.values():
+            self._outbox.on_reconnected(peer)
 
-    def on_fault(self, fault: str) -> None:
-        self.broker.on_fault(fault)
-        for peer in self.peers:
-            peer.on_disconnected()
-
-    def on_flushed(self, handed: int) -> None:
-        """The broker has confirmed that many of the messages."""
-        self.broker.flushed = handed
-        self.on_all_published()
-
-    def on_all_published(self) -> None:
-        """There is no message to publish for now."""
-        if self.draining:
-            self.context.woken.append(self.draining)
+    def on_fault(self, fault: str) -> float:
+        """Returns how long to wait before connecting again."""
+        self._broker.on_fault(fault)
+        self._scheduler.on_disconnected()
+        for window in self._windows.values():
+            window.doubt()
+        return self._broker.retry_pause()
 
     def is_idle(self) -> bool:
         """Whether the next tick can wait, since nothing is owed either way."""
-        return self.context.is_committed() and not any(peer.receipts or peer.window.used for peer in self.peers)
+        is_owed = self._scheduler.owes_receipts() or any(window.used for window in self._windows.values())
+        return self._ledger.is_committed and not is_owed
 
     def on_tick(self) -> bool:
         """Ask after silent peers, unacknowledged parcels and the broker. False if its connection seems dead."""
-        context, broker, me = self.context, self.broker, self.peers.me
-        for peer in self.peers:
+        now, awaited = self._clock.now, {peer for wait in self._waits for peer in wait.peers}
+        for peer in self._peers.values():
             peer.tick()
-        if self.scheduler.has_read_again():
-            context.disk_faults.pop("outbox", None)
-        self.inbox.tick()
-        context.hurry_audit()
-        self.space.trim()
-        waiting_since = min((wait.began for wait in self.waits), default=context.now)
-        is_busy = self._traffic >= _BUSY_BYTES or context.now - waiting_since >= context.ping_interval
-        is_behind = broker.is_deaf
-        if is_busy and context.now - max(me.pinged_at, context.began) >= context.ping_interval:
-            is_behind |= self._last_echo < me.last_ping
-            self._traffic = 0
-            me.ping()
-        # The peers' pings may be stuck in our topic, as our own is.
-        if is_behind and context.now - self._shown_at >= context.ping_interval / 2:
-            self._shown_at = context.now
-            for peer in self.peers.contacts():
-                peer.show_life()
-        unproved = context.now - max(waiting_since, broker.proved_at, broker.connected_at)
-        return broker.is_deaf or unproved <= context.config.timeouts.broker / 2
+            self._scheduler.tick(peer.name, peer.slack())
+            (window := self._windows[peer]).tick()
+            # Pings for a peer that is long gone would pile up on the broker. It greets us when it is back.
+            if peer in awaited or (window.used and now - peer.heard_at < self._clock.timeouts.peer):
+                peer.ping_if_unsure()
+        if self._scheduler.has_read_again():
+            self._ledger.clear_fault("outbox")
+        self._inbox.tick()
+        self._ledger.tick()
+        self._space.trim()
+        return self._broker.tick(min((wait.began for wait in self._waits), default=now))
+
+    # The connection's life
+
+    def check_open(self) -> None:
+        if self._life is Life.CLOSED:
+            raise FederationError("the connection is closed")
+        if isinstance(self._failure, FederationError):
+            raise type(self._failure)(*self._failure.args)
+        if self._failure:
+            raise FederationError(f"the connection failed: {type(self._failure).__name__}") from self._failure
+
+    def reload(self, config: Config, successions: list[Succession]) -> None:
+        self._membership.on_reloaded(config, successions)
+        self._waits.wake_all()
+
+    def enter(self, life: Life) -> None:
+        if life is Life.CLOSING and self._life is Life.OPEN:
+            self._sending.withdraw_all()
+        self._life = life if self._life is Life.CLOSING else max(self._life, life)
+
+    def fail(self, error: BaseException, *, is_logged: bool = True) -> None:
+        """The connection cannot go on. Every later call raises."""
+        if self._life is not Life.CLOSED and self._failure is None:
+            self._failure = error
+            if is_logged:
+                self._ledger.log(f"the connection failed: {error}", logging.ERROR)
+            self._waits.wake_all()
+
+    def last_receipts(self) -> Ticket[None]:
+        return closing.LastReceipts(self._waits, self._windows, self._ledger, self._inbox.arrivals)
+
+    def hand_over(self, seconds: float = math.inf) -> Ticket[None]:
+        return closing.HandOver(self._waits, self._broker, seconds, self._ledger, self._windows, self._outbox)
+
+    def linger(self) -> Ticket[None]:
+        return closing.Linger(self._waits, self._windows, self._peers.contacts())
+
+    def farewell(self, abort_reason: str | None, may_return: bool) -> Ticket[None]:
+        told, others = self._peers.contacts(), self._membership.others()
+        # A party that has yet to deal with us is told too, so that it does not wait out `timeouts.join`.
+        # In a large federation that would be everyone telling everyone, which only an abort is worth.
+        if abort_reason is not None or len(others) - len(told) <= _FEW_STRANGERS:
+            told = [self._peers[party] for party in others]
+        return closing.Farewell(self._waits, self._broker, told, abort_reason, may_return)
+
+    def repeat_abort(self, reason: str) -> None:
+        """Opening this connection has told the peers that we are back."""
+        for peer in self._peers.contacts():
+            peer.tell(Abort(as_reason(reason), None))
+
+    def close(self, has_ended_well: bool) -> None:
+        """One last commit may follow."""
+        self._life = Life.CLOSED
+        self._inbox.note_unfinished("the connection was closed before it was whole")
+        self._router.drops.record()
+        self._space.close(releases=has_ended_well and not self._config.keeps_fetched)
+        self._bases.drop_all()
+        self._ledger.note(notes.Close())
+        self._ledger.put(Run(self._ledger.run, self._outbox.is_handed_over, True, self._first_serial))
+        self._waits.wake_all()
+
+    # Views
+
+    def former_members(self) -> list[Party]:
+        """Those that were removed while we were not running, and whose values we still hold."""
+        return self._former_members
+
+    def presence(self, parties: Iterable[Party]) -> dict[Party, Presence]:
+        """Silence shows only while some call waits for these parties, and so has them pinged."""
+        return {party: self._peers[party].presence(self._broker.echoed_at) for party in parties}
+
+    def view(self) -> View:
+        waits = [
+            WaitView(each.what, each.name, each.tag, [peer.name for peer in each.peers], each.began)
+            for each in self._waits
+        ]
+        peers = [self._view_of(peer) for peer in self._peers.values() if peer.is_listed]
+        return View(self._clock.now, peers, waits, self._broker.fault, self._space.used)
+
+    def _view_of(self, peer: Peer) -> PeerView:
+        window, is_contact = self._windows[peer], peer.met_at is not None and peer is not self._peers.me
+        stats = Stats(
+            bytes_sent=window.bytes_lent,
+            bytes_received=self._router.bytes[peer],
+            slices_sent=window.slices,
+            slices_received=self._inbox.slices[peer],
+            duplicates=self._router.replays[peer] + self._inbox.duplicates[peer],
+            resends=window.resent,
+            seconds_waited=self._waits.seconds[peer],
+        )
+        signs = None if peer.heard_at == NEVER else peer.heard_at, peer.unanswered_since, peer.farewell, peer.mismatch
+        return PeerView(peer.party, is_contact, peer.is_online(), *signs, window.used, stats)
 
     def _restore(self, rows: list[Row], last: Run) -> None:
-        context = self.context
-        context.put(Run(context.run, first_serial=self._first_serial))
+        self._ledger.put(Run(self._ledger.run, first_serial=self._first_serial))
         names = {row.peer for row in rows if isinstance(row, Contact | Sent | Received)}
-        for party in context.config.everyone if names else ():
+        for party in self._config.everyone if names else ():
             if str(party) in names:
-                self.peers[party].meet(greet=False)
-        slices = [row for row in rows if isinstance(row, StoredSlice)]
-        self.outbox.restore([row for row in rows if isinstance(row, Sent)], slices, is_handed_over=last.is_handed_over)
-        self.space.newest = {(row.peer, row.name): row.serial for row in rows if isinstance(row, Newest)}
-        self.inbox.restore([row for row in rows if isinstance(row, Received)], was_closed=last.is_closed)
-
-    def _admit(self, peer: Peer, message: Message) -> bool:
-        """Whether it is news from the peer's connection."""
-        peer.stats.bytes_received += message.size
-        if message in self._seen:
-            peer.stats.duplicates += 1
-            self.drops.note(peer.name, "it was replayed, or delivered twice")
-            return False
-        if message.frames and isinstance(message.frames[0][0], Probe):
-            self._show_profile(peer)
-            return False
-        if not self._seen.may_have_forgotten(message):  # Or replays could keep a dead peer alive.
-            peer.on_heard()
-        self._traffic += message.size
-        return True
-
-    def _on_taken(self, message: Message, lane: Lane) -> None:
-        self._seen.add(message)
-        self.broker.stalled.pop(lane, None)
-
-    def _on_presence(self, peer: Peer, frame: PresenceFrame, incarnation: bytes) -> None:
-        context = self.context
-        if peer is self.peers.me:
-            if isinstance(frame, Ping) and incarnation == context.incarnation:
-                self._last_echo = max(self._last_echo, frame.serial)
-                self.broker.on_echo(context.began + frame.serial / 1000)
-                peer.on_presence(Pong(incarnation, frame.serial, features=frame.features), incarnation)
-            return
-        if isinstance(frame, Pong):
-            self.broker.on_proof()
-        elif isinstance(frame, Abort):
-            context.audit("abort", peer=peer.name, reason=as_reason(frame.reason))
-        peer.on_presence(frame, incarnation)
-
-    def _show_profile(self, peer: Peer) -> None:
-        if self.context.now - peer.profiled_at >= _PROFILE_SECONDS:
-            peer.profiled_at = self.context.now
-            peer.tell(Profile(shared_settings(self.context.config)), Lane.PROBE)
-
-    def _wake_all(self) -> None:
-        self.context.woken += [wait.wake for wait in self.waits]
-
-
-def _batch_of(message: Message) -> Proof | None:
-    frame, payload = message.frames[-1] if message.frames else (None, None)
-    if isinstance(frame, Signature) and isinstance(payload, memoryview):
-        return Proof(frame.signature, bytes(payload))
-    return None
+                self._peers[party].meet(greet=False)
+        sent, slices = (
+            [row for row in rows if isinstance(row, Sent)],
+            [row for row in rows if isinstance(row, StoredSlice)],
+        )
+        self._outbox.restore(sent, slices, self._peers.by_name, is_handed_over=last.is_handed_over)
+        received, newest = (
+            [row for row in rows if isinstance(row, Received)],
+            [row for row in rows if isinstance(row, Newest)],
+        )
+        self._space.restore([row for row in received if row.state is not ReceiveState.PARTIAL], newest)
+        self._inbox.restore([row for row in received if row.state is ReceiveState.PARTIAL], was_closed=last.is_closed)
+        self._former_members = self._membership.former_members(peer for peer, _, _ in self._space.values)

@@ -4,170 +4,221 @@
    removals. One commit is under way at a time. One that failed is reported, and comes back within the next.
 2. The core holds back whatever depends on a commit until it hears that the commit is done. So a value is logged and
    stored before it is sent, fetched or acknowledged, and forgotten before its file is removed.
-3. An `Intake`'s writes come before its checks. The broker may forget the message only when nothing of it is stuck,
-   and a commit has succeeded since.
+3. An `Intake`'s tasks are performed and reported until it has none. The broker may forget the message only when
+   nothing of it is stuck, and a commit has succeeded since.
 4. Each `Publish` is handed to the broker before the next is asked for. It may then be lost like any message.
    For one with `patching` or `followers`, the driver first reports the sizes that it came to.
+5. What the core emits is done after the event, in order: a `Log` is logged, and anything else is called.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Generic, TypeVar
 
+from msgspec import Struct
+
+from federation.codec.contents import Summary
 from federation.errors import FederationError
 from federation.party import Party
-from federation.progress import Stats
-from federation.protocol.rows import Key, Received, Row, StoredSlice
+from federation.protocol.notes import Note
+from federation.protocol.rows import Key, Received, Row, Sent, StoredSlice
 from federation.wire.envelope import Message
-from federation.wire.frames import Buffer, Cancel, Closing, Frame, Header, Lane, Payload, Receipt, Slice
+from federation.wire.frames import Cancel, Closing, Frame, Header, Lane, Payload, Receipt, Slice, Small
 from federation.wire.keyring import Succession
 from federation.wire.notices import Notice
 from federation.wire.statement import Claim, Proof, Statement
 
-AuditKind = Literal[
-    "connect",
-    "begin",
-    "send",
-    "receipt",
-    "receive",
-    "incomplete",
-    "repeat",
-    "fetch",
-    "refusal",
-    "abort",
-    "close",
-    "keys",
-]
-AuditNote = tuple[AuditKind, float, dict[str, Any]]
-"""With the time at which it was made."""
+Result = TypeVar("Result", covariant=True)
 
 
-@dataclass(slots=True)
-class Commit:
-    audit: list[AuditNote] = field(default_factory=list)
-    rows: dict[Key, Row | None] = field(default_factory=dict)
+class Log(Struct, frozen=True):
+    level: int
+    text: str
+
+
+Wake = Callable[[], None]
+Emit = Callable[[Log | Wake], None]
+
+
+class Commit(Struct, frozen=True):
+    audit: list[tuple[float, Note]]
+    """Each with the time at which it was made. The driver empties the list once they are written."""
+    rows: dict[Key, Row | None]
     """None drops a row."""
-    bodies: dict[Key, Buffer] = field(default_factory=dict)
+    bodies: dict[Key, bytes]
     """The payloads of small values. Each lasts as long as its row is live."""
-    removals: list[StoredSlice | Received] = field(default_factory=list)
+    removals: list[StoredSlice | Received]
     """Whose files are to go."""
-    to_keep: list[StoredSlice] = field(default_factory=list)
+    to_keep: list[StoredSlice]
     """Whose files move from the outbox to the bases."""
-    unkept: list[StoredSlice] = field(default_factory=list)
+    unkept: list[StoredSlice]
     """Whose files then go from there."""
-    then: list[Callable[[], None]] = field(default_factory=list)
-    """For the core itself."""
-
-    def is_empty(self) -> bool:
-        return not (self.audit or self.rows or self.removals or self.to_keep or self.unkept or self.then)
 
 
-@dataclass(slots=True, eq=False)
-class Parcel:
+class Ticket(Generic[Result]):
+    """Stands for a wait, which the driver polls until it has the result."""
+
+
+class Pause(Struct, frozen=True):
+    """A wait is not over. Unless it is woken sooner, it is to be polled at that time."""
+
+    until: float
+    report: FederationError | None
+    """To be logged."""
+
+
+# Sending
+
+
+class Begun(Struct, frozen=True):
+    serial: int
+    receivers: list[Party]
+    repeats: list[Sent]
+    """What was sent before under this name and tag, to the parties that are now skipped."""
+
+
+class Ending(Struct, frozen=True):
+    """What is known of a value once it is encoded."""
+
+    header: Header
+    stride: int
+    closing: Closing
+    summary: Summary | None
+
+
+class NobodyLeftError(FederationError):
+    """Every receiver of a send has failed. Ending the send gives their errors."""
+
+
+class Loan(Struct, frozen=True):
+    """Room in these parties' windows, for slices that another process publishes."""
+
+    parties: list[Party]
+    size: int
+    generation: int
+
+
+class Parcel(Struct, frozen=True, eq=False, gc=False):
     """What is sent, acknowledged and sent again as a unit: one frame, or all the frames of a value that is whole."""
 
     position: int
     lane: Lane
     size: int
     """The most that it takes in a message."""
-    lead: Header | Cancel | None = None
+    lead: Header | Cancel | Small | None = None
     slice: StoredSlice | None = None
     closing: Closing | None = None
-    holders: int = 0
-    is_recorded: bool = False
-    """Whether the journal has its slice's row."""
-
-    @property
-    def is_final(self) -> bool:
-        return self.closing is not None or isinstance(self.lead, Cancel)
 
 
-@dataclass(slots=True, eq=False)
-class KeptValue:
+class KeptValue(Struct, eq=False):
     """One that we sent, and keep as a base. The driver may read its slices, in the outbox or among the bases."""
 
     attempt: bytes
-    name: str
     stride: int
     size: int = 0
-    slices: dict[int, StoredSlice] = field(default_factory=dict)
-    moved: list[StoredSlice] = field(default_factory=list)
-    receivers: set[str] = field(default_factory=set)
-    holders: set[str] = field(default_factory=set)
-    """The receivers that have acknowledged it."""
+    slices: dict[int, StoredSlice] = {}
+
+    def add(self, stored: StoredSlice) -> None:
+        self.slices[stored.frame.position], self.size = stored, max(self.size, stored.frame.offset + stored.frame.size)
 
 
-class Patching(NamedTuple):
+class Patching(Struct, frozen=True):
     line_rate: float
     """In bytes a second."""
     bases: list[KeptValue | Received]
 
 
-class Publish(NamedTuple):
+class Publish(Struct, frozen=True):
     """One message. A statement beside a parcel or receipt is to be signed."""
 
     receiver: Party
     lane: Lane
     keep: bool
-    features: int
-    """Those that the receiver is known to have."""
-    stats: Stats
-    control: list[Frame]
-    parcels: list[tuple[Parcel, Statement | None]]
-    receipts: list[tuple[Receipt, Statement | None]]
+    control: Sequence[Frame] = ()
+    parcels: Sequence[tuple[Parcel, Statement | None]] = ()
+    receipts: Sequence[tuple[Receipt, Statement | None]] = ()
     patching: Patching | None = None
     """If set, its one slice is to go as a patch where that is shorter."""
     followers: Sequence["Publish"] = ()
     """Messages with the same one slice, whose payload is to be published once for all."""
-    slice_frames: list[Buffer] | None = None
-    """From the driver: what stands for that slice."""
     notice: Notice | None = None
     """If set, it is the whole message."""
 
 
-@dataclass(slots=True)
-class Write:
-    """Decompress slices of one attempt into its file. The driver fills in `written`, and stops at an `error`."""
+# Fetching
+
+
+class Request(Struct, frozen=True):
+    name: str
+    tag: str
+    began: float
+    deadline: float
+    at_least: int | None
+    """None waits for the first answer, and takes nothing."""
+    is_sure: bool = False
+    """Whether the caller is sure to take a value as soon as it has come."""
+
+
+Answers = list[tuple[Party, Received]]
+
+
+# Receiving
+
+
+class Write(Struct, frozen=True):
+    """Decompress slices of one attempt into its file."""
 
     attempt: bytes
     slices: list[tuple[Slice, Payload]]
     closing: tuple[Closing, Proof] | None
     """Counts only if all the slices are written."""
-    written: list[tuple[bytes, int | None]] = field(default_factory=list)
-    """The digest and CRC of each."""
-    error: FederationError | None = None
-    is_malformed: bool = False
-    """Whether the error is the sender's."""
 
 
-@dataclass(slots=True)
-class Check:
-    """See that the peer signed a statement, and that the content, if given, has the statement's digest."""
+class Check(Struct, frozen=True):
+    """See that the peer signed a statement, and that the file of `content`, if given, has the statement's digest."""
 
     attempt: bytes
     claim: Claim
     statement: Statement
     proof: Proof
-    content: Buffer | Received | None = None
-    """A small value's payload, or the row of a file to read."""
-    checksum: int = 0
-    """The content's, from the driver."""
+    content: Received | None = None
+
+
+Task = Write | Check | Succession
+"""A succession of the sender's keys is to be checked, and reported if it is new."""
+
+
+class Outcome(Struct, frozen=True):
+    """Of a task."""
+
     problem: str | None = None
-    """From the driver: what is wrong with the claim."""
+    """What the sender did wrong."""
     error: FederationError | None = None
-    """From the driver: why it could not tell."""
+    """Why the driver could not finish."""
+    written: Sequence[tuple[bytes, int | None]] = ()
+    """The digest and CRC of each slice, up to the first that failed."""
+    checksum: int | None = None
+    """Of a file that was checked."""
 
 
-@dataclass(slots=True)
-class Intake:
-    """The work that one message calls for."""
+class Whole(Struct, frozen=True):
+    """A small value, which the driver checks before the core sees it. So it takes one event, and no task."""
+
+    frame: Small
+    closing: Closing
+    body: bytes
+    checksum: int
+    statement: Statement
+    proof: Proof
+    problem: str | None
+
+
+class Intake(Struct, frozen=True):
+    """The work that one message still calls for."""
 
     sender: Party
+    lane: Lane
     message: Message | None
-    writes: list[Write] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
-    stuck: set[bytes] = field(default_factory=set)
+    tasks: list[Task]
+    stuck: set[bytes]
     """The attempts that found no room, if nobody is there to send them again. The message must be offered again."""
     is_retry: bool = False
-    successions: tuple[Succession, ...] = ()
-    """Of the sender's keys, to be checked and reported."""

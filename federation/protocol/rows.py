@@ -6,11 +6,12 @@ A row is live, and then in memory, until it is dropped or finished. A finished r
 """
 
 from enum import IntEnum
-from typing import Protocol
+from operator import attrgetter
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from federation.wire.frames import SUPERSEDED, Closing, Header, Slice, Status
+from federation.wire.frames import Closing, Header, Slice, Status
 from federation.wire.keyring import Succession
 from federation.wire.statement import Proof
 
@@ -20,9 +21,18 @@ Label = tuple[str, str, str]
 
 INLINE_BYTES = 64 << 10
 """A value whose one payload is no larger lies in the journal, and has no file."""
+_BLOCK_BYTES, _ROW_BYTES = 4096, 256
+
+
+def _fields(*names: str) -> Any:
+    """A property that gives these fields. It is read so often that a method in Python would cost too much."""
+    return property(attrgetter(*names))
 
 
 class _Row(msgspec.Struct, array_like=True, frozen=True, gc=False, tag_field="kind"):
+    finished_in: ClassVar[tuple[int | None, ...]] = ()
+    """The states in which it has `names`. None stands for a row that has no state."""
+
     def names(self) -> tuple[Key, ...]:
         return ()
 
@@ -34,8 +44,7 @@ class Run(_Row, frozen=True, tag=0):
     is_closed: bool = False
     first_serial: int = 0
 
-    def key(self) -> Key:
-        return ("run",)
+    key: ClassVar[Key] = ("run",)
 
 
 class Contact(_Row, frozen=True, tag=1):
@@ -43,8 +52,8 @@ class Contact(_Row, frozen=True, tag=1):
 
     peer: str
 
-    def key(self) -> Key:
-        return "contact", self.peer
+    prefix = "contact"
+    key: ClassVar[Key] = _fields("prefix", "peer")
 
 
 class SendState(IntEnum):
@@ -70,17 +79,11 @@ class Sent(_Row, frozen=True, tag=2):
     """Whether it travels in one message."""
     reason: str = ""
     """Why it was cancelled, if the receiver's `get` is to fail."""
+    is_superseded: bool = False
 
-    @property
-    def label(self) -> Label:
-        return self.peer, self.header.name, self.header.tag
-
-    @property
-    def is_superseded(self) -> bool:
-        return self.reason.startswith(SUPERSEDED)
-
-    def key(self) -> Key:
-        return "sending", self.peer, self.header.attempt
+    label: ClassVar[Label] = _fields("peer", "header.name", "header.tag")
+    prefix, finished_in = "sending", (SendState.ACKNOWLEDGED,)
+    key: ClassVar[Key] = _fields("prefix", "peer", "header.attempt")
 
     def names(self) -> tuple[Key, ...]:
         return (("sent", *self.label),) if self.state is SendState.ACKNOWLEDGED else ()
@@ -94,8 +97,8 @@ class StoredSlice(_Row, frozen=True, tag=3):
     checksum: int
     is_inline: bool = False
 
-    def key(self) -> Key:
-        return "slice", self.frame.attempt, self.frame.position
+    prefix = "slice"
+    key: ClassVar[Key] = _fields("prefix", "frame.attempt", "frame.position")
 
 
 class ReceiveState(IntEnum):
@@ -137,21 +140,19 @@ class Received(_Row, frozen=True, tag=4):
     """Ours, for a value from version 1, which kept no header to sign again."""
     kept_since: int = 0
     """When it was fetched or became late, in seconds by the wall clock. 0 if that is not known."""
+    is_superseded: bool = False
 
-    @property
-    def label(self) -> Label:
-        return self.peer, self.name or "", self.tag or ""
-
-    def key(self) -> Key:
-        return "received", self.peer, self.attempt
+    label: ClassVar[Label] = _fields("peer", "name", "tag")
+    prefix, finished_in = "received", (ReceiveState.RELEASED, ReceiveState.FAILED)
+    key: ClassVar[Key] = _fields("prefix", "peer", "attempt")
 
     def names(self) -> tuple[Key, ...]:
         if self.state < ReceiveState.RELEASED:
             return ()
         if self.state is ReceiveState.RELEASED:
-            return self.key(), ("delivered", *self.label)
+            return self.key, ("delivered", *self.label)
         # One that was withdrawn without a reason must not hide why another failed, whichever came first.
-        return (self.key(), ("failed", *self.label)) if self.name is not None and self.reason else (self.key(),)
+        return (self.key, ("failed", *self.label)) if self.name is not None and self.reason else (self.key,)
 
     @property
     def serial(self) -> int:
@@ -182,11 +183,14 @@ class Omitted(_Row, frozen=True, tag=5):
     label: Label
     run: int
 
+    finished_in = (None,)
+
+    @property
     def key(self) -> Key:
         return "omitted", *self.label
 
     def names(self) -> tuple[Key, ...]:
-        return (self.key(),)
+        return (self.key,)
 
 
 class Newest(_Row, frozen=True, tag=6):
@@ -196,8 +200,8 @@ class Newest(_Row, frozen=True, tag=6):
     name: str
     serial: int
 
-    def key(self) -> Key:
-        return "newest", self.peer, self.name
+    prefix = "newest"
+    key: ClassVar[Key] = _fields("prefix", "peer", "name")
 
 
 class KeyChange(_Row, frozen=True, tag=7):
@@ -206,16 +210,38 @@ class KeyChange(_Row, frozen=True, tag=7):
     peer: str
     succession: Succession
 
-    def key(self) -> Key:
-        return "key", self.peer, self.succession.old
+    prefix = "key"
+    key: ClassVar[Key] = _fields("prefix", "peer", "succession.old")
 
 
 Row = Run | Contact | Sent | StoredSlice | Received | Omitted | Newest | KeyChange
+_Finished = TypeVar("_Finished", bound=Row)
+
+
+class Index(NamedTuple, Generic[_Finished]):
+    """One way to look up a finished row: how its name begins, and what it finds."""
+
+    prefix: str
+    kind: type[_Finished]
+
+
+SENT, OMITTED = Index("sent", Sent), Index("omitted", Omitted)
+DELIVERED, FAILED = Index("delivered", Received), Index("failed", Received)
+SETTLED = Index("received", Received)
+"""By peer and attempt. The others are by label."""
 
 
 class History(Protocol):
+    def rows(self) -> list[Row]:
+        """The live ones."""
+
     def find(self, name: Key) -> Row | None:
         """The latest finished row with that name. Raises a `FederationError` if it cannot tell."""
+
+
+def space_for(size: int, *, is_inline: bool = False) -> int:
+    """What a value takes on the disk."""
+    return size + _ROW_BYTES if is_inline else -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
 def add_checksum(total: int, position: int, crc: int) -> int:

@@ -13,6 +13,8 @@ from mq_backends import Backend, BackendError, RefusedError, Settings, Topic, fi
 from mq_backends.settings import Replication, Tls, redact
 
 _PREFETCH_BYTES = 24 << 20
+_SUFFIXES = {Lane.CONTROL: "dtype", Lane.DATA: "data", Lane.PROBE: "probe"}
+"""Messages wait under these names, so they never change."""
 
 
 class Topics(dict[tuple[Party, Lane], Topic]):
@@ -23,7 +25,7 @@ class Topics(dict[tuple[Party, Lane], Topic]):
 
     def __missing__(self, key: tuple[Party, Lane]) -> Topic:
         party, lane = key
-        name = f"fedbus-{party_slug(self._session, party)}-{lane.name.lower()}"
+        name = f"fedbus-{party_slug(self._session, party)}-{_SUFFIXES[lane]}"
         return self.setdefault(key, Topic(name, party.party_id, is_occasional=lane is Lane.PROBE))
 
 

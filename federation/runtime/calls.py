@@ -3,30 +3,28 @@
 import math
 from collections.abc import Callable, Iterable
 
+from msgspec import Struct
+
 from federation.errors import FederationError, PeerLostError, TransferTimeoutError
 from federation.party import Party
 from federation.progress import Progress, ProgressCallback
-from federation.protocol.waiting import Wait
+from federation.protocol.effects import Pause, Result, Ticket
 from federation.runtime import log
 from federation.runtime.driver import Driver
+from federation.runtime.system import Signal
 
 _REPORT_SECONDS = 0.1
+_DIAGNOSIS_SECONDS = 3.0
 
 
-class Call:
-    def __init__(
-        self,
-        now: float,
-        name: str = "",
-        tag: str = "",
-        timeout: float | None = None,
-        progress: ProgressCallback | None = None,
-    ) -> None:
-        self.name, self.tag, self.began = name, tag, now
-        self.deadline = math.inf if timeout is None else now + timeout
-        self.callback = progress
-        self._next_report_at = -math.inf
-        self._reported: dict[tuple[Party, str, str], Progress] = {}
+class Call(Struct):
+    began: float
+    name: str = ""
+    tag: str = ""
+    deadline: float = math.inf
+    callback: ProgressCallback | None = None
+    _next_report_at: float = -math.inf
+    _reported: dict[tuple[Party, str, str], Progress] = {}
 
     def is_report_due(self, now: float) -> bool:
         """True ten times a second at most."""
@@ -45,30 +43,63 @@ class Call:
 class Waiter:
     def __init__(self, driver: Driver, dispatch: Callable[[], None], diagnose: Callable[[Party], str | None]) -> None:
         self.driver, self.dispatch, self._diagnose = driver, dispatch, diagnose
+        self._asking: dict[Party, list[Callable[[str | None], None]]] = {}
+        """By party, those that await the diagnosis that is under way."""
+        self._lock = driver.system.lock()
 
-    def wait(self, wait: Wait, call: Call | None = None, progress: Callable[[], list[Progress]] = list) -> None:
-        driver, system = self.driver, self.driver.system
-        signal = system.signal()
-        wait.wake = signal.set
-        pause, longest = _REPORT_SECONDS, _REPORT_SECONDS if call and call.callback else wait.longest_pause
+    def wait(self, ticket: Ticket[Result], call: Call | None = None) -> Result:
+        driver, core, system = self.driver, self.driver.core, self.driver.system
+        signal, reports = system.signal(), call is not None and call.callback is not None
         try:
-            while not driver.apply(wait.poll):
-                driver.commit()
-                self.dispatch()
-                if report := wait.report:
-                    wait.report = None
-                    log.warning("%s", self.diagnosed(report))
-                if call and call.is_report_due(system.now()):
-                    call.report(driver.apply(progress))
-                signal.sleep(min(pause, wait.deadline - system.now()))
-                pause = min(2 * pause, longest)
-        except (PeerLostError, TransferTimeoutError) as error:
-            raise self.diagnosed(error) from None
-        finally:
-            driver.apply(wait.end)
+            while isinstance(outcome := driver.apply(core.poll, ticket, signal.set), Pause):
+                if not core.is_committed or core.due_at < math.inf:
+                    self.settle()
+                if report := outcome.report:
+                    self._ask(report, lambda found, report=report: log.warning("%s", _with(report, found)))  # type: ignore[misc]
+                if call and reports and call.is_report_due(system.now()):
+                    call.report(driver.apply(core.progress, ticket))
+                signal.sleep(min(outcome.until - system.now(), _REPORT_SECONDS if reports else math.inf))
+        except BaseException as error:
+            driver.apply(core.end_wait, ticket, error)
+            if isinstance(error, PeerLostError | TransferTimeoutError):
+                raise self.diagnosed(error) from None
+            raise
+        return outcome
+
+    def settle(self) -> None:
+        """Performs what the latest events have asked for. A commit that fails is tried again with the next."""
+        self.driver.commit()
+        self.dispatch()
 
     def diagnosed(self, error: FederationError) -> FederationError:
-        """With what the broker says of the way to the error's peer."""
-        if error.peer and (diagnosis := self._diagnose(error.peer)):
-            error.args = (f"{error.args[0]}; {diagnosis}",)
-        return error
+        """With what the broker says of the way to the error's peer, if it says so in time."""
+        system, found = self.driver.system, list[str | None]()
+        signal: Signal = system.signal()
+        until = system.now() + _DIAGNOSIS_SECONDS
+        self._ask(error, lambda diagnosis: (found.append(diagnosis), signal.set())[1])  # type: ignore[func-returns-value]
+        while not found and (left := until - system.now()) > 0:
+            signal.sleep(left)
+        return _with(error, found[0] if found else None)
+
+    def _ask(self, error: FederationError, then: Callable[[str | None], None]) -> None:
+        """On another thread, since an admin API may take long, and under asyncio many calls share this one."""
+
+        def ask() -> None:
+            diagnosis = self._diagnose(error.peer)
+            with self._lock:
+                waiting = self._asking.pop(error.peer)
+            for each in waiting:
+                each(diagnosis)
+
+        if error.peer is None:
+            return then(None)
+        with self._lock:
+            if error.peer not in self._asking:
+                self.driver.system.spawn("fedbus-diagnosis", ask)
+            self._asking.setdefault(error.peer, []).append(then)
+
+
+def _with(error: FederationError, diagnosis: str | None) -> FederationError:
+    if diagnosis:
+        error.args = (f"{error.args[0]}; {diagnosis}",)
+    return error

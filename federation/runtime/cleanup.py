@@ -16,8 +16,8 @@ from federation.staging.area import HeldArea, StagingArea
 
 def remove_remains(config: Config) -> None:
     """Our topics with the messages in them, our links, and our staging. Raises `ConfigError` while the job runs."""
-    with closing(HeldArea(config)) as area, closing(Link(config, System(), lambda *_: False)) as link:
-        link.open()
+    with closing(HeldArea(config)) as area, closing(Link(config, System())) as link:
+        link.open(lambda *_: False)
         link.remove(links=True)
         area.destroy()
 
@@ -29,14 +29,14 @@ def remove_expired(config: Config, folder: Path, keep_for: float) -> list[Receiv
         now = int(time.time())
         dated = [replace(row, kept_since=now) for row in kept if not row.kept_since]
         expired = [row for row in kept if (row.kept_since or now) <= now - keep_for]
-        area.journal.append({row.key(): row for row in dated}, {})
+        area.journal.append({row.key: row for row in dated}, {})
         _release(area, expired)
     return expired
 
 
 def remove_fetched(config: Config, label: Label | None = None) -> None:
     """For a command that resumes by itself, once its work is done. It does what a close without `resume` would."""
-    if config.resume or config.staging.keep_for is not None:
+    if config.keeps_fetched:
         return
     # If another process has connected meanwhile, they go when that one closes.
     with suppress(ConfigError), closing(StagingArea(config)) as area:
@@ -45,6 +45,6 @@ def remove_fetched(config: Config, label: Label | None = None) -> None:
 
 
 def _release(area: StagingArea, rows: list[Received]) -> None:
-    area.journal.append({row.key(): replace(row, state=ReceiveState.RELEASED) for row in rows}, {})
+    area.journal.append({row.key: replace(row, state=ReceiveState.RELEASED) for row in rows}, {})
     area.values.remove([row for row in rows if not row.is_inline])
     area.journal.tidy(erase=True)

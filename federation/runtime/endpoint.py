@@ -13,11 +13,12 @@ from federation.engines import spark
 from federation.errors import KEYS_ADVICE, ConfigError, FederationError
 from federation.party import Party
 from federation.progress import Stats
-from federation.protocol.closing import COURTESY_SECONDS, Farewell, HandOver, LastReceipts, Linger
-from federation.protocol.core import Core
-from federation.protocol.delivering import Flush
-from federation.protocol.waiting import Wait
+from federation.protocol import notes
+from federation.protocol.clock import COURTESY_SECONDS
+from federation.protocol.core import Life
+from federation.protocol.views import PeerView
 from federation.runtime import telemetry
+from federation.runtime.background import Background
 from federation.runtime.calls import Call, Waiter
 from federation.runtime.download import Downloads
 from federation.runtime.driver import Driver
@@ -25,17 +26,19 @@ from federation.runtime.link import Link
 from federation.runtime.packing import Packer
 from federation.runtime.publisher import Publisher
 from federation.runtime.reader import Reader
-from federation.runtime.status import StatusFile
 from federation.runtime.system import System
 from federation.staging.area import StagingArea
 from federation.staging.disk import typed_errors
 from federation.wire.envelope import Envelopes
 from federation.wire.frames import as_reason
 from federation.wire.keyring import Keyring
+from mq_backends import BackendError
 
 
 class Endpoint:
-    def __init__(self, config: Config, system: System, engine: Any = None, *, is_same_run: bool = False) -> None:
+    def __init__(
+        self, config: Config, system: System, engine: Any, on_interrupted: Callable[[], None], *, is_same_run: bool
+    ) -> None:
         self.engine: Any = None
         if config.is_exposed and not config.unsealed:
             raise ConfigError(
@@ -50,125 +53,116 @@ class Endpoint:
             audit = undo.enter_context(closing(AuditLog(config, system.disk, system.wall_clock)))
             audit.open(keyring, system.now())
             with typed_errors(f"use {area.folder}"):
-                free_disk, is_spooled = area.top.free_bytes(), bool(area.spool.names())
-            core = self.core = Core(
-                config,
-                area.journal.rows(),
-                area.journal,
-                incarnation,
-                system.now(),
-                free_disk,
-                system.wall_clock(),
-                is_same_run,
+                is_spooled = bool(area.spool.names())
+            driver = self.driver = Driver(
+                config, system, area, audit, incarnation, keyring, is_same_run, on_interrupted
             )
-            core.context.own_successions = keyring.own_successions if keyring else []
-            driver = self.driver = Driver(core, area, audit, system)
+            self._core, self._attaching = driver.core, system.lock()
             undo.callback(driver.close)
-            self.reader = Reader(driver, envelopes)
-            self.link = undo.enter_context(closing(Link(config, system, self.reader.on_message)))
-            packer = Packer(driver, envelopes)
-            self._publisher = Publisher(driver, self.link, packer, StatusFile(driver).update)
-            self.reader.dispatch = self._publisher.dispatch
-            self.waiter = Waiter(driver, self._publisher.dispatch, self.link.diagnose)
+            self.link = undo.enter_context(closing(Link(config, system)))
+            self._packer = Packer(driver, envelopes)
+            self._publisher = Publisher(driver, self.link, self._packer)
+            self.locks = driver.lock, driver.committing, self._publisher.lock
+            """A thread that holds one is in the middle of a step, as it can be when a signal's handler runs."""
+            self._background = Background(driver, self.link, self._publisher)
+            self.reader = Reader(driver, envelopes, self._background.dispatch)
+            self.waiter = Waiter(driver, self._background.dispatch, self.link.diagnose)
             self.downloads = Downloads(self.waiter, self.reader.wake)
-            self._attaching = system.lock()
             self.reader.finish_checks()
             if not driver.commit():
                 raise driver.fault
             undo.callback(self._stop_engine, 0)
             if engine is not None or is_spooled:  # The engine of an earlier process may have left slices.
                 self.use_engine(engine)
-            self.link.open()
+            self.link.open(self.reader.take)
             undo.pop_all()
-        self._publisher.start()
-        telemetry.observe(driver)
+        self._background.start()
+        telemetry.observe(self)
 
     def reload(self, config: Config) -> None:
         """If it raises, nothing has changed."""
-        self.driver.apply(self.core.check_open)
+        self.driver.apply(self._core.check_open)
         keyring = load_keys(config)
         has_new_links = self.link.add_links(config)
-        with self._publisher.held_back(), self.reader.learning:
+        with self._publisher.lock, self.reader.learning:
             if keyring and (earlier := self._envelopes.keyring):
                 keyring = earlier.changed_to(config.party, keyring)
-            self.driver.record_reload(config, keyring)
+            self.driver.reload(config, keyring)
             self.reader.remember_keys()
             self._envelopes.update(config.everyone, keyring)
-            self.driver.apply(self.core.reload, config, keyring.own_successions if keyring else [])
+            self.driver.apply(self._core.reload, config, keyring.own_successions if keyring else [])
             if has_new_links:
-                self._publisher.reconnect("its links have changed")
+                self.link.note_fault(BackendError("its links have changed"))
         self.driver.commit()
-        self._publisher.dispatch()
+        self._background.dispatch()
 
     def use_engine(self, engine: Any) -> None:
         with self._attaching:
             if engine is not None and self.engine is None:
-                self.driver.apply(self.core.lend_slices)
+                self.driver.apply(self._core.take_plain_slices_only)
             self.engine = engine
             receiving = self.downloads.receiving = self.downloads.receiving or spark().receiving_for(self)
             receiving.start(engine)
 
-    def is_at_work(self) -> bool:
-        return self.driver.is_at_work() or self._publisher.is_at_work()
-
-    def let_go(self) -> FederationError | None:
+    def let_go(self, has_ended_well: bool = False) -> FederationError | None:
         """Of everything, without a word to the peers. Returns why the last commit failed, if it did."""
         with closing(self.driver.area):
-            self._publisher.stop()
+            self._background.stop()
             self.reader.wake()
             self.link.close()
             self._stop_threads()
-            return self.driver.close()
+            return self.driver.close(has_ended_well)
 
-    def stats(self, party: Party) -> Stats:
-        peer = self.core.peers.by_name.get(str(party))
-        return replace(peer.stats, resends=peer.window.resent) if peer else Stats()
+    def stats_of(self, peer: PeerView) -> Stats:
+        sent = self._packer.stats.get(peer.party) or Stats()
+        counts = {"bytes_saved": sent.bytes_saved, "bytes_shared": sent.bytes_shared}
+        return replace(peer.stats, bytes_sent=peer.stats.bytes_sent + sent.bytes_sent, **counts)
 
     def flush(self, call: Call, parties: list[Party] | None = None, *, undelivered_only: bool = False) -> None:
-        flush = self.driver.apply(Flush, self.core, parties, call.deadline)
-        self.waiter.wait(flush, call, flush.progress)
+        self.waiter.wait(flush := self.driver.apply(self._core.flush, parties, call.deadline), call)
         self.driver.commit()
         if call.callback:
-            call.report(self.driver.apply(flush.progress))
+            call.report(self.driver.apply(self._core.progress, flush))
         self.driver.system.caller().on_return(partial(self._raise_failure, parties, undelivered_only))
 
     def close(self, *, is_clean: bool) -> None:
-        with self._shutting_down(is_quiet=False):
-            self._wait(LastReceipts)
-            self._wait(HandOver)
-            self._take_leave()
+        with self._shutting_down(is_clean=is_clean):
+            self.waiter.wait(self.driver.apply(self._core.last_receipts))
+            self.waiter.wait(self.driver.apply(self._core.hand_over))
+            self._take_leave(None, may_return=True)
             self._raise_failure(None, True)
-            self.core.has_ended_well = is_clean
 
     def abort(self, reason: str) -> None:
-        with self._shutting_down(is_quiet=True):
-            self.driver.apply(partial(self.core.context.audit, "abort", reason=as_reason(reason)))
+        with suppress(FederationError), self._shutting_down():
+            self.driver.apply(self._core.note, notes.Abort(reason=as_reason(reason)))
             with suppress(FederationError):
-                self._wait(partial(HandOver, seconds=COURTESY_SECONDS))
-            self._take_leave(abort_reason=reason)
+                self.waiter.wait(self.driver.apply(self._core.hand_over, COURTESY_SECONDS))
+            self._take_leave(reason, may_return=True)
 
     def interrupt(self) -> None:
-        self.driver.apply(self.core.fail, FederationError("another thread aborted the connection while it was closing"))
+        self.driver.apply(
+            self._core.fail, FederationError("another thread aborted the connection while it was closing")
+        )
 
     def prepare_to_destroy(self, parties: list[Party] | None) -> None:
         """Flushes, while other threads can add nothing. If it raises, the connection goes on."""
-        self.driver.apply(self.core.begin_closing)
+        self.driver.apply(self._core.enter, Life.CLOSING)
         try:
             self.driver.commit()
             self.flush(Call(self.driver.system.now()), parties, undelivered_only=True)
         except BaseException:
-            self.core.is_closing = False
+            self.driver.apply(self._core.enter, Life.OPEN)
             raise
 
     def destroy(self, abort_reason: str | None) -> None:
         """A send that is still unacknowledged keeps its outbox, and its way to the peer."""
-        with self._shutting_down(is_quiet=False):
-            self._wait(HandOver)
+        with self._shutting_down():
+            self.waiter.wait(self.driver.apply(self._core.hand_over))
             with suppress(FederationError):
-                self._wait(Linger)
-            self._take_leave(abort_reason=abort_reason, may_return=False)
+                self.waiter.wait(self.driver.apply(self._core.linger))
+            self._take_leave(abort_reason, may_return=False)
             self._stop_threads()
-            self.link.remove(links=(is_settled := self.driver.apply(self.core.is_settled)))
+            self.link.remove(links=(is_settled := self.driver.apply(self._core.is_settled)))
             if is_settled:
                 fault = self.driver.close()  # While we still hold the lock on the staging area.
                 self.driver.area.destroy()
@@ -176,30 +170,27 @@ class Endpoint:
                     raise fault
 
     @contextmanager
-    def _shutting_down(self, *, is_quiet: bool) -> Iterator[None]:
+    def _shutting_down(self, *, is_clean: bool = False) -> Iterator[None]:
         try:
-            self.driver.apply(self.core.begin_closing)
+            self.driver.apply(self._core.enter, Life.CLOSING)
             self.driver.commit()
             yield
-        finally:
-            self.core.is_receiving = False
-            fault = self.let_go()
-        if fault and not is_quiet:
+        except BaseException:
+            self.let_go()
+            raise
+        if fault := self.let_go(is_clean):
             raise fault
 
-    def _wait(self, step: Callable[[Core], Wait]) -> None:
-        self.waiter.wait(self.driver.apply(step, self.core))
-
-    def _take_leave(self, *, abort_reason: str | None = None, may_return: bool = True) -> None:
-        self.core.is_receiving = False
+    def _take_leave(self, abort_reason: str | None, *, may_return: bool) -> None:
+        self.driver.apply(self._core.enter, Life.LEAVING)
         self.reader.join(COURTESY_SECONDS)  # So that the last receipts are among our last words.
         with suppress(FederationError):
-            self._wait(partial(Farewell, abort_reason=abort_reason, may_return=may_return))
+            self.waiter.wait(self.driver.apply(self._core.farewell, abort_reason, may_return))
 
     def _stop_threads(self) -> None:
-        self._publisher.stop()
+        self._background.stop()
         self._stop_engine(COURTESY_SECONDS)
-        self._publisher.join(COURTESY_SECONDS)
+        self._background.join(COURTESY_SECONDS)
         self.reader.join(COURTESY_SECONDS)
 
     def _stop_engine(self, seconds: float) -> None:
@@ -207,5 +198,5 @@ class Endpoint:
             receiving.stop(seconds)
 
     def _raise_failure(self, parties: list[Party] | None, undelivered_only: bool) -> None:
-        if error := self.driver.apply(self.core.outbox.take_failure, parties, undelivered_only):
+        if error := self.driver.apply(self._core.take_failure, parties, undelivered_only):
             raise error

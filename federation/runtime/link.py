@@ -23,11 +23,13 @@ OnMessage = Callable[[Lane, Callable[[], bool], bytes], bool]
 
 
 class Link:
-    def __init__(self, config: Config, system: System, on_message: OnMessage) -> None:
-        self._config, self._system, self._on_message = config, system, on_message
+    def __init__(self, config: Config, system: System) -> None:
+        self._config, self._system = config, system
         self.address = config.broker.address
         self.topics = Topics(config.session)
         self.backend: Backend | None = None
+        self.fault: BackendError | None = None
+        """One that another thread has met, for the thread that reconnects."""
         self.data_prefetch: int | None = None
         self._nodes = nodes_of(config)
         self._wants_data = self._has_data = True
@@ -35,9 +37,9 @@ class Link:
         self._subscribing = system.lock()
         self._is_closed = False
 
-    def open(self) -> None:
+    def open(self, on_message: OnMessage) -> None:
         """Fails promptly unless `timeouts.connect` says otherwise, since a wrong setting is the likely cause."""
-        began, limit = self._system.now(), self._config.timeouts.connect
+        self._on_message, began, limit = on_message, self._system.now(), self._config.timeouts.connect
         busy_since, has_warned = math.inf, False
         while self.backend is None:
             try:
@@ -84,7 +86,7 @@ class Link:
         self._nodes.sort(key=lambda node: node is backend.settings)
         with self._subscribing:
             try:
-                self._subscribe(backend, Lane.DTYPE)
+                self._subscribe(backend, Lane.CONTROL)
                 if self._wants_data:
                     self._subscribe(backend, Lane.DATA)
             except BaseException:
@@ -94,6 +96,9 @@ class Link:
             self.backend, self._has_data = backend, self._wants_data
         if self._is_closed:
             self.disconnect()
+
+    def note_fault(self, fault: BackendError | None) -> None:
+        self.fault = fault
 
     def disconnect(self) -> None:
         backend, self.backend, self._newest = self.backend, None, None
@@ -116,7 +121,7 @@ class Link:
     def diagnose(self, party: Party) -> str | None:
         """May ask the broker."""
         backend = self.backend
-        return backend.diagnose(self.topics[party, Lane.DTYPE]) if backend else None
+        return backend.diagnose(self.topics[party, Lane.CONTROL]) if backend else None
 
     def remove(self, *, links: bool) -> None:
         """Only `close` may follow."""

@@ -1,5 +1,7 @@
 """Makes and applies the patches that the core asks for, on the publishing and the reading threads."""
 
+from msgspec.structs import replace
+
 from federation.errors import CorruptDataError
 from federation.protocol.effects import Patching
 from federation.protocol.rows import Key, Received, StoredSlice
@@ -26,7 +28,7 @@ class Patcher:
     def shortest(self, stored: StoredSlice, payload: Buffer, patching: Patching) -> tuple[Slice | Patch, Buffer]:
         frame, matchers = stored.frame, []
         for base in patching.bases:
-            key = base.key() if isinstance(base, Received) else (base.attempt,)  # A peer chooses its own attempts.
+            key = base.key if isinstance(base, Received) else (base.attempt,)  # A peer chooses its own attempts.
             known = self._matchers.pop(key, None)
             matchers.append(known or Matcher(StoredBase(self._values, base)))
             self._matchers[key] = matchers[-1]
@@ -50,8 +52,9 @@ def unpatched(driver: Driver, message: Message) -> Message:
             try:
                 data = apply_patch(payload, patch.size, StoredBase(driver.area.values, value) if value else None)
             except CorruptDataError:
-                driver.apply(core.on_patch_failed, message.sender, patch.base)
-                return message._replace(frames=[each for each in frames if not isinstance(each[0], ValueFrame)])
+                if patch.base:
+                    driver.apply(core.on_base_missing, message.sender, patch.base)
+                return replace(message, frames=[each for each in frames if not isinstance(each[0], ValueFrame)])
             frames[place] = Slice(patch.attempt, patch.position, patch.stride, patch.size), data
-            return message._replace(frames=frames)
+            return replace(message, frames=frames)
     return message

@@ -12,7 +12,7 @@ from federation.config.key_file import load_keys
 from federation.errors import BrokerError, ConfigError, CorruptDataError
 from federation.party import Party
 from federation.runtime.addressing import Topics, nodes_of, open_any
-from federation.wire.envelope import Envelopes, message_capacity
+from federation.wire.envelope import VERSION, Envelopes, message_capacity, version_mismatch
 from federation.wire.frames import Lane, Probe, Profile, as_reason, encode_frame
 from mq_backends import Backend, BackendError, Settings, Topic, TopicBusyError
 from mq_backends.base import Risk
@@ -56,7 +56,7 @@ def _with_own_links(settings: Settings, config: Config) -> Settings:
     """We make links of our own, since removing the job's could cut it off."""
     if not (replication := settings.replication) or not replication.manage_links:
         return settings
-    asked = {Topics(config.session)[party, Lane.DTYPE] for party in config.everyone}
+    asked = {Topics(config.session)[party, Lane.CONTROL] for party in config.everyone}
     far_topics = [replace(topic, is_occasional=True) for topic in replication.far_topics if topic in asked]
     return replace(
         settings, replication=replace(replication, owner=f"{replication.owner}-probe", far_topics=far_topics)
@@ -78,7 +78,7 @@ class _Prober:
             findings = Findings(self._echo(16), peers=self._ask_peers(seconds))
             findings.nodes = max(len(self._config.broker.url), self._backend.count_nodes())
             try:
-                lanes = Lane.DTYPE, Lane.DATA
+                lanes = Lane.CONTROL, Lane.DATA
                 topics = [self._topics[party, lane] for party in self._config.everyone for lane in lanes]
                 findings.risks = self._backend.review(topics)
             except BackendError as error:
@@ -120,7 +120,7 @@ class _Prober:
         return {party: found[party] for party in peers}
 
     def _way_to(self, party: Party) -> Topic:
-        return replace(self._topics[party, Lane.DTYPE], is_occasional=True)
+        return replace(self._topics[party, Lane.CONTROL], is_occasional=True)
 
     def _read(self, raw: bytes) -> dict[Party, PeerFinding]:
         try:
@@ -128,6 +128,8 @@ class _Prober:
         except (ConfigError, CorruptDataError) as error:
             return {error.peer: PeerFinding(mismatch=error.args[0])} if error.peer else {}
         match message.frames:
+            case _ if message.version != VERSION:
+                return {message.sender: PeerFinding(mismatch=version_mismatch(message.version))}
             case [(Profile(settings), _), *_]:
                 return {message.sender: PeerFinding({as_reason(key): as_reason(settings[key]) for key in settings})}
         return {}

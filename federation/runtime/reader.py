@@ -1,37 +1,42 @@
 """Runs on the backend's threads: opens each message, and does the writing and checking that the core asks for."""
 
 from collections.abc import Callable
+from functools import cache
 
 from blake3 import blake3
 from crc32c import crc32c
+from msgspec.structs import replace
 
 from federation.errors import ConfigError, CorruptDataError, FederationError
 from federation.party import Party
-from federation.protocol.effects import Check, Intake, Write
-from federation.protocol.rows import Received
+from federation.protocol.core import Life
+from federation.protocol.effects import Check, Intake, Outcome, Whole, Write
+from federation.protocol.rows import INLINE_BYTES, Received
 from federation.runtime import log
 from federation.runtime.driver import Driver
 from federation.runtime.patching import unpatched
 from federation.staging.disk import disk_error
 from federation.wire.compression import decompress
-from federation.wire.envelope import Envelopes, Message
+from federation.wire.envelope import MAGIC, Envelopes, Message
 from federation.wire.fragments import Joiner
-from federation.wire.frames import Lane, Unpacked, ValueFrame
+from federation.wire.frames import Closing, Fragment, Lane, Patch, Shared, Signature, Small, Unpacked, ValueFrame
 from federation.wire.keyring import Succession
 from federation.wire.keys import PublicKey
 from federation.wire.notices import is_notice
 from federation.wire.sharing import Announcements, is_shared
-from federation.wire.statement import is_proven
+from federation.wire.statement import Claim, Proof, Statement, is_proven
 
 _RETRY_SECONDS = 0.2
 _LOOK_BYTES = 16 << 10
-_LANES = Lane.DTYPE, Lane.DATA
+_LANES = Lane.CONTROL, Lane.DATA
 
 
 class Reader:
-    def __init__(self, driver: Driver, envelopes: Envelopes) -> None:
+    def __init__(self, driver: Driver, envelopes: Envelopes, dispatch: Callable[[], None]) -> None:
         self._driver, self._core, self._values = driver, driver.core, driver.area.values
-        self._envelopes = envelopes
+        self._envelopes, self._dispatch = envelopes, dispatch
+        self._session, self._me = driver.config.session, str(driver.config.party)
+        self._name_of = cache(Party.__str__)
         self._former_keys: dict[Party, list[PublicKey]] = {}
         """Those accepted before the latest reload. What they signed may have been let in, and not yet checked."""
         self._joiners = {lane: Joiner() for lane in _LANES}
@@ -42,28 +47,29 @@ class Reader:
         self.learning = driver.system.lock()
         """Held while the keyring changes."""
         self._last_look = 0.0, 0, _LOOK_BYTES
-        self.dispatch: Callable[[], None] = lambda: None
         self.divert: Callable[[bytes], bool] | None = None
         """Says whether a message on the data topic is to be left there, for another process to take."""
 
-    def on_message(self, lane: Lane, is_connected: Callable[[], bool], message: bytes) -> bool:
+    def take(
+        self, lane: Lane, is_connected: Callable[[], bool], message: bytes | Message, *, may_divert: bool = True
+    ) -> bool:
         """True once the message is staged, or of no use, and the broker may forget it."""
-        if lane is Lane.DATA and self.divert and self.divert(message):
+        if lane is Lane.DATA and may_divert and self.divert and isinstance(message, bytes) and self.divert(message):
             return False
-        return self.take(lane, is_connected, message)
-
-    def take(self, lane: Lane, is_connected: Callable[[], bool], message: bytes | Message) -> bool:
         with self._busy[lane]:
             try:
                 try:
                     opened = self._open(lane, message)
                 except (CorruptDataError, ConfigError) as error:
-                    if self._core.is_receiving:
+                    if is_receiving := self._core.life() < Life.LEAVING:
                         self._driver.apply(self._core.on_dropped, error)
                         self._driver.commit()
-                        self.dispatch()
-                    return self._core.is_receiving
-                return all(self._stage(lane, is_connected, unpatched(self._driver, each)) for each in opened)
+                        self._dispatch()
+                    return is_receiving
+                for each in opened:  # noqa: SIM110
+                    if not self._stage(lane, is_connected, each):
+                        return False
+                return True
             except Exception as error:
                 if not isinstance(error, FederationError):
                     log.exception("receiving failed")
@@ -77,8 +83,8 @@ class Reader:
 
     def finish_checks(self) -> None:
         """Those that the last process was killed before."""
-        for intake in self._driver.apply(self._core.inbox.checks_left_undone):
-            self._perform(intake, Lane.DATA)
+        for intake in self._driver.apply(self._core.checks_left_undone):
+            self._perform(intake)
 
     def wake(self) -> None:
         """There may be room now."""
@@ -94,38 +100,56 @@ class Reader:
 
     def _open(self, lane: Lane, message: bytes | Message) -> list[Message]:
         if isinstance(message, bytes):
-            if is_shared(message):
-                return self._announcements[lane].complete(message)
-            if is_notice(message):
-                self._envelopes.check_notice(message)
-                return []
+            if not message.startswith(MAGIC):
+                if is_shared(message):
+                    return self._announcements[lane].complete(message)
+                if is_notice(message):
+                    self._envelopes.check_notice(message)
+                    return []
             message = self._envelopes.unwrap(message)
-        return [] if self._announcements[lane].hold(message) else [self._joiners[lane].join(message)]
+        if message.frames and isinstance(message.frames[0][0], Shared | Fragment):
+            return [] if self._announcements[lane].hold(message) else [self._joiners[lane].join(message)]
+        return [message]
 
     def _stage(self, lane: Lane, is_connected: Callable[[], bool], message: Message) -> bool:
-        driver, core = self._driver, self._core
-        intake = driver.apply(core.on_message, message, self._free_bytes(lane, message))
-        while intake:
-            self._perform(intake, lane)
+        driver, proof, wholes, stuck = self._driver, Proof(), [], None
+        last, batch = message.frames[-1] if message.frames else (None, None)
+        if isinstance(last, Signature) and isinstance(batch, memoryview):
+            proof = Proof(last.signature, bytes(batch))
+        has_patch = False
+        for frame, payload in message.frames:
+            has_patch |= isinstance(frame, Patch)
+            if isinstance(frame, Small) and isinstance(payload, memoryview):
+                whole = check_small(
+                    self._session, self._name_of(message.sender), self._me, frame, bytes(payload), proof
+                )
+                problem = whole.problem or self._check_signature(message.sender, "sent", whole.statement, proof)
+                wholes.append(replace(whole, problem=problem) if problem else whole)
+        if has_patch:
+            message = unpatched(driver, message)
+        while intake := driver.apply(
+            self._core.on_message, message, lane, proof, wholes, self._free_bytes(lane, message), stuck
+        ):
+            stuck = (self._perform(intake) if intake.tasks else intake).stuck
             # Receipts and pings can be asked for again, so only a value is worth a wait for the disk.
-            while not driver.commit() and any(isinstance(frame, ValueFrame) for frame, _ in message.frames):
+            while not driver.commit() and (wholes or any(isinstance(frame, ValueFrame) for frame, _ in message.frames)):
                 if not self._stall(lane, is_connected):
                     return False
-            if not intake.stuck:
-                self.dispatch()
-                driver.tidy()
+            if not stuck:
+                self._dispatch()
+                if driver.area.journal.is_untidy():
+                    driver.tidy()
                 return True
             if not self._stall(lane, is_connected):
-                return False
-            intake = driver.apply(core.on_message, message, self._free_bytes(lane, message), intake)
+                break
         return False
 
     def _stall(self, lane: Lane, is_connected: Callable[[], bool]) -> bool:
         """Whether to try again."""
         self._driver.apply(self._core.on_stalled, lane, True)
-        self.dispatch()
+        self._dispatch()
         self._signals[lane].sleep(_RETRY_SECONDS)
-        if self._core.is_receiving and is_connected():
+        if self._core.life() < Life.LEAVING and is_connected():
             return True
         self._driver.apply(self._core.on_stalled, lane, False)
         return False
@@ -133,7 +157,7 @@ class Reader:
     def _free_bytes(self, lane: Lane, message: Message) -> int:
         """For small messages that come close together, it is worked out from the last look."""
         looked_at, free, taken = self._last_look
-        now, taken = self._driver.system.now(), taken + (message.size if lane is Lane.DTYPE else _LOOK_BYTES)
+        now, taken = self._driver.system.now(), taken + (message.size if lane is Lane.CONTROL else _LOOK_BYTES)
         if taken >= _LOOK_BYTES or now - looked_at > _RETRY_SECONDS:
             try:
                 looked_at, free, taken = now, self._values.inbox.free_bytes(), 0
@@ -142,63 +166,76 @@ class Reader:
         self._last_look = looked_at, free, taken
         return free - taken
 
-    def _perform(self, intake: Intake, lane: Lane) -> None:
-        if intake.writes:
-            # The commit removes the files whose space the writes were given.
-            fault = None if self._core.context.is_committed() or self._driver.commit() else self._driver.fault
-            for write in intake.writes:
-                if fault:
-                    write.error = fault
+    def _perform(self, intake: Intake) -> Intake:
+        while intake.tasks:
+            outcomes, sender = [], intake.sender
+            for task in intake.tasks:
+                if isinstance(task, Write):
+                    outcomes.append(self._write(sender, task))
+                elif isinstance(task, Succession):
+                    outcomes.append(self._learn(sender, task))
+                elif task.content:
+                    outcomes.append(self._check_file(sender, task, task.content))
                 else:
-                    self._write(intake.sender, write)
-            self._driver.apply(self._core.on_written, intake)
-        for check in intake.checks:
-            self._check(intake.sender, check)
-        for succession in intake.successions:
-            self._learn(intake.sender, succession)
-        self._driver.apply(self._core.on_checked, intake, lane)
+                    outcomes.append(Outcome(self._check_signature(sender, task.claim, task.statement, task.proof)))
+            intake = self._driver.apply(self._core.on_performed, intake, outcomes)
+        return intake
 
-    def _learn(self, sender: Party, succession: Succession) -> None:
+    def _learn(self, sender: Party, succession: Succession) -> Outcome:
         """The key is used only once a restart would find it, since the peer may then leave messages under it."""
         with self.learning:
             if (keyring := self._envelopes.keyring) and keyring.would_extend(sender, succession):
-                self._driver.apply(self._core.membership.on_succession, sender, succession)
+                self._driver.apply(self._core.on_succession, sender, succession)
                 if self._driver.commit():
                     keyring.extend(sender, succession)
+        return Outcome()
 
-    def _write(self, sender: Party, write: Write) -> None:
-        assembly = self._values.assembly(str(sender), write.attempt)
+    def _write(self, sender: Party, write: Write) -> Outcome:
+        if not self._driver.commit():  # It removes the files whose space the write was given.
+            return Outcome(error=self._driver.fault)
+        assembly, written = self._values.assembly(str(sender), write.attempt), list[tuple[bytes, int | None]]()
         try:
             for frame, payload in write.slices:
                 if isinstance(payload, Unpacked):
                     assembly.adopt(frame.offset, self._driver.area.spool.file(payload.file))
-                    write.written.append((payload.digest, payload.checksum))
+                    written.append((payload.digest, payload.checksum))
                 else:
                     assembly.write(frame.offset, data := decompress(payload, frame.size))
-                    write.written.append((blake3(data).digest(), crc32c(data)))
+                    written.append((blake3(data).digest(), crc32c(data)))
         except CorruptDataError as error:
-            write.error, write.is_malformed = error, True
+            return Outcome(problem=str(error), written=written)
         except OSError as error:
-            write.error = disk_error(error, "write in state_dir")
+            return Outcome(error=disk_error(error, "write in state_dir"), written=written)
+        return Outcome(written=written)
 
-    def _check(self, sender: Party, check: Check) -> None:
-        if check.content is not None:
-            try:
-                if isinstance(check.content, Received):
-                    digest, check.checksum = self._values.digest_of(check.content)
-                    problem = "the value in the receiver's state_dir does not match its digest"
-                else:
-                    data = decompress(memoryview(check.content), check.statement.bytes)
-                    digest, check.checksum = blake3(blake3(data).digest()).digest(), crc32c(check.content)
-                    problem = "the value does not match its digest"
-            except FederationError as error:
-                check.error = error
-                return
-            if digest.hex() != check.statement.digest:
-                check.problem = problem
-                return
-        if keyring := self._envelopes.keyring:
-            for key in reversed([*self._former_keys.get(sender, ()), *keyring.accepted(sender)]):
-                if is_proven(key, check.claim, check.statement, check.proof):
-                    return
-            check.problem = f"{sender} did not sign for what it {check.claim}"
+    def _check_file(self, sender: Party, check: Check, row: Received) -> Outcome:
+        try:
+            digest, checksum = self._values.digest_of(row)
+        except FederationError as error:
+            return Outcome(error=error)
+        if digest.hex() != check.statement.digest:
+            return Outcome("the value in the receiver's state_dir does not match its digest")
+        return Outcome(self._check_signature(sender, check.claim, check.statement, check.proof), checksum=checksum)
+
+    def _check_signature(self, sender: Party, claim: Claim, statement: Statement, proof: Proof) -> str | None:
+        if (keyring := self._envelopes.keyring) is None:
+            return None
+        former = self._former_keys.get(sender, ()) if self._former_keys else ()
+        for key in reversed([*former, *keyring.accepted(sender)]):
+            if is_proven(key, claim, statement, proof):
+                return None
+        return f"{sender} did not sign for what it {claim}"
+
+
+def check_small(session: str, sender: str, me: str, frame: Small, body: bytes, proof: Proof) -> Whole:
+    """All but its signature."""
+    closing, problem = Closing(frame.header.attempt, 2, frame.size, frame.rows, frame.digest), None
+    try:
+        if len(body) > INLINE_BYTES or frame.size > frame.stride:
+            problem = "the value is too large for its frame"
+        elif blake3(blake3(decompress(memoryview(body), frame.size)).digest()).digest() != frame.digest:
+            problem = "the value does not match its digest"
+    except CorruptDataError as error:
+        problem = str(error)
+    statement = Statement.of(session, sender, me, frame.header, closing)
+    return Whole(frame, closing, body, crc32c(body), statement, proof, problem)

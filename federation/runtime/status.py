@@ -8,16 +8,15 @@ import os
 import time
 from collections import Counter
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
 
 from federation.config import Config
 from federation.errors import ConfigError, CorruptDataError
-from federation.protocol.context import NEVER
-from federation.protocol.peers import Peer
 from federation.protocol.rows import Received, ReceiveState, Row, SendState, Sent, StoredSlice
+from federation.protocol.views import PeerView, View
 from federation.runtime.driver import Driver
 from federation.staging.area import folders_of_all_sessions, is_held, look_at, staging_folder
 from federation.staging.store import Store
@@ -137,7 +136,6 @@ class StatusFile:
     def __init__(self, driver: Driver) -> None:
         self._driver, self._core = driver, driver.core
         self._file = Store(driver.area.folder, disk=driver.system.disk).file(_STATUS)
-        self._epoch = datetime.fromtimestamp(driver.system.wall_clock() - driver.system.now(), UTC)
         self._posted, self._posted_at = b"", -math.inf
         self._size = 0
 
@@ -145,7 +143,7 @@ class StatusFile:
         if (now := self._driver.system.now()) - self._posted_at < _POSTING_SECONDS:
             return
         self._posted_at = now
-        if (content := msgspec.json.encode(self._driver.apply(self._compose))) != self._posted:
+        if (content := msgspec.json.encode(self._compose(self._driver.apply(self._core.view)))) != self._posted:
             with suppress(OSError):  # A full disk must not fail the job here.
                 if not self._size:
                     self._file.remove()
@@ -154,22 +152,18 @@ class StatusFile:
                 self._file.write(0, content.ljust(self._size))
                 self._posted = content
 
-    def _compose(self) -> JobStatus:
-        core = self._core
-        waits = [
-            Waiting(wait.what, wait.name, wait.tag, [peer.name for peer in wait.peers], self._date(wait.began))
-            for wait in core.waits
-        ]
-        peers = [self._describe(peer) for peer in core.peers if peer.is_listed]
-        return JobStatus(is_running=True, has_state=True, broker_fault=core.broker.fault, peers=peers, waits=waits)
+    def _compose(self, view: View) -> JobStatus:
+        waits = [Waiting(wait.what, wait.name, wait.tag, wait.peers, self._date(wait.began)) for wait in view.waits]
+        peers = list(map(self._describe, view.peers))
+        return JobStatus(is_running=True, has_state=True, broker_fault=view.broker_fault, peers=peers, waits=waits)
 
-    def _describe(self, peer: Peer) -> PeerStatus:
-        if peer.heard_at == NEVER:
-            return PeerStatus(peer.name, "not seen", None, peer.mismatch)
+    def _describe(self, peer: PeerView) -> PeerStatus:
+        if peer.heard_at is None:
+            return PeerStatus(str(peer.party), "not seen", None, peer.mismatch)
         if isinstance(peer.farewell, Abort):
-            return PeerStatus(peer.name, "aborted", self._date(peer.heard_at), as_reason(peer.farewell.reason))
-        state = "online" if peer.is_online() else "left" if peer.farewell else "quiet"
-        return PeerStatus(peer.name, state, self._date(peer.heard_at), peer.mismatch)
+            return PeerStatus(str(peer.party), "aborted", self._date(peer.heard_at), as_reason(peer.farewell.reason))
+        state = "online" if peer.is_online else "left" if peer.farewell else "quiet"
+        return PeerStatus(str(peer.party), state, self._date(peer.heard_at), peer.mismatch)
 
     def _date(self, moment: float) -> datetime:
-        return (self._epoch + timedelta(seconds=moment)).replace(microsecond=0)
+        return datetime.fromtimestamp(int(self._driver.clock.epoch + moment), UTC)

@@ -18,25 +18,24 @@ class CallCancelled(BaseException):
     """Unwinds the call of a cancelled task, from a place where it waits or pauses."""
 
 
-class Signal:
+class Signal(queue.SimpleQueue[None]):
     """Ends one thread's next sleep. It costs a tenth of a `threading.Event`."""
 
-    def __init__(self) -> None:
-        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
-
     def set(self) -> None:
-        if self._tokens.empty():
-            self._tokens.put(None)
+        if self.empty():
+            self.put(None)
 
     def sleep(self, seconds: float) -> None:
         try:  # noqa: SIM105
-            self._tokens.get(timeout=max(0, seconds))
+            self.get(timeout=max(0, seconds))
         except queue.Empty:
             pass
 
 
 class Caller:
     """A thread. It cannot be cancelled, so it gets whatever its call returns."""
+
+    can_be_cancelled = False
 
     def pause(self) -> None:
         """Called between the parts of a long job, with no lock held."""

@@ -67,6 +67,8 @@ class Threads:
 class _Task(Signal, Caller):
     """One call. `woken` runs on the loop, `set` anywhere, and the rest on the call's thread."""
 
+    can_be_cancelled = True
+
     def __init__(self, call: Callable[[], Any]) -> None:
         self.outcome: Future[Any] = Future()
         self.last_steps: list[tuple[Step, Step | None]] = []

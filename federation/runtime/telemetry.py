@@ -2,69 +2,57 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 from federation.config import Config
-from federation.protocol.context import NEVER
-from federation.protocol.core import Core
-from federation.protocol.peers import Peer
+from federation.party import Party
+from federation.progress import Stats
+from federation.protocol.core import Life
 from federation.protocol.rows import Received
-from federation.protocol.sending import Send
+from federation.protocol.views import PeerView
 from federation.runtime.driver import Driver
 
+API = "opentelemetry.trace"
 _SCOPE = "fedbus"
 _TRACE_ID, _SPAN_ID, _FLAGS = slice(16), slice(16, 24), slice(24, 25)
+
+
+class _Observed(Protocol):
+    driver: Driver
+
+    def stats_of(self, peer: PeerView) -> Stats: ...
 
 
 class _Metric(NamedTuple):
     name: str
     unit: str
     description: str
-    read: Callable[[Core, Peer], float | None]
     is_counter: bool = False
-    is_by_peer: bool = True
-
-
-def _silence(core: Core, peer: Peer) -> float | None:
-    """Only a peer that we wait for is pinged, so the time since it was last heard would say little."""
-    if peer.unanswered_since is not None:
-        return core.context.now - peer.unanswered_since
-    return None if peer.heard_at == NEVER else 0
-
-
-def _longest_wait(core: Core, _: Peer) -> float:
-    return max((core.context.now - wait.began for wait in core.waits), default=0)
 
 
 _METRICS = [
-    _Metric("sent", "By", "Sent to the peer.", lambda _, peer: peer.stats.bytes_sent, is_counter=True),
-    _Metric("received", "By", "Received from the peer.", lambda _, peer: peer.stats.bytes_received, is_counter=True),
-    _Metric("resends", "", "Parts of values that were sent again.", lambda _, peer: peer.window.resent, True),
-    _Metric("waited", "s", "Spent waiting for the peer.", lambda _, peer: peer.stats.seconds_waited, True),
-    _Metric("backlog", "By", "Stored for the peer, and not yet acknowledged.", lambda _, peer: peer.window.used),
-    _Metric("peer.up", "", "1 if the peer was heard within timeouts.peer.", lambda _, peer: int(peer.is_online())),
-    _Metric("peer.silence", "s", "How long the peer has left our pings unanswered.", _silence),
-    _Metric("staging.used", "By", "Taken by received values.", lambda core, _: core.space.used, is_by_peer=False),
-    _Metric("staging.limit", "By", "The most that they may take.", lambda core, _: core.space.limit, is_by_peer=False),
-    _Metric("longest_wait", "s", "Of the calls that are waiting now.", _longest_wait, is_by_peer=False),
-    _Metric("broker.up", "", "1 if connected.", lambda core, _: int(core.broker.fault is None), is_by_peer=False),
+    _Metric("sent", "By", "Sent to the peer.", is_counter=True),
+    _Metric("received", "By", "Received from the peer.", is_counter=True),
+    _Metric("resends", "", "Parts of values that were sent again.", is_counter=True),
+    _Metric("waited", "s", "Spent waiting for the peer.", is_counter=True),
+    _Metric("backlog", "By", "Stored for the peer, and not yet acknowledged."),
+    _Metric("peer.up", "", "1 if the peer was heard within timeouts.peer."),
+    _Metric("peer.silence", "s", "How long the peer has left our pings unanswered."),
+    _Metric("staging.used", "By", "Taken by received values."),
+    _Metric("staging.limit", "By", "The most that they may take."),
+    _Metric("longest_wait", "s", "Of the calls that are waiting now."),
+    _Metric("broker.up", "", "1 if connected."),
 ]
-
-_drivers: WeakSet[Driver] = WeakSet()
-
-
-def is_on() -> bool:
-    return "opentelemetry.trace" in sys.modules
+_endpoints: WeakSet[_Observed] = WeakSet()
 
 
-def observe(driver: Driver) -> None:
+def observe(endpoint: _Observed) -> None:
     """Its metrics are read when the SDK asks for them, so no transfer pays for them."""
-    _drivers.add(driver)
-    if is_on():
+    _endpoints.add(endpoint)
+    if API in sys.modules:
         _tracer()
 
 
@@ -83,33 +71,48 @@ def _tracer() -> Any:
 def _observations(metric: _Metric, _options: object) -> list[Any]:
     from opentelemetry.metrics import Observation
 
-    def read(core: Core) -> list[Any]:
-        config = core.context.config
-        own = {"session": config.session, "party": str(config.party)}
-        peers = core.peers.contacts() if metric.is_by_peer else [core.peers.me]
-        values = [(metric.read(core, peer), {"peer": peer.name} if metric.is_by_peer else {}) for peer in peers]
-        return [Observation(value, own | labels) for value, labels in values if value is not None]
-
-    running = [driver for driver in list(_drivers) if not (driver.core.is_closed or driver.is_interrupted)]
-    return [each for driver in running for each in driver.apply(read, driver.core)]
+    found = [(values.get(metric.name), labels) for each in list(_endpoints) for values, labels in _readings(each)]
+    return [Observation(value, labels) for value, labels in found if value is not None]
 
 
-@contextmanager
-def sending(config: Config, send: Send) -> Iterator[bytes]:
-    """Gives what the receivers need to join their spans to this one."""
-    from opentelemetry.trace import SpanKind, StatusCode
+def _readings(endpoint: _Observed) -> Iterator[tuple[dict[str, float], dict[str, str]]]:
+    """Values by metric, with their labels."""
+    driver, config = endpoint.driver, endpoint.driver.config
+    if driver.core.life() is Life.CLOSED or driver.is_interrupted:
+        return
+    view, own = driver.apply(driver.core.view), {"session": config.session, "party": str(config.party)}
+    longest = max((view.now - wait.began for wait in view.waits), default=0)
+    staging = {"staging.used": view.staged_bytes, "staging.limit": config.staging.limit}
+    yield {**staging, "longest_wait": longest, "broker.up": int(view.broker_fault is None)}, own
+    for peer in (peer for peer in view.peers if peer.is_contact):
+        stats = endpoint.stats_of(peer)
+        values = {"sent": stats.bytes_sent, "received": stats.bytes_received, "waited": stats.seconds_waited}
+        values |= {"resends": stats.resends, "backlog": peer.backlog, "peer.up": int(peer.is_online)}
+        # Only a peer that we wait for is pinged, so the time since it was last heard would say little.
+        if peer.unanswered_since is not None or peer.heard_at is not None:
+            values["peer.silence"] = 0 if peer.unanswered_since is None else view.now - peer.unanswered_since
+        yield values, own | {"peer": str(peer.party)}
 
-    attributes = _attributes(config, send.name, send.tag, send.attempt) | {"fedbus.peers": [p.name for p in send.peers]}
-    span = _tracer().start_span("fedbus send", kind=SpanKind.PRODUCER, attributes=attributes)
-    ids = span.get_span_context()
-    try:
-        yield ids.trace_id.to_bytes(16) + ids.span_id.to_bytes(8) + bytes([ids.trace_flags]) if ids.is_valid else b""
-    except BaseException as error:
-        # Only its class, since the text of a user's own error may hold data.
-        span.set_status(StatusCode.ERROR, type(error).__name__)
-        raise
-    finally:
-        span.end()
+
+class SendSpan:
+    def __init__(self, config: Config, name: str, tag: str, attempt: bytes, receivers: list[Party]) -> None:
+        from opentelemetry.trace import SpanKind
+
+        attributes = _attributes(config, name, tag, attempt) | {"fedbus.peers": list(map(str, receivers))}
+        self._span = _tracer().start_span("fedbus send", kind=SpanKind.PRODUCER, attributes=attributes)
+        ids = self._span.get_span_context()
+        self.ids = (
+            ids.trace_id.to_bytes(16) + ids.span_id.to_bytes(8) + bytes([ids.trace_flags]) if ids.is_valid else b""
+        )
+        """What the receivers need to join their spans to this one."""
+
+    def end(self, failure: type[BaseException] | None) -> None:
+        """It takes only the class, since the text of a user's own error may hold data."""
+        from opentelemetry.trace import StatusCode
+
+        if failure:
+            self._span.set_status(StatusCode.ERROR, failure.__name__)
+        self._span.end()
 
 
 def note_fetched(config: Config, rows: Iterable[Received], seconds: float) -> None:

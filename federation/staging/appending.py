@@ -7,17 +7,26 @@ from contextlib import suppress
 
 from federation.errors import CorruptDataError
 from federation.staging.disk import Disk, File
-from federation.staging.records import FRAMING_BYTES, HEAD_BYTES, TornTailError, frame_record, masked_crc, parse_records
+from federation.staging.records import (
+    FRAMING_BYTES,
+    HEAD_BYTES,
+    TornTailError,
+    frame_records,
+    masked_crc,
+    parse_records,
+)
 from mq_backends.forking import release_in_children
 
 _USUAL_RECORD_BYTES = 512
 
 
 class AppendFile:
-    def __init__(self, disk: Disk, path: str, *, fsync: bool) -> None:
+    def __init__(self, disk: Disk, path: str, *, fsync: bool, file: File | None = None) -> None:
+        """A `file` that is given stays the caller's, also in a forked child."""
         self.path, self._disk, self._fsync = path, disk, fsync
-        self.file = disk.open(path, write=True)
-        release_in_children(self.file, File.close)
+        self.file = file or disk.open(path, write=True)
+        if file is None:
+            release_in_children(self.file, File.close)
         self.end = 0
         """Of the records that count. Whatever lies beyond is cut off by the next append."""
         self._size: int | None = None
@@ -31,9 +40,13 @@ class AppendFile:
             self.end = offset - HEAD_BYTES + FRAMING_BYTES + len(record)
             yield offset, record
 
-    def append(self, records: Sequence[bytes]) -> int:
+    def trust(self) -> None:
+        """Count all that the file holds now, without reading it."""
+        self._size = self.end = self.file.size()
+
+    def append(self, records: Sequence[bytes], *, checked: bool = True) -> int:
         """Returns the offset of the first one's data."""
-        content, start = b"".join(map(frame_record, records)), self.end
+        content, start = frame_records(records, checked), self.end
         size, self._size = self._size, None
         if size != start:
             self.file.truncate(start)

@@ -14,17 +14,16 @@ from typing import Any
 import msgspec
 
 from federation.errors import CorruptDataError, LimitError
-from federation.protocol.rows import Key, Row
+from federation.protocol.rows import Key, Row, Sent
 from federation.staging.appending import AppendFile, read_intact
 from federation.staging.archive import Archive
 from federation.staging.disk import Disk, disk_error, typed_errors
-from federation.wire.frames import Buffer
 
 VERSION = 2
 JOURNAL = "journal"
 
 _ROW_BYTES = 256
-_RECORD_BYTES = 4 << 20
+_RECORD_BYTES = _FRESH_BYTES = 4 << 20
 
 _Bodies = dict[Key, tuple[int, int]]
 """The offset and size of each."""
@@ -74,24 +73,35 @@ class _Contents:
             raise CorruptDataError(f"{path} is damaged") from None
         return head
 
-    def apply(self, changes: _Changes, bodies_at: int) -> None:
-        for key in changes.dropped:
-            self._drop(key)
-        for row in changes.rows:
-            if names := row.names():
-                for name in names:
-                    self.recent[name] = row
-                self._drop(row.key())
-            else:
-                self.live[row.key()] = row
-        for index, size in changes.bodies:
-            self.bodies[changes.rows[index].key()] = bodies_at, size
-            bodies_at, self.body_bytes = bodies_at + size, self.body_bytes + size
+    def append(self, log: AppendFile, rows: Mapping[Key, Row | None], bodies: Mapping[Key, bytes]) -> None:
+        changes, payloads = _Changes([], [], []), []
+        for key, row in rows.items():
+            if row is None:
+                changes.dropped.append(key)
+                continue
+            if key in bodies:
+                changes.bodies.append((len(changes.rows), len(bodies[key])))
+                payloads.append(bodies[key])
+            changes.rows.append(row)
+        encoded = _encode(changes)
+        offset = log.append([b"".join([len(encoded).to_bytes(4, "little"), encoded, *payloads])])
+        self.apply(changes, offset + 4 + len(encoded))
 
-    def _drop(self, key: Key) -> None:
-        self.live.pop(key, None)
-        if body := self.bodies.pop(key, None):
-            self.body_bytes, self.has_dropped_bodies = self.body_bytes - body[1], True
+    def apply(self, changes: _Changes, bodies_at: int) -> None:
+        dropped = list(changes.dropped)
+        for row in changes.rows:
+            if getattr(row, "state", None) in row.finished_in:
+                self.recent |= dict.fromkeys(row.names(), row)
+                dropped.append(row.key)
+            else:
+                self.live[row.key] = row
+        for index, size in changes.bodies:
+            self.bodies[changes.rows[index].key] = bodies_at, size
+            bodies_at, self.body_bytes = bodies_at + size, self.body_bytes + size
+        for key in dropped:
+            self.live.pop(key, None)
+            if body := self.bodies.pop(key, None):
+                self.body_bytes, self.has_dropped_bodies = self.body_bytes - body[1], True
 
 
 class Journal:
@@ -103,10 +113,13 @@ class Journal:
         self._readable = self._log.file, self._contents.bodies
         """Replaced together, so that a reader never has one file's offsets for another."""
         self._is_name_unsynced = False
+        self._fresh: dict[Key, bytes] = {}
+        """The latest bodies, which are mostly read at once."""
+        self._fresh_bytes = 0
 
     def rows(self) -> list[Row]:
         """The live ones."""
-        return list(self._contents.live.values())
+        return list(map(_marked, self._contents.live.values()))
 
     def find(self, name: Key) -> Row | None:
         try:
@@ -116,22 +129,28 @@ class Journal:
 
     def read_body(self, key: Key) -> bytes:
         file, bodies = self._readable
-        return file.read(*bodies.get(key, (0, 0)))
+        return self._fresh.get(key) or file.read(*bodies.get(key, (0, 0)))
 
-    def append(self, rows: Mapping[Key, Row | None], bodies: Mapping[Key, Buffer]) -> None:
+    def append(self, rows: Mapping[Key, Row | None], bodies: Mapping[Key, bytes]) -> None:
         try:
             if self._is_name_unsynced:
                 self._disk.sync_folder(self._folder)
                 self._is_name_unsynced = False
-            _append(self._log, self._contents, rows, bodies)
+            self._contents.append(self._log, rows, bodies)
         except OSError as error:
             raise disk_error(error, f"write {self._log.path}") from None
+        if bodies:
+            if self._fresh_bytes > _FRESH_BYTES:
+                self._fresh, self._fresh_bytes = {}, 0
+            self._fresh.update(bodies)
+            self._fresh_bytes += sum(map(len, bodies.values())) + _ROW_BYTES * len(bodies)
 
     def look_for_deletion(self) -> None:
         self._log.look_for_deletion()
 
     def is_untidy(self) -> bool:
-        return len(self._contents.recent) >= self._thresholds.recent_names or self._is_stale()
+        is_full = len(self._contents.recent) >= self._thresholds.recent_names
+        return is_full or (self._log.end > self._thresholds.stale_bytes and self._is_stale())
 
     def has_dropped_bodies(self) -> bool:
         """Whether the file still has the bytes of small values that are no longer needed."""
@@ -167,7 +186,7 @@ class Journal:
 
 
 def write_journal(
-    disk: Disk, folder: str, rows: Iterable[tuple[Row, Buffer | None]], archive_bytes: int = 0, *, fsync: bool
+    disk: Disk, folder: str, rows: Iterable[tuple[Row, bytes | None]], archive_bytes: int = 0, *, fsync: bool
 ) -> tuple[AppendFile, _Contents]:
     """It takes its name only when whole. The caller syncs the folder."""
     path, contents = f"{folder}/{JOURNAL}", _Contents()
@@ -176,16 +195,16 @@ def write_journal(
     try:
         log.append([_encode(_Head(VERSION, archive_bytes))])
         batch: dict[Key, Row | None] = {}
-        bodies: dict[Key, Buffer] = {}
+        bodies: dict[Key, bytes] = {}
         size = 0
         for row, body in rows:
-            batch[row.key()], size = row, size + _ROW_BYTES + len(body or b"")
+            batch[row.key], size = row, size + _ROW_BYTES + len(body or b"")
             if body is not None:
-                bodies[row.key()] = body
+                bodies[row.key] = body
             if size >= _RECORD_BYTES:
-                _append(log, contents, batch, bodies)
+                contents.append(log, batch, bodies)
                 batch, bodies, size = {}, {}, 0
-        _append(log, contents, batch, bodies)
+        contents.append(log, batch, bodies)
         disk.move(log.path, path)
     except OSError:
         disk.remove(log.path)
@@ -201,16 +220,7 @@ def read_rows(disk: Disk, folder: str) -> list[Row]:
     return list(contents.live.values())
 
 
-def _append(log: AppendFile, contents: _Contents, rows: Mapping[Key, Row | None], bodies: Mapping[Key, Buffer]) -> None:
-    changes, payloads = _Changes([], [], []), []
-    for key, row in rows.items():
-        if row is None:
-            changes.dropped.append(key)
-            continue
-        if key in bodies and not row.names():
-            changes.bodies.append((len(changes.rows), len(bodies[key])))
-            payloads.append(bodies[key])
-        changes.rows.append(row)
-    encoded = _encode(changes)
-    offset = log.append([b"".join([len(encoded).to_bytes(4, "little"), encoded, *payloads])])
-    contents.apply(changes, offset + 4 + len(encoded))
+def _marked(row: Row) -> Row:
+    """A row that was stored before it had the field says only in its reason that it was superseded."""
+    is_unmarked = isinstance(row, Sent) and row.reason.startswith("it was superseded")
+    return msgspec.structs.replace(row, is_superseded=True) if is_unmarked else row

@@ -16,12 +16,33 @@ import msgspec
 from msgspec.structs import replace
 
 from federation.errors import CorruptDataError
-from federation.protocol.rows import Contact, Omitted, Received, ReceiveState, Row, Run, SendState, Sent, StoredSlice
-from federation.protocol.space import space_for
+from federation.protocol.rows import (
+    Contact,
+    Omitted,
+    Received,
+    ReceiveState,
+    Row,
+    Run,
+    SendState,
+    Sent,
+    StoredSlice,
+    space_for,
+)
 from federation.staging.assembly import Assembly
 from federation.staging.store import Store
 from federation.staging.values import checksum_of, store_slice, value_file
-from federation.wire.frames import MAX_MESSAGE_BYTES, Closing, Dtype, Header, Lane, Slice, Status, decode_frames
+from federation.wire.frames import (
+    MAX_MESSAGE_BYTES,
+    Closing,
+    Dtype,
+    Frame,
+    Header,
+    Lane,
+    Payload,
+    Slice,
+    Status,
+    decode_frames,
+)
 from federation.wire.statement import Proof, Statement
 
 LEDGER = "ledger.db"
@@ -98,7 +119,7 @@ def convert(folder: str, inbox: Store, outbox: Store) -> list[Row]:
                     each for parcel in parcels[attempt] for each in _slices_in(outbox, parcel, row.closing)
                 ]
                 rows += slices[attempt]
-            is_whole = f"{attempt.hex()}.{row.closing.position}.{Lane.DTYPE:d}" in names
+            is_whole = f"{attempt.hex()}.{row.closing.position}.{Lane.CONTROL:d}" in names
             row = replace(row, is_whole=is_whole, stride=slices[attempt][0].frame.stride if slices[attempt] else 0)
             rows.append(row if parcels[attempt] else replace(row, state=SendState.OPEN, closing=None))
         elif isinstance(row, Received) and row.state < ReceiveState.RELEASED:
@@ -134,12 +155,13 @@ def _received(row: Any, order: int) -> Received | Omitted:
 
 def _slices_in(outbox: Store, parcel: StoredSlice, closing: Closing) -> list[StoredSlice]:
     """A parcel's file holds frames. A closing frame in it lacks its signature, so it may seem cut short."""
-    attempt, position = parcel.frame.attempt, parcel.frame.position
-    for lane in Lane.DTYPE, Lane.DATA:
+    attempt, position, frames = parcel.frame.attempt, parcel.frame.position, list[tuple[Frame, Payload]]()
+    for lane in Lane.CONTROL, Lane.DATA:
         with suppress(FileNotFoundError, CorruptDataError):
-            for frame, payload in decode_frames(outbox.file(f"{attempt.hex()}.{position}.{lane:d}").read()):
-                if isinstance(frame, Slice):
-                    return [store_slice(outbox, frame, payload)]
+            decode_frames(outbox.file(f"{attempt.hex()}.{position}.{lane:d}").read(), frames)
+    for frame, payload in frames:
+        if isinstance(frame, Slice) and isinstance(payload, memoryview):
+            return [store_slice(outbox, frame, payload)]
     # A damaged slice keeps a row with no file, so that its loss is found to be ours.
     return [parcel] if 0 < position < closing.position else []
 

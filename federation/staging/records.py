@@ -4,10 +4,9 @@ checked (TFRecord):  u64 length | u32 masked CRC of the length | data | u32 mask
 plain (VisualDL):    u64 length | data
 """
 
-import io
 import os
-from collections.abc import Iterator
-from typing import BinaryIO, Self
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
 from crc32c import crc32c
 
@@ -16,6 +15,7 @@ from federation.errors import CorruptDataError, LimitError
 MAX_RECORD_BYTES = 256 << 20
 
 _LENGTH_BYTES, _CRC_BYTES = 8, 4
+_MASK = 0xA282EAD8
 HEAD_BYTES, FRAMING_BYTES = _LENGTH_BYTES + _CRC_BYTES, _LENGTH_BYTES + 2 * _CRC_BYTES
 """Of a checked record: what lies before its data, and all that is not its data."""
 
@@ -26,43 +26,6 @@ class TornTailError(CorruptDataError):
     """The file ends within a record, as it does when its writer was killed."""
 
     intact_bytes = 0
-
-
-class RecordWriter:
-    """Appends records to a file, for one thread at a time. Each is with the operating system on return."""
-
-    def __init__(self, path: FilePath, *, checked: bool = True) -> None:
-        self._checked = checked
-        self._file = io.FileIO(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
-
-    def write(self, *records: bytes) -> None:
-        """If this raises, the file is left without any of the records."""
-        content = memoryview(b"".join(map(self._framed, records)))
-        written = 0
-        try:
-            while written < len(content):
-                written += self._file.write(content[written:])
-        except OSError:
-            if written:
-                self._file.truncate(self._file.tell() - written)
-            raise
-
-    def sync(self) -> None:
-        """Make what was written survive a power loss."""
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _framed(self, record: bytes) -> bytes:
-        check_size(record)
-        return frame_record(record) if self._checked else len(record).to_bytes(_LENGTH_BYTES, "little") + record
 
 
 def read_records(path: FilePath, *, checked: bool = True) -> Iterator[bytes]:
@@ -111,9 +74,14 @@ def _is_blank(crc: bytes, expected: bytes, rest: BinaryIO) -> bool:
     return expected.startswith(crc.rstrip(b"\0")) and not any(block.strip(b"\0") for block in blocks)
 
 
-def frame_record(record: bytes) -> bytes:
-    length = len(record).to_bytes(_LENGTH_BYTES, "little")
-    return b"".join((length, masked_crc(length), record, masked_crc(record)))
+def frame_records(records: Iterable[bytes], checked: bool = True) -> bytes:
+    parts: list[bytes] = []
+    for record in records:
+        for part in len(record).to_bytes(_LENGTH_BYTES, "little"), record:
+            crc = crc32c(part)  # As in `masked_crc`, whose call would cost as much again.
+            masked = (((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF).to_bytes(_CRC_BYTES, "little")
+            parts += part, masked if checked else b""
+    return b"".join(parts)
 
 
 def check_size(record: bytes) -> None:
@@ -123,4 +91,4 @@ def check_size(record: bytes) -> None:
 
 def masked_crc(data: bytes) -> bytes:
     crc = crc32c(data)
-    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(_CRC_BYTES, "little")
+    return (((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF).to_bytes(_CRC_BYTES, "little")

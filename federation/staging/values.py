@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
 from blake3 import blake3
 from crc32c import crc32c
+from msgspec import Struct
 
 from federation.codec.values import Views
 from federation.errors import CorruptDataError
@@ -20,7 +20,7 @@ from federation.wire.envelope import fingerprint
 from federation.wire.frames import Buffer, Slice
 
 
-class InMemory(NamedTuple):
+class InMemory(Struct, frozen=True):
     readable: memoryview
     writable: memoryview
 
@@ -81,7 +81,7 @@ class Values:
     def read_slice(self, stored: StoredSlice) -> bytes:
         try:
             if stored.is_inline:
-                payload = self._journal.read_body(stored.key())
+                payload = self._journal.read_body(stored.key)
             else:
                 payload = slice_file(self.outbox, stored.frame).read(0, stored.length)
         except OSError as error:
@@ -107,8 +107,10 @@ class Values:
         """A received value's stream. One that has pieces must have been put together."""
         try:
             if row.is_inline:
-                if crc32c(body := self._journal.read_body(row.key())) == row.checksum:
-                    view = memoryview(bytearray(decompress(memoryview(body), row.extent)))
+                if crc32c(body := self._journal.read_body(row.key)) == row.checksum:
+                    view = memoryview(
+                        bytearray(body if len(body) == row.extent else decompress(memoryview(body), row.extent))
+                    )
                     return InMemory(view, view)
             else:
                 views = value_file(self.inbox, row.peer, row.attempt).map()

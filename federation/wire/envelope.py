@@ -13,9 +13,8 @@ import struct
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import count
-from typing import NamedTuple
 
 import msgspec
 
@@ -27,11 +26,12 @@ from federation.wire.notices import Notice, StrangerError, UnlistedError, read_n
 from federation.wire.ranges import Ranges
 from federation.wire.sealing import Checksums, Guard, Protection, Route, Seals
 
-VERSION = 1
+VERSION = 2
+"""Only this one is written. Version 1 is read too, since its messages may wait in a broker."""
 OVERHEAD_BYTES = 256
 """Kept free in each message for the envelope and the broker's own headers."""
 
-_MAGIC = b"FB"
+MAGIC = b"FB"
 _ADDRESS, _COUNTER_BYTES = struct.Struct("<2sBB8s8s8s16s"), 8
 _HEAD_BYTES = _ADDRESS.size + _COUNTER_BYTES
 _CACHED_ROUTES = 1024
@@ -44,9 +44,15 @@ def fingerprint(*texts: str) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(texts)).digest()
 
 
+@cache
 def message_capacity(max_message_size: int) -> int:
     """The bytes of frames that one message can carry."""
     return min(max_message_size, MAX_MESSAGE_BYTES) - OVERHEAD_BYTES
+
+
+def version_mismatch(version: int) -> str:
+    who = "we must upgrade fedbus" if version > VERSION else "the peer must upgrade fedbus"
+    return f"the peer's wire format is version {version}, and ours is {VERSION}, so {who}"
 
 
 def party_slug(session: str, party: Party) -> str:
@@ -55,12 +61,13 @@ def party_slug(session: str, party: Party) -> str:
     return "-".join([*words, fingerprint(session, party.role, party.party_id)[:10].hex()])
 
 
-class Message(NamedTuple):
+class Message(msgspec.Struct, frozen=True):
     sender: Party
     incarnation: bytes
     counter: int
     size: int
     frames: list[tuple[Frame, Payload]]
+    version: int = VERSION
 
 
 class Envelopes:
@@ -92,13 +99,13 @@ class Envelopes:
 
     def unwrap(self, message: bytes) -> Message:
         """Raises `CorruptDataError`, or a `ConfigError` naming the peer if its settings seem to be the cause."""
-        if not (_HEAD_BYTES < len(message) <= MAX_MESSAGE_BYTES and message.startswith(_MAGIC)):
+        if not (_HEAD_BYTES < len(message) <= MAX_MESSAGE_BYTES and message.startswith(MAGIC)):
             raise CorruptDataError("not a fedbus message")
         head, hints = message[:_HEAD_BYTES], message[_HEAD_BYTES : _HEAD_BYTES + self._guards.hints_bytes]
-        sender, incarnation, guard = self._incoming(head[:-_COUNTER_BYTES], hints)
+        sender, incarnation, version, guard = self._incoming(head[:-_COUNTER_BYTES], hints)
         counter = int.from_bytes(head[-_COUNTER_BYTES:], "little")
         body = guard.open(counter, head, memoryview(message)[_HEAD_BYTES:])
-        return Message(sender, incarnation, counter, len(message), list(decode_frames(body)))
+        return Message(sender, incarnation, counter, len(message), decode_frames(body), version)
 
     def wrap_notice(self, receiver: Party, notice: Notice) -> bytes:
         return write_notice(notice, self._session + self._mark(receiver), self._me)
@@ -121,27 +128,28 @@ class Envelopes:
 
     def _route_to(self, receiver: Party) -> tuple[bytes, Iterator[int], Route]:
         marks = self._own_mark, self._mark(receiver)
-        address = _ADDRESS.pack(_MAGIC, VERSION, self._guards.protection, self._session, *marks, self._incarnation)
+        address = _ADDRESS.pack(MAGIC, VERSION, self._guards.protection, self._session, *marks, self._incarnation)
         return self._outgoing.setdefault(receiver, (address, count(), Route(self._me, receiver, self._incarnation)))
 
-    def _route_from(self, address: bytes, hints: bytes) -> tuple[Party, bytes, Guard]:
+    def _route_from(self, address: bytes, hints: bytes) -> tuple[Party, bytes, int, Guard]:
         _, version, protection, session, sender_mark, receiver_mark, incarnation = _ADDRESS.unpack(address)
         sender = self._parties.get(sender_mark)
         if sender is None or (session, receiver_mark) != (self._session, self._own_mark):
             raise CorruptDataError("it is from an unknown party, or meant for another")
         self._check_listed(sender)
-        if version != VERSION:
-            raise ConfigError(f"its wire format is version {version}, and ours is {VERSION}", sender)
+        if not 1 <= version <= VERSION:
+            raise ConfigError(version_mismatch(version), sender)
         if protection != self._guards.protection:
             lacking = "it has" if self._guards.protection is Protection.SEAL else "we have"
             raise ConfigError(f"the keys do not match: {lacking} no public_key for the parties", sender)
-        return sender, incarnation, self._guards.incoming(Route(sender, self._me, incarnation), hints)
+        return sender, incarnation, version, self._guards.incoming(Route(sender, self._me, incarnation), hints)
 
 
 @dataclass(slots=True)
 class _Counters:
     seen: Ranges = field(default_factory=Ranges)
     forgotten_below: int = 0
+    highest: int = -1
 
 
 class SeenMessages:
@@ -158,6 +166,11 @@ class SeenMessages:
         counters = self._counters.get((message.sender, message.incarnation))
         return counters is not None and message.counter in counters.seen
 
+    def is_newest(self, message: Message) -> bool:
+        """A quick way to tell, for most messages, that it is neither seen nor forgotten."""
+        counters = self._counters.get((message.sender, message.incarnation))
+        return counters is None or message.counter > counters.highest
+
     def may_have_forgotten(self, message: Message) -> bool:
         counters = self._counters.get((message.sender, message.incarnation))
         return counters is not None and message.counter < counters.forgotten_below
@@ -167,7 +180,9 @@ class SeenMessages:
         if (counters := self._counters.get(source)) is None:
             counters = self._counters[source] = _Counters()
         counters.seen.add(message.counter)
-        counters.forgotten_below = max(counters.forgotten_below, counters.seen.keep_highest(_REMEMBERED_RANGES))
+        if message.counter != counters.highest + 1:  # Otherwise it has only made a range longer.
+            counters.forgotten_below = max(counters.forgotten_below, counters.seen.keep_highest(_REMEMBERED_RANGES))
+        counters.highest = max(counters.highest, message.counter)
         self._counters.move_to_end(source)
         if len(self._counters) > _REMEMBERED_INCARNATIONS:
             self._counters.popitem(last=False)

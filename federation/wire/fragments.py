@@ -6,6 +6,8 @@ run of frames travel in consecutive messages. If one is lost, all are, and repai
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from federation.wire.envelope import Message
 from federation.wire.frames import Buffer, Fragment, decode_frames, encode_frame
 
@@ -37,6 +39,6 @@ class Joiner:
         if len(content) == fragment.offset and isinstance(payload := message.frames[0][1], memoryview):
             content += payload
             if len(content) >= fragment.total:
-                return message._replace(frames=list(decode_frames(content)))
+                return replace(message, frames=decode_frames(content))
             self._started[message.sender] = message.incarnation, message.counter + 1, content
-        return message._replace(frames=[])
+        return replace(message, frames=[])

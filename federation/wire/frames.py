@@ -5,11 +5,9 @@ the `Slice`s count from 1, and the `Closing` comes last. Frames may arrive in an
 
 A frame is `u32 fields length | u32 payload length | fields as a MessagePack array | payload`.
 Readers ignore surplus fields at the end of the array, so a frame can gain some without a new version.
-A new kind of frame goes only to a peer that has announced its `Feature`.
 """
 
 import struct
-from collections.abc import Iterator
 from enum import IntEnum, IntFlag, StrEnum
 from typing import Annotated
 
@@ -23,8 +21,6 @@ MAX_MESSAGE_BYTES = 4 << 20
 MAX_RANGES = 128
 MAX_REASON_BYTES = 500
 CANCEL_POSITION = (1 << 32) - 1
-SUPERSEDED = "it was superseded"
-"""How the reason of a `Cancel` begins if the value will not be sent again."""
 
 Buffer = bytes | bytearray | memoryview
 Id = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
@@ -40,20 +36,17 @@ _LENGTHS = struct.Struct("<II")
 class Lane(IntEnum):
     """A party's topics. Its connection reads two, so that a small message never waits behind a large one."""
 
-    DTYPE = 0
+    CONTROL = 0
     DATA = 1
     PROBE = 2
     """For answers to `fedbus doctor`, which so takes nothing from the connection."""
 
 
 class Feature(IntFlag):
-    """What a party understands beyond the first release's frames. Its pings and pongs announce them."""
+    """The cheaper forms of a slice that a party takes for now. Its pings and pongs announce them."""
 
-    SIGNATURE = 1
-    FRAGMENT = 2
     SHARED = 4
     PATCH = 8
-    KEYS = 16
 
 
 class Dtype(StrEnum):
@@ -78,7 +71,7 @@ class Status(IntEnum):
         return self >= Status.COMPLETE
 
 
-class _Frame(msgspec.Struct, array_like=True, frozen=True, tag_field="kind"):
+class _Frame(msgspec.Struct, array_like=True, frozen=True, gc=False, tag_field="kind"):
     pass
 
 
@@ -92,7 +85,7 @@ class Header(_Frame, frozen=True, tag=0):
     at_least: Count = 0
     """A lower bound on the stream's size, so that the receiver can make room or refuse early."""
     serial: Count = 0
-    """Higher for a later send, since values can overtake each other. The first release has none."""
+    """Higher for a later send, since values can overtake each other. It is 0 in the oldest messages."""
     trace: Annotated[bytes, msgspec.Meta(max_length=64)] = b""
     """The trace id, span id and flags of the sender's OpenTelemetry span, if it has one."""
 
@@ -112,7 +105,7 @@ class Slice(_Frame, frozen=True, tag=1):
 
 
 class Closing(_Frame, frozen=True, tag=2):
-    """Its payload is the sender's signature on the transfer, when the parties have keys."""
+    """In version 1, its payload may be the sender's signature on the transfer."""
 
     attempt: Id
     position: Position
@@ -152,6 +145,7 @@ class Receipt(_Frame, frozen=True, tag=5):
     reason: Reason = ""
     answers: Query | None = None
     signature: Annotated[bytes, msgspec.Meta(max_length=64)] = b""
+    """In place of its message's: in version 1, and for a value that version 1 of staging holds."""
 
 
 class Ping(_Frame, frozen=True, tag=6):
@@ -198,7 +192,7 @@ class Profile(_Frame, frozen=True, tag=12):
 
 
 class Signature(_Frame, frozen=True, tag=13):
-    """Signs for each `Closing` and `Receipt` in its message that has no signature. Its payload is the batch."""
+    """Ends a message, and signs for each value and `Receipt` in it. Its payload is the batch, if there are several."""
 
     signature: Annotated[bytes, msgspec.Meta(max_length=64)]
 
@@ -238,10 +232,20 @@ class NewKey(_Frame, frozen=True, tag=18):
     succession: Succession
 
 
+class Small(_Frame, frozen=True, tag=19):
+    """A value of one slice, in place of its three frames. Its payload is the slice's."""
+
+    header: Header
+    stride: SliceSize
+    size: SliceSize
+    rows: Count
+    digest: Digest
+
+
 ValueFrame = Header | Slice | Closing | Cancel
 PresenceFrame = Ping | Pong | Goodbye | Abort
-Extension = Signature | Fragment | Shared | Patch | NoBase | NewKey
-Frame = ValueFrame | Query | Receipt | Refusal | PresenceFrame | Probe | Profile | Extension
+_Transport = Signature | Fragment | Shared | Patch | NoBase | NewKey
+Frame = ValueFrame | Small | Query | Receipt | Refusal | PresenceFrame | Probe | Profile | _Transport
 
 
 class Unpacked(msgspec.Struct, array_like=True, frozen=True):
@@ -269,8 +273,9 @@ def encode_frame(frame: Frame, payload_size: int = 0) -> bytes:
     return _LENGTHS.pack(len(fields), payload_size) + fields
 
 
-def decode_frames(body: Buffer) -> Iterator[tuple[Frame, memoryview]]:
-    view, start = memoryview(body), 0
+def decode_frames(body: Buffer, frames: list[tuple[Frame, Payload]] | None = None) -> list[tuple[Frame, Payload]]:
+    """Those that come before any damage are left in `frames`, if that is given."""
+    view, start, frames = memoryview(body), 0, [] if frames is None else frames
     while start < len(view):
         try:
             fields_size, payload_size = _LENGTHS.unpack_from(view, start)
@@ -281,7 +286,8 @@ def decode_frames(body: Buffer) -> Iterator[tuple[Frame, memoryview]]:
         start = payload_start + payload_size
         if start > len(view):
             raise CorruptDataError("a frame is cut short")
-        yield frame, view[payload_start:start]
+        frames.append((frame, view[payload_start:start]))
+    return frames
 
 
 def as_reason(text: str) -> str:

@@ -50,6 +50,27 @@ def lineage(key: PublicKey, successions: Iterable[Succession]) -> list[PublicKey
     return keys
 
 
+class _Addressed(dict[Party, PrivateKey]):
+    """The key of ours to which each peer last wrote, or else the listed one."""
+
+    def __init__(self, listed: PrivateKey) -> None:
+        self._listed = listed
+
+    def __missing__(self, peer: Party) -> PrivateKey:
+        return self._listed
+
+
+class _Lineages(dict[Party, list[PublicKey]]):
+    """The keys that we accept of each party, oldest first. One that is not listed has none."""
+
+    def __init__(self, listed: Mapping[Party, PublicKey], successions: Successions) -> None:
+        self._listed, self._successions = listed, successions
+
+    def __missing__(self, party: Party) -> list[PublicKey]:
+        key = self._listed.get(party)
+        return self.setdefault(party, lineage(key, self._successions.get(str(party), ())) if key else [])
+
+
 class Keyring:
     def __init__(
         self, me: Party, own: Sequence[PrivateKey], listed: Mapping[Party, PublicKey], learnt: Successions | None = None
@@ -58,27 +79,15 @@ class Keyring:
         self.own, self.listed = own, listed
         self.own_successions = [Succession.between(old, new) for old, new in pairwise(own)]
         self.successions = {**(learnt or {}), str(me): self.own_successions}
-        self._default = next(key for key in own if key.public == listed[me])
-        self._lineages: dict[Party, list[PublicKey]] = {}
-        self.addressed: dict[Party, PrivateKey] = {}
-        """The key of ours to which each peer last wrote."""
+        self.addressed = _Addressed(next(key for key in own if key.public == listed[me]))
+        self._lineages = _Lineages(listed, self.successions)
+        self.own_for, self.accepted = self.addressed.__getitem__, self._lineages.__getitem__
 
     def changed_to(self, me: Party, fresh: "Keyring") -> "Keyring":
         """The keys of a party file that was read again, with what we have learnt."""
         keyring, own = Keyring(me, fresh.own, fresh.listed, self.successions), {key.public: key for key in fresh.own}
         keyring.addressed |= {peer: own[key.public] for peer, key in list(self.addressed.items()) if key.public in own}
         return keyring
-
-    def accepted(self, party: Party) -> list[PublicKey]:
-        """Oldest first. None for a party that is not listed."""
-        if (keys := self._lineages.get(party)) is None:
-            listed = self.listed.get(party)
-            keys = lineage(listed, self.successions.get(str(party), ())) if listed else []
-            keys = self._lineages.setdefault(party, keys)
-        return keys
-
-    def own_for(self, peer: Party) -> PrivateKey:
-        return self.addressed.get(peer, self._default)
 
     def would_extend(self, party: Party, succession: Succession) -> bool:
         keys = self.accepted(party)

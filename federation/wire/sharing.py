@@ -9,6 +9,7 @@ ciphertext's digest. The others know the key too, and the digest is what keeps t
 from blake3 import blake3
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec.structs import replace
 
 from federation.errors import CorruptDataError
 from federation.party import Party
@@ -54,7 +55,7 @@ class Announcements:
             frames = message.frames[1:]
             for place in [place for place, (frame, _) in enumerate(frames) if isinstance(frame, Slice | Patch)][:1]:
                 frames[place] = frames[place][0], payload
-            messages.append(message._replace(frames=frames, size=message.size + len(sealed)))
+            messages.append(replace(message, frames=frames, size=message.size + len(sealed)))
         if not messages:
             raise CorruptDataError("it is a shared payload that nobody has announced")
         return messages

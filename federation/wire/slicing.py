@@ -1,6 +1,7 @@
 """Cuts a byte stream of unknown length into slices of bounded size, and hashes it."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -11,9 +12,10 @@ from federation.wire.compression import compress
 from federation.wire.frames import MAX_REASON_BYTES, Buffer, Closing, Dtype, Header, Slice, encode_frame
 from federation.wire.keys import SIGNATURE_BYTES
 
-SLICE_FIELDS_BYTES = 64
+SLICE_FIELDS_BYTES, SLICE_FRAME_BYTES = 64, 48
+"""What a stride leaves for a slice's frame, and the most that the frame takes."""
 CLOSING_BYTES = 96 + SIGNATURE_BYTES
-"""The most that a closing frame takes."""
+"""The most that a closing frame takes, with its share of a signature."""
 _HEADER_SLACK_BYTES = 64 + MAX_REASON_BYTES  # A `Cancel` or `Refusal` has the name and tag too, and a reason.
 
 
@@ -25,6 +27,7 @@ class Ending(NamedTuple):
     """Whether all of the value's frames fit one message."""
 
 
+@cache
 def stride_for(capacity: int) -> int:
     """A round size, since a file takes aligned writes a third faster. It gives up a sixteenth at most."""
     room = capacity - SLICE_FIELDS_BYTES

@@ -49,19 +49,21 @@ def signed_form(claim: Claim, statement: Statement) -> bytes:
     return msgspec.msgpack.encode((f"fedbus {claim} 1", *msgspec.structs.astuple(statement)))
 
 
-def sign_batch(key: PrivateKey, forms: Sequence[bytes]) -> Proof:
+def sign(key: PrivateKey, forms: Sequence[bytes]) -> Proof:
+    if len(forms) == 1:
+        return Proof(key.sign(forms[0]))
     batch = b"".join([sha256(form).digest() for form in forms])
     return Proof(key.sign(_BATCH_LABEL + batch), batch)
 
 
 def is_proven(key: PublicKey, claim: Claim, statement: Statement, proof: Proof) -> bool:
     form = signed_form(claim, statement)
-    return sha256(form).digest() in _claims_in(key, proof) if proof.batch else key.has_signed(form, proof.signature)
+    if not proof.batch:
+        return key.has_signed(form, proof.signature)
+    return proof.batch.find(sha256(form).digest()) % _DIGEST_BYTES == 0 and _is_signed(key.raw, proof)
 
 
 @lru_cache(4)
-def _claims_in(key: PublicKey, proof: Proof) -> frozenset[bytes]:
-    batch = proof.batch
-    if len(batch) > MAX_BATCH_CLAIMS * _DIGEST_BYTES or not key.has_signed(_BATCH_LABEL + batch, proof.signature):
-        return frozenset()
-    return frozenset(batch[start : start + _DIGEST_BYTES] for start in range(0, len(batch), _DIGEST_BYTES))
+def _is_signed(key: bytes, proof: Proof) -> bool:
+    is_bounded = len(proof.batch) <= MAX_BATCH_CLAIMS * _DIGEST_BYTES
+    return is_bounded and PublicKey(key).has_signed(_BATCH_LABEL + proof.batch, proof.signature)

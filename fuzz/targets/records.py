@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from federation.audit import RecordWriter, read_records
 from federation.errors import CorruptDataError
-from federation.staging.records import RecordWriter, read_records
 
 
 def seeds() -> Iterator[bytes]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -38,6 +39,7 @@ class RabbitBackend(Backend):
         self._consumers: dict[Topic, Consumer] = {}
         self._admin = management_api(settings)
         self._shovels: Shovels | None = None
+        self._queue_for = partial(queue_of, replication=settings.replication)
         self._unread_bytes = 0
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
         """Unlike an event, it has no lock that Ctrl-C could leave held."""
@@ -78,8 +80,9 @@ class RabbitBackend(Backend):
             close_all([consumer.connection])
 
     def publish(self, topic: Topic, message: bytes, *, keep: bool) -> None:
-        self.check()
-        queue = self._queue_for(topic)
+        if self._fault:
+            raise self._fault
+        queue = self._queue_for(topic) if self.settings.replication else topic.name
         if keep and queue not in self._declared and not self.settings.exchange:
             if self._makes_quorum_queues:
                 self._declare_quorum(queue)
@@ -88,7 +91,9 @@ class RabbitBackend(Backend):
                 self._writing.tell(self._declaration(queue, nowait=True))
             self._declared.add(queue)
         self._writing.publish(queue, message, keep=keep)
-        self._on_published(message)
+        self._unread_bytes += len(message)
+        if self._writing.unsent:
+            self._wake_ups.put(None)
 
     def can_share(self) -> bool:
         return True
@@ -99,7 +104,9 @@ class RabbitBackend(Backend):
         for start in range(0, len(queues), step := self._writing.most_copies):
             first, *others = queues[start : start + step]
             self._writing.publish(first, message, keep=False, copies=others)
-            self._on_published(message)
+            self._unread_bytes += len(message)
+        if self._writing.unsent:
+            self._wake_ups.put(None)
 
     def flush(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
@@ -116,7 +123,7 @@ class RabbitBackend(Backend):
             self._writing.read(0)
             if not self._writing.confirms:
                 self._unread_bytes = 0
-        return len(self._writing.confirms)
+        return len(self._writing.confirms.open)
 
     def is_prompt(self) -> bool:
         # The first publish to a quorum queue waits for the broker to declare it.
@@ -156,11 +163,6 @@ class RabbitBackend(Backend):
                 return len(self._admin.call("GET", "/api/nodes"))
         return 1
 
-    def _on_published(self, message: bytes) -> None:
-        self._unread_bytes += len(message)
-        if self._writing.unsent:
-            self._wake_ups.put(None)
-
     def _keep_up(self) -> None:
         """Does for each connection whatever its user is not there to do."""
         writing, pause = self._writing, min(_UPKEEP_SECONDS, self.settings.heartbeat / 4)
@@ -177,9 +179,6 @@ class RabbitBackend(Backend):
                         consumer.acknowledge()
                         # A broker gives up a reader whose socket stays full. The prefetch bounds what this takes in.
                         consumer.connection.keep_alive(unread_seconds=1)
-
-    def _queue_for(self, topic: Topic) -> str:
-        return queue_of(topic, self.settings.replication)
 
     def _link(self, replication: Replication) -> None:
         if not self.settings.exchange:

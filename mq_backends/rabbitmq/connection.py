@@ -29,7 +29,7 @@ CLOSE_SECONDS = 2
 _CHANNEL = 1
 _HEAD, _END = struct.Struct(">BHI"), bytes([spec.FRAME_END])
 _CONTENT = struct.Struct(">HHQ")
-_DELIVER = spec.Basic.Deliver.INDEX.to_bytes(4)
+_DELIVER, _ACK = spec.Basic.Deliver.INDEX.to_bytes(4), spec.Basic.Ack.INDEX.to_bytes(4)
 _MOST_PARTS, _QUEUE_NAME_BYTES = 1024, 260
 _BUFFER_BYTES = 4 * spec.FRAME_MAX_SIZE
 _PROPERTIES = {
@@ -101,7 +101,8 @@ class Connection:
         if not self._reading.acquire(timeout=seconds):
             return False
         try:
-            self._check()
+            if self.fault:
+                raise self.fault
             if unless:  # The thread that was reading has brought it.
                 return True
             if self._start == self._stop:
@@ -135,7 +136,8 @@ class Connection:
 
     def keep_alive(self, unread_seconds: float) -> None:
         """Call it several times in each heartbeat. It reads what nobody else has for that long."""
-        self._check()
+        if self.fault:
+            raise self.fault
         if time.monotonic() - self._read_at >= unread_seconds:
             while self.read(0):
                 pass
@@ -187,7 +189,6 @@ class Connection:
     def _send(self, parts: list[bytes | memoryview], *, is_finished: bool = False) -> None:
         with self._sending:
             try:
-                self._check()
                 while self.unsent:
                     self._push(_STEP_SECONDS)
                 self.unsent = parts
@@ -198,7 +199,8 @@ class Connection:
                 raise self._failed(error) from None
 
     def _push(self, seconds: float) -> None:
-        self._check()
+        if self.fault:
+            raise self.fault
         try:
             size = self._socket.send(self.unsent, seconds)
         except BackendError:
@@ -233,6 +235,8 @@ class Connection:
                     self._take_body(payload[:0])
             elif payload[:4] == _DELIVER:
                 self._tag = int.from_bytes(payload[5 + payload[4] :][:8])  # After the consumer's tag.
+            elif payload[:4] == _ACK:
+                self.confirms.settle(int.from_bytes(payload[4:12]), and_earlier=bool(payload[12] & 1))
             elif kind == spec.FRAME_METHOD:
                 decoded: Any = frame.decode_frame(bytes(buffer[whole : self._start]))[1]
                 self._take_method(decoded.method)
@@ -250,8 +254,6 @@ class Connection:
 
     def _take_method(self, method: Any) -> None:
         match method:
-            case spec.Basic.Ack():
-                self.confirms.settle(method.delivery_tag or 0, and_earlier=method.multiple)
             case spec.Basic.Nack():
                 raise BackendError("the broker could not store a message")
             case spec.Basic.Return():  # The broker goes on to confirm it, so the confirm alone proves nothing.
@@ -268,10 +270,6 @@ class Connection:
                 raise BackendError("the connection is closed")
             case _:
                 self._replies.append(method)
-
-    def _check(self) -> None:
-        if self.fault:
-            raise self.fault
 
     def _failed(self, error: BaseException) -> BaseException:
         """Returns what to raise. After an interruption, too, half a frame may be on the line."""

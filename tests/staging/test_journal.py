@@ -16,7 +16,7 @@ def reopen(tmp_path):
 
 
 def put(journal, *rows, body=None):
-    journal.append({row.key(): row for row in rows}, {rows[0].key(): body} if body else {})
+    journal.append({row.key: row for row in rows}, {rows[0].key: body} if body else {})
     if journal.is_untidy():
         journal.tidy()
 
@@ -54,7 +54,7 @@ def test_it_stays_small_on_disk_and_in_memory_and_forgets_nothing(reopen, tmp_pa
     for each in journal, reopen():
         assert [each.find(("omitted", "peer", "name", str(tag))).run for tag in range(200)] == [2] * 200
         assert each.find(("omitted", "peer", "name", "200")) is None
-        assert (each.rows(), each.read_body(kept.key())) == ([kept], b"kept")
+        assert (each.rows(), each.read_body(kept.key)) == ([kept], b"kept")
     (tmp_path / "archive").write_bytes(b"")
     with pytest.raises(CorruptDataError, match="archive is cut short"):
         reopen()

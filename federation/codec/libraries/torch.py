@@ -17,8 +17,6 @@ _DTYPES = {name: getattr(torch, name) for name in _DTYPE_NAMES.split() if hasatt
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 """For each item size, a dtype that numpy has too."""
-_COALESCED = np.str_("coo")
-"""The first release takes no further argument, and reads this as a plain "coo"."""
 
 
 def reducer_for(kind: type) -> Reducer | None:
@@ -32,7 +30,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         return build_tensor, (_NAMES[tensor.dtype], _bits_of(tensor), tensor.requires_grad)
     plain = tensor.detach().cpu()
     if tensor.layout == torch.sparse_coo:
-        layout, indices, values = _COALESCED if plain.is_coalesced() else "coo", [plain._indices()], plain._values()
+        layout, indices, values = "coalesced" if plain.is_coalesced() else "coo", [plain._indices()], plain._values()
     elif tensor.layout == torch.sparse_csr:
         layout, indices, values = "csr", [plain.crow_indices(), plain.col_indices()], plain.values()
     else:
@@ -78,10 +76,14 @@ def build_sparse_tensor(
 ) -> torch.Tensor:
     require(is_shape(shape) and type(indices) is list, "tensor")
     require(all(type(part) is torch.Tensor and part.layout == torch.strided for part in [*indices, values]), "tensor")
-    build = {"coo": torch.sparse_coo_tensor, "csr": torch.sparse_csr_tensor}[layout]
+    if type(layout) is np.str_:  # As in values that were staged under version 1 of the wire.
+        layout = "coalesced"
+    build = {"coo": torch.sparse_coo_tensor, "coalesced": torch.sparse_coo_tensor, "csr": torch.sparse_csr_tensor}[
+        layout
+    ]
     # Copied, so that no other tensor in the value can change them once they are checked.
     own = [index.clone(memory_format=torch.contiguous_format) for index in indices]
-    options = {"is_coalesced": True} if type(layout) is type(_COALESCED) else {}
+    options = {"is_coalesced": True} if layout == "coalesced" else {}
     return build(*own, values.contiguous(), shape, check_invariants=True, **options).requires_grad_(requires_grad)
 
 

@@ -11,15 +11,16 @@ from flwr.app import Message, Metadata
 from flwr.clientapp import ClientApp
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 
-from federation.base import Federation
 from federation.config import Config
+from federation.connection import Federation
 from federation.errors import ConfigError, PeerLostError
 from federation.integrations.flower import messages
 from federation.integrations.flower.app import App, Settings, enter, node_id
 from federation.integrations.flower.messages import Reply, Request, Welcome, content_of, records_of
 from federation.integrations.flower.state import Saved, StateFile
 from federation.party import Party
-from federation.wire.frames import Goodbye, as_reason
+from federation.protocol.views import Presence
+from federation.wire.frames import as_reason
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def take_part(config: Config, app: App, server: Party, node_config: Settings) ->
                 del message, reply
                 fed.flush()
         except PeerLostError:
-            if not isinstance(fed._endpoint.core.peers[server].farewell, Goodbye):
+            if fed._presence([server])[server] is not Presence.CLOSED:
                 raise
             log.warning("the run ended before %s had our last reply", server)
         with suppress(PeerLostError):

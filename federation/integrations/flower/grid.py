@@ -14,14 +14,13 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from federation.base import Federation
+from federation.connection import Federation
 from federation.errors import CorruptDataError, LimitError, PeerAbortedError, PeerLostError
 from federation.integrations.flower import messages
 from federation.integrations.flower.app import App, Settings, node_id
 from federation.integrations.flower.messages import Reply, Request, Welcome
 from federation.party import Party
-from federation.protocol.choosing import Presence, presence
-from federation.protocol.rows import SendState
+from federation.protocol.views import Presence
 from federation.wire.frames import as_reason
 
 log = logging.getLogger(__name__)
@@ -162,7 +161,7 @@ class FederatedGrid(Grid):
         request = Request(
             self._app.name, self._run.run_id, self._run_config, about.message_type, about.group_id, about.ttl, content
         )
-        receivers = [party for party, found in self._presence(group).items() if found is not Presence.GONE]
+        receivers = [party for party, found in self._presence(group).items() if not found.is_away]
         try:
             self._fed.remote(messages.as_value(request), messages.REQUEST, tag, receivers)
         except CLIENTS_FAULT as error:
@@ -174,16 +173,14 @@ class FederatedGrid(Grid):
 
     def _presence(self, parties: Iterable[Party]) -> dict[Party, Presence]:
         self.check()
-        endpoint = self._fed._endpoint
-        return endpoint.driver.apply(presence, endpoint.core, list(parties))
+        return self._fed._presence(list(parties))
 
     def _give_up_hopeless(self, asked: dict[str, _Asked]) -> None:
-        endpoint = self._fed._endpoint
-        while error := endpoint.driver.apply(endpoint.core.outbox.take_failure, None, False):
+        while error := self._fed._take_failure():
             self._give_up(_message_id(error.peer, str(error.tag)), ErrorCode.MESSAGE_UNAVAILABLE, str(error))
         found = self._presence(each.party for each in asked.values())
         for message_id, each in asked.items():
-            if found[each.party] is Presence.GONE:
+            if found[each.party].is_away:
                 self._give_up(message_id, ErrorCode.NODE_UNAVAILABLE, "it has left or gone silent")
             elif time.monotonic() > each.expires_at:
                 self._give_up(message_id, ErrorCode.MESSAGE_UNAVAILABLE, "the message's ttl has passed")
@@ -223,11 +220,7 @@ class FederatedGrid(Grid):
         threading.Thread(target=self._greet, args=(party, tag, welcome), daemon=True).start()
 
     def _delivered(self, party: Party, tags: list[str]) -> list[str]:
-        endpoint = self._fed._endpoint
-        rows = [
-            endpoint.driver.apply(endpoint.core.outbox.sent_under, (str(party), messages.REQUEST, tag)) for tag in tags
-        ]
-        return [row.header.tag for row in rows if row and row.state is SendState.ACKNOWLEDGED]
+        return [tag for tag in tags if self._fed._is_acknowledged(party, messages.REQUEST, tag)]
 
     def _greet(self, party: Party, tag: str, welcome: Welcome) -> None:
         """On a thread of its own, since that client's window may be full."""

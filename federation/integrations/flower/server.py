@@ -11,8 +11,8 @@ from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import ServerApp
 from flwr.supercore.run import Run
 
-from federation.base import Federation
 from federation.config import Config
+from federation.connection import Federation
 from federation.errors import FederationError
 from federation.integrations.flower.app import App, Settings, enter, node_id
 from federation.integrations.flower.grid import CLIENTS_FAULT, FederatedGrid

@@ -83,7 +83,7 @@ def upload_of(stream: StreamWriter) -> Upload:
 def splice(stream: StreamWriter, files: Sequence[Path], workers: Workers) -> Span:
     """Add a section made of these files. It starts a slice, and is padded with zeros up to the next."""
     upload, content = upload_of(stream), Concatenation(files)
-    stride, config = upload.stride, upload.driver.core.context.config
+    stride, config = upload.slicer.stride, upload.driver.config
     stream.write(bytes(-stream.position % stride))
     start, offsets = stream.position, range(0, content.size, stride)
     upload.expect(content.size)
@@ -100,27 +100,26 @@ def splice(stream: StreamWriter, files: Sequence[Path], workers: Workers) -> Spa
 
 
 def _send_wave(upload: Upload, contents: list[list[Extent]], workers: Workers, scratch: Path) -> None:
-    driver, send, stride = upload.driver, upload.send, upload.stride
+    driver, stride = upload.driver, upload.slicer.stride
     core, outbox = driver.core, driver.area.values.outbox
     size = len(contents) * (stride + SLICE_FIELDS_BYTES + OVERHEAD_BYTES)
     upload.await_room(size, is_announced=True)
-    frames = [Slice(send.attempt, upload.slicer.slices + 1 + index, stride, stride) for index in range(len(contents))]
+    frames = [Slice(upload.attempt, upload.slicer.slices + 1 + index, stride, stride) for index in range(len(contents))]
     # A peer that lags gets its share from the connection.
-    peers, generation = driver.apply(core.sending.lend, send, size, frames[-1].offset + stride), core.broker.generation
+    loan = driver.apply(core.lend, upload.attempt, size, frames[-1].offset + stride)
     try:
-        settings = TaskSettings(core.context.config, scratch)
-        task = PublishTask(settings, outbox, [peer.party for peer in peers], (), driver.area.successions())
+        settings = TaskSettings(driver.config, scratch)
+        task = PublishTask(settings, outbox, loan.parties, (), driver.area.successions())
         shares = share_out(list(zip(frames, contents, strict=True)), workers)
         outcomes = workers.map(run_task, [replace(task, slices=share) for share in shares])
     except BaseException:
         driver.area.values.remove(StoredSlice(frame, 0, 0) for frame in frames)
         raise
     finally:
-        driver.apply(core.sending.take_back, peers, size)
+        driver.apply(core.end_loan, loan)
     for outcome in outcomes:
-        is_sent = outcome.is_published and generation == core.broker.generation
         for stored, digest in outcome.slices:
-            driver.apply(core.sending.add, send, stored, peers if is_sent else [])
+            driver.apply(core.add_slice, stored, loan if outcome.is_published else None)
             upload.slicer.count_in(digest)
 
 

@@ -32,7 +32,7 @@ _RETRY_SECONDS = 0.1
 class ExecutorReceiving:
     def __init__(self, endpoint: Endpoint) -> None:
         self._driver, self._link, self._reader = endpoint.driver, endpoint.link, endpoint.reader
-        self._context, self._area = endpoint.core.context, endpoint.driver.area
+        self._area = endpoint.driver.area
         self._workers: Workers | None = None
         self._wanted, self._stopping = threading.Event(), threading.Event()
         self._permit: Path | None = None
@@ -49,7 +49,7 @@ class ExecutorReceiving:
         for table in tables:
             from federation.integrations.spark.reading import distribute  # It imports pyspark.
 
-            file = pin(stream, self._context.config.state_dir)
+            file = pin(stream, self._driver.config.state_dir)
             stream = StagedFile(str(file))
             table._attach(partial(distribute, engine=engine, file=file), partial(file.unlink, missing_ok=True))
 
@@ -110,7 +110,7 @@ class ExecutorReceiving:
             self._permit = permit
             while (workers := self._workers) and not self._stopping.is_set():
                 with _sparing_the_connection("receive"):
-                    settings = TaskSettings(self._context.config, folder)
+                    settings = TaskSettings(self._driver.config, folder)
                     workers.map(collect, [CollectTask(settings, self._area.spool, permit, self._area.successions())])
                 if self._deliver() <= CONTROL_BYTES:
                     break
@@ -130,7 +130,7 @@ class ExecutorReceiving:
         largest = 0
         for item in spooled(self._area.spool):
             size = len(item) if isinstance(item, bytes) else item.size
-            if not self._reader.take(Lane.DATA, lambda: True, item):
+            if not self._reader.take(Lane.DATA, lambda: True, item, may_divert=False):
                 self._stopping.set()
                 break
             largest = max(largest, size)

@@ -26,11 +26,12 @@ class Breach(NamedTuple):
 
 def barred_from_code(config: Config, name: str, receivers: Iterable[Party]) -> list[Party]:
     """Where there is `egress`, it alone decides, since a program may override `serialization`."""
-    rules = config.egress
+    rules, others = config.egress, dict.fromkeys(receivers)
+    others.pop(config.party, None)
     named = config.serialization.send_code_to
     if rules is not None:
         named = tuple(each for rule in rules if rule.code and matches(name, rule.names) for each in rule.to)
-    return [party for party in receivers if party != config.party and not (named and is_among(party, named))]
+    return [party for party in others if not is_among(party, named)] if named else list(others)
 
 
 def code_breach(config: Config, receiver: Party, problem: str) -> Breach:

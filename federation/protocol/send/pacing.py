@@ -20,6 +20,9 @@ class Pace:
     def has_room(self) -> bool:
         return self.used < self.limit
 
+    def add(self, size: int) -> None:
+        self.used += size
+
     def note_round_trip(self, seconds: float) -> None:
         self._shortest = min(self._shortest, seconds)
 
@@ -27,7 +30,7 @@ class Pace:
         return seconds > self._shortest + _NOTICEABLE_SECONDS
 
     def on_crossed(self, size: int, seconds: float) -> None:
-        self.note_round_trip(seconds)
+        self._shortest = min(self._shortest, seconds)
         if seconds > self._shortest + _QUEUE_SECONDS:
             self.limit = max(self._floor, self.limit - size)
         elif 2 * self.used >= self.limit:
@@ -40,6 +43,9 @@ class Speed:
     def __init__(self) -> None:
         self.delivered = 0
         self._rate, self._is_limit = 0.0, False
+
+    def on_delivered(self, size: int) -> None:
+        self.delivered += size
 
     def on_sample(self, size: int, seconds: float, *, has_queued: bool) -> None:
         rate = size / max(seconds, 1e-6)

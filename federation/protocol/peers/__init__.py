@@ -1,0 +1,1 @@
+"""What we know of the other parties, and of our own broker."""

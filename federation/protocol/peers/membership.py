@@ -1,0 +1,92 @@
+"""Parties that join and leave while we run, and those that write to us though we do not list them."""
+
+from collections.abc import Iterable
+
+from federation.config import Config
+from federation.party import Party, as_party
+from federation.protocol import notes
+from federation.protocol.ledger import Ledger
+from federation.protocol.peers.presence import Identity, Peers
+from federation.protocol.receive.inbox import Inbox
+from federation.protocol.rows import KeyChange
+from federation.protocol.send.outbox import Outbox
+from federation.protocol.send.scheduler import Scheduler
+from federation.protocol.send.sending import Sending
+from federation.wire.envelope import fingerprint
+from federation.wire.keyring import Succession
+from federation.wire.notices import Notice
+
+REMOVED = "the peer was removed from our party file"
+_MOST_STRANGERS = 64
+"""That we answer. Anyone with access to the broker can make one up."""
+
+
+def shared_settings(config: Config) -> dict[str, str]:
+    """Those that every party should have alike. The list of parties, with their keys, may not fit a message."""
+    members = sorted(f"{member.party} {member.public_key}" for member in config.parties)
+    return {
+        "parties": f"{len(members)} with fingerprint {fingerprint(*members)[:4].hex()}",
+        "max_message_size": str(config.max_message_size),
+        "broker.queue_type": config.broker.queue_type,
+    }
+
+
+class Membership:
+    def __init__(
+        self,
+        config: Config,
+        own: Identity,
+        ledger: Ledger,
+        peers: Peers,
+        scheduler: Scheduler,
+        sending: Sending,
+        outbox: Outbox,
+        inbox: Inbox,
+    ) -> None:
+        self.config, self._own, self._peers, self._scheduler = config, own, peers, scheduler
+        self._ledger, self._sending, self._outbox, self._inbox = ledger, sending, outbox, inbox
+        self._strangers = 0
+
+    def others(self) -> list[Party]:
+        return [party for party in self.config.everyone if party != self.config.party]
+
+    def on_reloaded(self, config: Config, successions: list[Succession]) -> None:
+        before, self.config, listed = self.config, config, set(config.everyone)
+        has_new_key = successions != self._own.successions or before.private_key != config.private_key
+        has_new_key |= before.public_keys.get(config.party) != config.public_keys.get(config.party)
+        self._own.change_keys(successions)
+        for party in before.everyone:
+            if party not in listed:  # What it has delivered whole can still be fetched.
+                (peer := self._peers[party]).remove()
+                self._scheduler.forget(peer.name)
+                self._sending.go_on_without(peer, REMOVED)
+                self._outbox.forget_all(peer, REMOVED)
+                self._inbox.give_up_all(peer, "the receiver removed the sender from its party file")
+        for party, peer in self._peers.items():
+            if party in listed and not peer.is_listed:  # It has called, or was here before.
+                peer.list_again()
+            elif not has_new_key and before.public_keys.get(party) == config.public_keys.get(party):
+                continue
+            self._outbox.on_reconnected(peer)
+            peer.announce_keys()
+
+    def former_members(self, senders: Iterable[str]) -> list[Party]:
+        """Those among the senders of our staged values that were removed while we were not running."""
+        former = list(map(as_party, set(senders).difference(map(str, self.config.everyone))))
+        for party in former:
+            self._peers[party].unlist()
+        return former
+
+    def on_succession(self, party: Party, succession: Succession) -> None:
+        self._ledger.note(notes.Keys(str(party), successions={str(party): [succession]}))
+        self._ledger.put(KeyChange(str(party), succession))
+
+    def on_stranger(self, party: Party) -> None:
+        """Where each site has its own broker, only a former member has a link by which to be told."""
+        if party not in self._peers:
+            if self._strangers >= _MOST_STRANGERS or self.config.broker.mode == "replication":
+                return
+            self._strangers += 1
+        if party not in self.config.everyone:
+            self._peers[party].unlist()
+            self._scheduler.notify(str(party), Notice.UNLISTED)

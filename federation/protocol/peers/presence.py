@@ -1,0 +1,245 @@
+"""Whether each party that we deal with is there.
+
+A party greets a peer when it first deals with it. While it depends on a peer that is silent, it pings, and the peer's
+background thread answers. So an idle job costs nothing, and each party applies its own timeouts. Any authentic
+message is a sign of life.
+"""
+
+import math
+from collections import deque
+
+from federation.party import Party
+from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
+from federation.protocol.ledger import Ledger
+from federation.protocol.rows import Contact
+from federation.protocol.send.scheduler import Scheduler
+from federation.protocol.views import Presence
+from federation.wire.frames import Abort, Feature, Frame, Goodbye, Lane, NewKey, Ping, Pong, PresenceFrame, as_reason
+from federation.wire.keyring import Succession
+from federation.wire.notices import Notice
+
+_NOBODY = bytes(16)
+
+
+class Identity:
+    """What we tell our peers of ourselves."""
+
+    def __init__(self, party: Party, incarnation: bytes, successions: list[Succession], *, compresses: bool) -> None:
+        self.party, self.name, self.incarnation, self.successions = party, str(party), incarnation, successions
+        self.features = int(Feature.SHARED | Feature.PATCH if compresses else Feature.SHARED)
+
+    def take_plain_slices_only(self) -> None:
+        self.features = 0
+
+    def change_keys(self, successions: list[Succession]) -> None:
+        self.successions = successions
+
+
+class Peer:
+    def __init__(self, party: Party, own: Identity, clock: Clock, ledger: Ledger, scheduler: Scheduler) -> None:
+        self.party, self.name = party, str(party)
+        self._own, self._clock, self._ledger, self._scheduler = own, clock, ledger, scheduler
+        self.is_listed = True
+        """One that is not gets nothing but notices."""
+        self.must_keep = False
+        """Set for good by a farewell that should wait for a peer that has not started."""
+        self.met_at: float | None = None
+        self.heard_at = self.pinged_at = self._ponged_at = NEVER
+        self.unanswered_since: float | None = None
+        """When we first pinged it after we last heard from it."""
+        self.last_ping = self.had_receipts_at_ping = self.features = 0
+        """The second is the latest of our pings to which it answered that it has all our receipts."""
+        self.round_trip = 0.0
+        self.incarnation: bytes | None = None
+        self.past_incarnations: deque[bytes] = deque(maxlen=256)
+        self.answered = False
+        """Whether that incarnation has answered this process. Other frames may have waited in the broker."""
+        self.farewell: Goodbye | Abort | None = None
+        self._checked_at = math.inf
+        """Our first ping after its farewell."""
+        self.mismatch: str | None = None
+        """Why its latest message could not be opened. Anyone could have forged that message."""
+        self._unopened = 0
+        self.is_paused = self._was_given_up = False
+        """Since we last heard from it: whether it has been silent for too long, and whether a wait has said so."""
+
+    def is_online(self) -> bool:
+        return self.answered and self.farewell is None and self._clock.now - self.heard_at < self._clock.timeouts.peer
+
+    def silence_limit(self) -> tuple[str, float]:
+        timeouts = self._clock.timeouts
+        return ("join", timeouts.join) if self.heard_at == NEVER else ("peer", timeouts.peer)
+
+    def has_ignored_pings(self, seconds: float | None = None) -> bool:
+        """By default, for as long as its timeout."""
+        since = self.unanswered_since
+        return since is not None and self._clock.now - since >= (seconds or self.silence_limit()[1])
+
+    def is_lost(self, broker_echoed_at: float) -> bool:
+        """Whether its silence has already outlasted its timeout, in one wait or in several."""
+        asked_at = math.inf if self.unanswered_since is None else self.unanswered_since
+        return self._was_given_up or broker_echoed_at - asked_at > self.silence_limit()[1]
+
+    def presence(self, broker_echoed_at: float) -> Presence:
+        if self.farewell is not None or self.is_lost(broker_echoed_at):
+            return Presence.CLOSED if isinstance(self.farewell, Goodbye) else Presence.GONE
+        return Presence.ONLINE if self.answered else Presence.UNSURE
+
+    def abort_reason(self) -> str | None:
+        """Only once a ping has had time to find it restarted."""
+        if isinstance(self.farewell, Abort) and self._clock.now - self._checked_at >= GRACE_SECONDS:
+            return as_reason(self.farewell.reason)
+        return None
+
+    def slack(self) -> float:
+        """Timers are longer for a peer that is slow to answer, so that they do not add to an overload."""
+        return min(4 * self.round_trip, self._clock.ping_interval)
+
+    def meet(self, *, greet: bool = True) -> None:
+        if self.met_at is None:
+            self.met_at = self._clock.now
+            self._ledger.put(Contact(self.name))
+            if greet:
+                self.ping()
+
+    def tell(self, frame: Frame, lane: Lane = Lane.CONTROL) -> None:
+        if self.is_listed:
+            self._scheduler.tell(self.name, frame, lane)
+
+    def announce_keys(self) -> None:
+        for succession in self._own.successions if self.answered else ():
+            self.tell(NewKey(succession))
+
+    def ping(self) -> None:
+        """The serial is our clock in milliseconds, so an answer says when it was asked for."""
+        now = self._clock.now
+        self.pinged_at, self._checked_at = now, min(self._checked_at, now)
+        if self.unanswered_since is None:
+            self.unanswered_since = now
+        self.last_ping = max(self.last_ping + 1, int((now - self._clock.began) * 1000))
+        self.tell(Ping(self._own.incarnation, self.last_ping, self._own.features))
+
+    def ping_if_unsure(self) -> None:
+        """The pause between unanswered pings doubles, up to the interval."""
+        now, interval = self._clock.now, self._clock.ping_interval
+        if not self.is_listed or (self.answered and self.farewell is None and now - self.heard_at < interval):
+            return
+        asked_for = 0 if self.unanswered_since is None else self.pinged_at - self.unanswered_since
+        if now - self.pinged_at >= min(interval, max(GRACE_SECONDS if self.farewell else interval / 4, asked_for)):
+            # A peer that is merely slow to start needs no introduction.
+            if self.heard_at == NEVER and self.has_ignored_pings(0.75 * interval) and self.name != self._own.name:
+                self._scheduler.notify(self.name, Notice.INTRODUCTION)
+            self.ping()
+
+    def show_life(self) -> None:
+        """For when its pings may be stuck behind messages that we have yet to read. One that had left may be back."""
+        self.tell(Pong(_NOBODY, 0, True, self._own.features))
+
+    def take_leave(self, abort_reason: str | None, *, may_return: bool) -> None:
+        self._scheduler.hurry(self.name)
+        if abort_reason is None:
+            self.must_keep = may_return and self.heard_at == NEVER
+            self.tell(Goodbye())
+        elif self.farewell is None:
+            self.meet(greet=False)
+            self.must_keep = may_return
+            self.tell(Abort(as_reason(abort_reason), self.incarnation))
+
+    def give_up(self) -> None:
+        self._was_given_up = self.is_paused = True
+
+    def tick(self) -> None:
+        self.is_paused |= self.has_ignored_pings()
+
+    def unlist(self) -> None:
+        self.is_listed = False
+
+    def remove(self) -> None:
+        self.is_listed, self.answered, self.farewell = False, False, Goodbye()
+
+    def list_again(self) -> None:
+        self.is_listed, self.farewell = True, None
+        self.meet(greet=False)
+
+    def on_reconnected(self) -> None:
+        """Its silence so far may have been our broker's fault."""
+        self.unanswered_since = None
+        if self.met_at is not None:
+            self.ping()
+
+    def on_heard(self) -> None:
+        self.heard_at, self.unanswered_since, self.mismatch, self._unopened = self._clock.now, None, None, 0
+        self.is_paused = self._was_given_up = False
+        if self.met_at is None:
+            self.meet(greet=False)
+
+    def on_new_slice(self) -> None:
+        """It is no replay, however old its message."""
+        self.heard_at = self._clock.now
+
+    def on_round_trip(self, seconds: float) -> None:
+        self.round_trip = max(0.0, seconds)
+
+    def on_mismatch(self, reason: str) -> None:
+        self.mismatch = reason
+
+    def on_unopened(self, reason: str | None) -> None:
+        """A real peer must see the mismatch too, and a forger's claim is undone by the real one's answer."""
+        self._unopened += 1
+        if reason and (self._unopened > 1 or self.heard_at == NEVER):  # Once its keys have worked, one may be damaged.
+            self.mismatch = reason
+        if self._clock.now - self.pinged_at >= self._clock.ping_interval:
+            self.ping()
+
+    def on_presence(self, frame: PresenceFrame, incarnation: bytes, *, lacks_receipts: bool) -> bool:
+        """Whether it answers a ping of this process."""
+        own, clock = self._own, self._clock
+        is_answer = isinstance(frame, Pong) and frame.asker == own.incarnation
+        if incarnation != self.incarnation:
+            if incarnation in self.past_incarnations and not is_answer:
+                return False
+            if self.incarnation is not None:
+                self.past_incarnations.append(self.incarnation)
+            self.incarnation, self.answered, self.farewell, self._ponged_at = incarnation, False, None, NEVER
+            # If this is a replay of an earlier run, the real incarnation's answer puts it right.
+            if isinstance(frame, Ping) or self.past_incarnations:
+                self.ping()
+        if isinstance(frame, Ping):
+            self.features &= frame.features
+            # When two greetings cross, each is followed by a second ping, which the first pong answers.
+            if self.answered or clock.now - self._ponged_at >= clock.ping_interval / 4:
+                self._ponged_at = clock.now
+                self.tell(Pong(frame.asker, frame.serial, lacks_receipts, own.features))
+        elif isinstance(frame, Pong):
+            if is_answer:
+                self._on_answer(frame)
+        elif isinstance(frame, Abort) and frame.addressee not in (None, own.incarnation):
+            self.farewell = self.farewell or Goodbye()
+        elif not isinstance(self.farewell, Abort):
+            self.farewell, self._checked_at = frame, math.inf
+        return is_answer
+
+    def _on_answer(self, pong: Pong) -> None:
+        self.on_round_trip(self._clock.now - self._clock.began - pong.serial / 1000)
+        if not pong.lacks_receipts:
+            self.had_receipts_at_ping = max(self.had_receipts_at_ping, pong.serial)
+        self.features = pong.features
+        if not self.answered:
+            self.answered = True
+            self.announce_keys()
+
+
+class Peers(dict[Party, Peer]):
+    """Holds nothing for a party until we deal with it."""
+
+    def __init__(self, own: Identity, clock: Clock, ledger: Ledger, scheduler: Scheduler) -> None:
+        self._shared = own, clock, ledger, scheduler
+        self.by_name: dict[str, Peer] = {}
+        self.me = self[own.party]
+
+    def __missing__(self, party: Party) -> Peer:
+        peer = self[party] = self.by_name[str(party)] = Peer(party, *self._shared)
+        return peer
+
+    def contacts(self) -> list[Peer]:
+        return [peer for peer in self.values() if peer.met_at is not None and peer.is_listed and peer is not self.me]

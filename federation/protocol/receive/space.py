@@ -1,0 +1,255 @@
+"""Accounts for staging space, and keeps complete values until they are fetched and a little longer."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from federation.config.schema import Staging
+from federation.protocol.clock import Clock
+from federation.protocol.ledger import Ledger
+from federation.protocol.rows import Label, Newest, Received, ReceiveState
+from federation.wire.frames import Header
+
+MOST_EXPENDABLE = LEAST_UNFETCHED = 32768
+_LIMIT_PER_UNFETCHED = 128 << 10
+"""Each value takes memory, however small it is, so `staging.limit` bounds their number too."""
+
+
+class Reservation(Struct):
+    """The room of a value that is on its way."""
+
+    size: int = 0
+    written: int = 0
+
+
+class Space:
+    def __init__(self, staging: Staging, clock: Clock, ledger: Ledger) -> None:
+        self._staging, self._clock, self._ledger = staging, clock, ledger
+        self.limit, self.used = staging.limit, 0
+        self.most_unfetched = max(LEAST_UNFETCHED, self.limit // _LIMIT_PER_UNFETCHED)
+        self._free = self._unwritten = 0
+        """On the disk, as the driver last said, and how much of that is reserved."""
+        self.values: dict[Label, Received] = {}
+        self.labels: dict[tuple[str, bytes], Label] = {}
+        """Of those values, by peer and attempt."""
+        self._spared: set[Label] = set()
+        self.claimed: dict[Label, bool] = {}
+        """What a `get` in progress reads is not released. With each, whether its fetch may be recorded ahead."""
+        self._recorded_ahead: dict[Label, Received] = {}
+        self._newest: dict[tuple[str, str], int] = {}
+        """By peer and name, the serial of what `latest` last gave."""
+        self._unfetched: OrderedDict[Label, None] = OrderedDict()
+        self._fetched_before: dict[Label, None] = {}
+        self._latest_files: dict[str, deque[Label]] = {}
+        self._order, self.is_trim_due = 0, False
+        """Small fetched values are left for the next tick, which costs less and keeps out of a reply's way."""
+        self._expendable: dict[ReceiveState, OrderedDict[Label, None]] = {
+            state: OrderedDict() for state in (ReceiveState.LATE, ReceiveState.FETCHED)
+        }
+        self._by_name: dict[tuple[ReceiveState, str, str], list[Label]] = {}
+        self._untrimmed: dict[tuple[ReceiveState, str, str], None] = {}
+
+    def restore(self, rows: Iterable[Received], newest: Iterable[Newest]) -> None:
+        self._newest = {(row.peer, row.name): row.serial for row in newest}
+        for row in sorted(rows, key=lambda row: row.order):
+            if row.is_kept and not row.kept_since:
+                self._ledger.put(row := replace(row, kept_since=int(self._clock.epoch + self._clock.now)))
+            self.used, self._order = self.used + row.space, max(self._order, row.order)
+            self._hold(row, is_new=True)
+            if row.state is ReceiveState.FETCHED and row.run < self._ledger.run:
+                self._fetched_before[row.label] = None
+        self.trim()
+
+    # Accounts
+
+    def on_measured(self, free_disk: int) -> None:
+        self._free = free_disk
+
+    def capacity(self) -> int:
+        """The largest value that could fit if all else were released."""
+        return min(self.limit, self.used - self._unwritten + self._free)
+
+    def is_crowded(self) -> bool:
+        return len(self._unfetched) >= self.most_unfetched
+
+    def take(self, size: int, held: int = 0) -> bool:
+        """For a value that has `held` bytes already. It releases late and fetched values if need be, oldest first."""
+        if not held and len(self._unfetched) >= self.most_unfetched:
+            return False
+        while self.used + size > self.limit or size + self._unwritten > self._free:
+            if held + size > self.capacity() or not self._release_oldest():
+                return False
+        self.used += size
+        return True
+
+    def reserve(self, reservation: Reservation, size: int) -> bool:
+        """Let it grow to that size."""
+        if size > reservation.size:
+            if not self.take(size - reservation.size, reservation.size):
+                return False
+            self._change(reservation, size, reservation.written)
+        return True
+
+    def reserve_again(self, reservation: Reservation, size: int, written: int) -> None:
+        """What an earlier process had."""
+        self.used += size
+        self._change(reservation, size, written)
+
+    def on_written(self, reservation: Reservation, size: int) -> None:
+        self._change(reservation, reservation.size, reservation.written + size)
+
+    def settle(self, reservation: Reservation, *, is_kept: bool) -> None:
+        self.used -= 0 if is_kept else reservation.size
+        self._change(reservation, reservation.size, reservation.size)
+
+    # Complete values
+
+    def add(self, row: Received, body: bytes | None, *, is_omitted: bool) -> None:
+        """A value that is on disk, or about to be, in the space that it took."""
+        if is_late := is_omitted or (bool(self._newest) and self.is_outdated(row.peer, row.header)):
+            stored = row = self._entering(row, ReceiveState.LATE)
+        elif body is not None and self.claimed.get(row.label):
+            # A `get` is about to return it, and so needs no commit of its own. If it fails, `unclaim` undoes this.
+            stored = self._recorded_ahead[row.label] = self._entering(row, ReceiveState.FETCHED)
+            row = replace(row, order=stored.order)
+        else:
+            stored = row = self._entering(row, ReceiveState.READY)
+        self._ledger.put(stored, body)
+        self._hold(row, is_new=True)
+        if is_late:
+            self.trim()
+
+    def claim(self, labels: list[Label], *, is_sure: bool) -> None:
+        """With `is_sure`, the caller takes the value as soon as it comes, unless that cannot be decoded."""
+        # A process that is killed just then must find the value again, as after any `get`.
+        is_safe = self._staging.keep_tags > 0 and self._staging.keep_for is None
+        self.claimed |= dict.fromkeys(labels, is_sure and is_safe)
+
+    def unclaim(self, labels: Iterable[Label]) -> None:
+        for label in labels:
+            self.claimed.pop(label, None)
+            if self._recorded_ahead.pop(label, None):
+                self._ledger.put(self.values[label])
+
+    def spare(self, labels: Iterable[Label]) -> None:
+        """Closing keeps these, since an error has advised coming back for them."""
+        self._spared.update(labels)
+
+    def find(self, peer: str, attempt: bytes) -> Received | None:
+        label = self.labels.get((peer, attempt))
+        return self.values[label] if label else None
+
+    def unfetched(self) -> Iterator[Received]:
+        """In order of arrival."""
+        return map(self.values.__getitem__, self._unfetched)
+
+    def fetched_before(self) -> Iterator[Received]:
+        """By an earlier process, and not again by this one."""
+        return map(self.values.__getitem__, self._fetched_before)
+
+    def latest_files(self, peer: str) -> list[Received]:
+        return [self.values[label] for label in self._latest_files.get(peer, ()) if label in self.values]
+
+    def is_outdated(self, peer: str, header: Header | None) -> bool:
+        return header is not None and 0 < header.serial < self._newest.get((peer, header.name), 0)
+
+    def note_newest(self, newest: Received) -> None:
+        """Older ones can still be fetched by their tags for a while, like values that `gather` went on without."""
+        key = newest.label[:2]
+        self._newest[key] = newest.serial
+        self._ledger.put(Newest(*key, newest.serial))
+        self._fetched_before = {each: None for each in self._fetched_before if each[:2] != key or each == newest.label}
+        for row in [row for row in self.unfetched() if row.label[:2] == key and row.age() < newest.age()]:
+            self.note_late(row.label)
+
+    def note_fetched(self, label: Label) -> None:
+        self._unlist(label)
+        self.claimed.pop(label, None)
+        if (row := self._recorded_ahead.pop(label, None)) is None:
+            self._ledger.put(row := self._entering(self.values[label], ReceiveState.FETCHED))
+        self._hold(row)
+
+    def note_late(self, label: Label, damage: str = "") -> None:
+        """A damaged one stays while there is room, in case its file can be restored."""
+        if (row := self.values.get(label)) and row.state is ReceiveState.READY:
+            self._unlist(label)
+            self._recorded_ahead.pop(label, None)
+            self._ledger.put(row := self._entering(replace(row, reason=damage), ReceiveState.LATE))
+            self._hold(row)
+
+    def trim(self) -> None:
+        """Release all but the last `keep_tags` of each name, and those that are past `keep_for`."""
+        untrimmed, self._untrimmed, self.is_trim_due = self._untrimmed, {}, False
+        for key in untrimmed:
+            alike = self._by_name.get(key, [])
+            self._release_all(alike[: max(0, len(alike) - self._staging.keep_tags)])
+        while sum(map(len, self._expendable.values())) > MOST_EXPENDABLE and self._release_oldest():
+            pass
+        if self._staging.keep_for is not None:
+            date = int(self._clock.epoch + self._clock.now) - self._staging.keep_for
+            for labels in self._expendable.values():
+                self._release_all(list(takewhile(lambda label: self.values[label].kept_since <= date, labels)))
+
+    def close(self, *, releases: bool) -> None:
+        """With `releases`, nobody is going to ask for the fetched values again."""
+        self.unclaim(list(self._recorded_ahead))
+        self.trim()
+        for labels in self._expendable.values() if releases else ():
+            for label in [label for label in labels if label not in self._spared]:
+                self._release(label)
+
+    def _change(self, reservation: Reservation, size: int, written: int) -> None:
+        self._unwritten += max(0, size - written) - max(0, reservation.size - reservation.written)
+        reservation.size, reservation.written = size, written
+
+    def _entering(self, row: Received, state: ReceiveState) -> Received:
+        self._order += 1
+        since = 0 if state is ReceiveState.READY else int(self._clock.epoch + self._clock.now)
+        run = self._ledger.run if state is ReceiveState.FETCHED else 0
+        return replace(row, state=state, run=run, order=self._order, kept_since=since)
+
+    def _hold(self, row: Received, *, is_new: bool = False) -> None:
+        label = self.labels[row.peer, row.attempt] = row.label
+        self.values[label] = row
+        if is_new and not row.is_inline:
+            self._latest_files.setdefault(row.peer, deque(maxlen=2)).append(label)
+        if row.state is ReceiveState.READY:
+            self._unfetched[label] = None
+        else:
+            self._expendable[row.state][label] = self._untrimmed[key := (row.state, *label[:2])] = None
+            self._by_name.setdefault(key, []).append(label)
+            self.is_trim_due |= not row.is_inline or row.state is ReceiveState.LATE
+
+    def _unlist(self, label: Label) -> None:
+        self._fetched_before.pop(label, None)
+        if (state := self.values[label].state) is ReceiveState.READY:
+            del self._unfetched[label]
+        else:
+            del self._expendable[state][label]
+            (alike := self._by_name[key := (state, *label[:2])]).remove(label)
+            if not alike:
+                del self._by_name[key]
+
+    def _release_all(self, labels: list[Label]) -> None:
+        for label in labels:
+            if label not in self.claimed:
+                self._release(label)
+
+    def _release_oldest(self) -> bool:
+        labels = (label for state in self._expendable.values() for label in state if label not in self.claimed)
+        if oldest := next(labels, None):
+            self._release(oldest)
+        return oldest is not None
+
+    def _release(self, label: Label) -> None:
+        self._unlist(label)
+        row = self.values.pop(label)
+        del self.labels[row.peer, row.attempt]
+        self._ledger.finish(replace(row, state=ReceiveState.RELEASED))
+        self.used -= row.space
+        if not row.is_inline:
+            self._ledger.remove_file(row)
+            self._free += row.space

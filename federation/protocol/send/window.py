@@ -1,0 +1,474 @@
+"""What one peer has yet to acknowledge, and which of it to send, or send again.
+
+No timer declares a parcel lost, since no timer fits both a fast link and a paused reader. Instead a `Query`
+follows the parcels down their lane. When its answer comes, whatever was sent before it and is not in the
+receipt was lost. So a slow peer is never sent anything twice, and the broker holds at most one window.
+
+Small values go in order. Of the large ones, the oldest takes turns with the shortest.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from heapq import heappop, heappush
+from itertools import chain, islice
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from federation.protocol.clock import NEVER, Clock
+from federation.protocol.effects import Parcel
+from federation.protocol.listeners import Listeners
+from federation.protocol.peers.presence import Peer
+from federation.protocol.rows import SendState, Sent
+from federation.protocol.send.pacing import Pace, Speed
+from federation.protocol.send.queries import Queries
+from federation.protocol.send.scheduler import Scheduler
+from federation.wire.envelope import OVERHEAD_BYTES
+from federation.wire.frames import MAX_RANGES, Cancel, Lane, Receipt, Status
+from federation.wire.ranges import Ranges
+from federation.wire.statement import Statement
+
+_MAX_QUERIES = 256
+_FIRST_PACE_BYTES = 5 << 19
+_ASKING_BYTES = 8 << 20
+_RIVALS = 16
+"""How many of the oldest and newest large values are looked at to find a short one."""
+_OLDEST_TURN = 4
+
+
+class SlotState(Enum):
+    QUEUED = auto()
+    FLYING = auto()
+    STAGED = auto()
+    """A final parcel keeps its slot until the attempt is settled, so that the attempt is still asked after."""
+    FREED = auto()
+
+
+class Slot(Struct, eq=False, gc=False):
+    parcel: Parcel
+    state: SlotState = SlotState.QUEUED
+    sent_before: int = 0
+    """The serial of the first query that follows it."""
+    sent_at: float | None = None
+    """Set while it counts towards the pace."""
+    paced_bytes: int = 0
+    delivered_before: int = 0
+    """How much the peer had acknowledged when it was sent."""
+    is_repeat: bool = False
+    is_kept: bool = False
+    """Whether the broker will keep it without us."""
+
+
+class Delivery(Struct, eq=False, gc=False):
+    row: Sent
+    is_small: bool
+    statement: Statement | None = None
+    began: float | None = None
+    slots: dict[int, Slot] = {}
+    queue: list[int] = []
+    """A heap of positions. Those whose slots are no longer queued are skipped."""
+    is_logged: bool = False
+    """Nothing is sent until the audit log and the journal have it."""
+    is_stored: bool = False
+    """Its closing waits until they have its end too."""
+    is_held: bool = False
+    """Only its header goes until the peer answers a query: it has no room, or an earlier process may have sent it."""
+    is_handed_over: bool = False
+    """By an earlier process."""
+    freed: Ranges | None = None
+    """The slices that we no longer keep for this peer."""
+    freed_before: int = 0
+    """The serial of the first query after the latest of those."""
+    sent_bytes: int = 0
+    resent: int = 0
+
+    def next_slot(self) -> Slot | None:
+        while self.queue:
+            if (slot := self.slots.get(self.queue[0])) and slot.state is SlotState.QUEUED:
+                return slot if self.is_stored or not slot.parcel.closing else None
+            heappop(self.queue)
+        return None
+
+    @property
+    def lane(self) -> Lane:
+        """That of its last parcel."""
+        return Lane.CONTROL if self.is_small or self.row.is_whole else Lane.DATA
+
+    def lanes_to_ask_on(self) -> list[Lane]:
+        used = {slot.parcel.lane for slot in self.slots.values() if slot.state is not SlotState.QUEUED}
+        return sorted(used | {self.lane} if self.is_held else used)
+
+
+class Window:
+    def __init__(
+        self,
+        clock: Clock,
+        scheduler: Scheduler,
+        listeners: Listeners,
+        limit: int,
+        capacity: int,
+        serial: int,
+        peer: Peer,
+    ) -> None:
+        self._peer, self._clock, self._scheduler, self._listeners, self.limit = peer, clock, scheduler, listeners, limit
+        self.deliveries: dict[bytes, Delivery] = {}
+        self.used = self.resent = self.slices = self.bytes_lent = 0
+        self.speed = Speed()
+        self.has_no_room = False
+        """As the peer last said."""
+        self.is_handing_over = False
+        """We are leaving, so all that fits the window goes to the broker, whatever the peer's pace and room."""
+        self._pace = Pace(floor=3 * capacity // 2, initial=_FIRST_PACE_BYTES, ceiling=max(limit, 2 * capacity))
+        self._queries = Queries(peer, clock, serial)
+        self._flying = self._cancelled_bytes = self._turn = 0
+        self._values: OrderedDict[Delivery, None] = OrderedDict()
+        """The deliveries that are not cancellations."""
+        self._small: OrderedDict[Delivery, Slot] = OrderedDict()
+        self._large: dict[Delivery, None] = {}
+
+    def has_room(self, size: int, beyond: int = 0) -> bool:
+        """Cancellations do not count, or those for a dead peer would take the room that they were made for."""
+        used = self.used - self._cancelled_bytes
+        return used == 0 or used + size + OVERHEAD_BYTES <= self.limit + beyond
+
+    def open(self, row: Sent, is_small: bool) -> Delivery:
+        delivery = self.deliveries[row.header.attempt] = Delivery(row, is_small)
+        if row.state is not SendState.CANCELLED:
+            self._values[delivery] = None
+        return delivery
+
+    def add_small(self, row: Sent, statement: Statement, began: float, parcel: Parcel) -> Delivery:
+        """A value that is one parcel, and has no file."""
+        delivery = Delivery(row, True, statement, began, {parcel.position: Slot(parcel)}, [parcel.position])
+        self.deliveries[row.header.attempt], self._values[delivery] = delivery, None
+        self.used, self.slices = self.used + parcel.size + OVERHEAD_BYTES, self.slices + 1
+        return delivery
+
+    def complete(self, delivery: Delivery, row: Sent, statement: Statement, began: float | None) -> None:
+        delivery.row, delivery.statement, delivery.began = row, statement, began
+
+    def restore(self, delivery: Delivery, *, is_handed_over: bool) -> None:
+        """For one that an earlier process made. The slices that it lacks were acknowledged."""
+        assert delivery.row.closing is not None
+        delivery.is_held, delivery.is_handed_over = True, is_handed_over
+        if not delivery.slots[last := delivery.row.closing.position].parcel.slice:
+            delivery.freed = Ranges()
+            for position in sorted(set(range(1, last)) - delivery.slots.keys()):
+                delivery.freed.add(position)
+        self.release(delivery)
+
+    def adopt(self, delivery: Delivery, run: int) -> None:
+        delivery.row = replace(delivery.row, run=run)
+
+    def add(self, delivery: Delivery, parcel: Parcel, *, is_published: bool = False) -> None:
+        """Another process may have published it."""
+        slot = delivery.slots[parcel.position] = Slot(parcel)
+        self.used, self.slices = self.used + parcel.size + OVERHEAD_BYTES, self.slices + (parcel.slice is not None)
+        if delivery not in self._values:
+            self._cancelled_bytes += parcel.size + OVERHEAD_BYTES
+        heappush(delivery.queue, parcel.position)
+        if is_published:
+            self._send(delivery, slot, keep=True, is_paced=False)
+            self.bytes_lent += parcel.size
+            self.hurry()
+        if delivery.is_logged:
+            self._offer(delivery)
+
+    def release(self, delivery: Delivery, is_stored: bool = True) -> None:
+        """Its records are on disk, so it may be sent."""
+        if self.deliveries.get(delivery.row.header.attempt) is delivery:
+            delivery.is_logged, delivery.is_stored = True, is_stored
+            if delivery.is_small and delivery.began is not None and not delivery.is_held:
+                (self._small[delivery],) = delivery.slots.values()
+                self._scheduler.offer_made(self._peer.name, delivery.began)
+            else:
+                self._offer(delivery)
+
+    def lend(self, delivery: Delivery, size: int, extent: int) -> None:
+        self.used, delivery.sent_bytes = self.used + size, extent
+
+    def end_loan(self, size: int) -> None:
+        self.used -= size
+
+    def drop(self, delivery: Delivery) -> list[Parcel]:
+        """Forget a delivery, and return the parcels that it held."""
+        del self.deliveries[delivery.row.header.attempt]
+        self._small.pop(delivery, None) if delivery.is_small else self._large.pop(delivery, None)
+        used, parcels = self.used, list(map(self._land, delivery.slots.values()))
+        if self._values.pop(delivery, True):
+            self._cancelled_bytes -= used - self.used
+        if self._small or self._large or self._peer in self._listeners:
+            self._on_changed()
+        return parcels
+
+    def unacknowledged(self) -> list[Delivery]:
+        """Finished sends, oldest first. Those still being made, or cancelled, are nobody's to wait for."""
+        return [each for each in self._values if each.row.state is SendState.COMPLETE]
+
+    def unsent(self) -> Iterator[Delivery]:
+        """Those of them of which something has yet to be sent."""
+        return (each for each in self._values if each.row.state is SendState.COMPLETE and each.next_slot())
+
+    def values_named(self, name: str) -> list[Delivery]:
+        """Those that are finished."""
+        return [each for each in self._values if each.row.header.name == name and each.row.closing and each.is_logged]
+
+    # What to send
+
+    def can_send(self) -> bool:
+        return bool(self._next_large()) or any(map(self._fits, islice(self._small.values(), 1)))
+
+    def take_small(self, room: int, most: int, *, keep: bool, is_first: bool) -> list[tuple[Parcel, Statement | None]]:
+        """The first parcel of a message always fits."""
+        taken: list[tuple[Parcel, Statement | None]] = []
+        while self._small:
+            delivery, slot = next(iter(self._small.items()))
+            if self._flying + slot.parcel.size + OVERHEAD_BYTES > self.limit and not self._fits(slot):
+                break
+            if len(taken) == most or (slot.parcel.size > room and (taken or not is_first)):
+                self._scheduler.offer(self._peer.name, True)
+                break
+            del self._small[delivery]
+            self._send(delivery, slot, keep=keep, is_paced=False)
+            taken.append((slot.parcel, delivery.statement))
+            room -= slot.parcel.size
+        if self._peer in self._listeners:
+            self.hurry()
+        return taken
+
+    def take_large(self, *, keep: bool) -> tuple[Delivery, Slot] | None:
+        if found := self._next_large():
+            self._send(*found, keep=keep)
+            self._turn += bool(found[1].parcel.position)
+            self._scheduler.offer(self._peer.name, False)
+        return found
+
+    def take_more(self, delivery: Delivery, room: int, *, keep: bool) -> Parcel | None:
+        """Its next parcel, if that may share a message with the last one."""
+        slot = delivery.next_slot()
+        if not (slot and slot.parcel.lane is Lane.DATA and slot.parcel.size <= room and self._fits(slot)):
+            return None
+        self._send(delivery, slot, keep=keep)
+        return slot.parcel
+
+    def take_shared(self, attempt: bytes, parcel: Parcel) -> Delivery | None:
+        """If the parcel can go now, with another peer's copy. On the data lane, that is worth passing the pace."""
+        if (delivery := self.deliveries.get(attempt)) is None or (first := self._offered_slot(delivery)) is None:
+            return None
+        slot = delivery.slots.get(parcel.position)
+        if not (slot and slot.state is SlotState.QUEUED and first.parcel.position and self._fits(slot)):
+            return None
+        if slot.is_repeat or not (parcel.lane is Lane.DATA or self._pace.has_room()):
+            return None
+        if not delivery.sent_bytes and next(filter(self._is_yet_to_begin, self._large), None) is not delivery:
+            return None
+        self._send(delivery, slot, keep=False)
+        return delivery
+
+    def on_shortened(self, attempt: bytes, position: int, size: int) -> None:
+        if (each := self.deliveries.get(attempt)) and (slot := each.slots.get(position)) and slot.sent_at is not None:
+            self._pace.add(size - slot.paced_bytes)
+            slot.paced_bytes = size
+
+    def take_back(self, delivery: Delivery, parcel: Parcel) -> None:
+        if (slot := delivery.slots.get(parcel.position)) and slot.state is SlotState.FLYING:
+            self._requeue(delivery, slot)
+            self._offer(delivery)
+
+    def resume(self) -> None:
+        """The peer is no longer paused."""
+        for delivery in self._values:
+            self._offer(delivery)
+        self._on_changed()
+
+    def hand_over(self) -> None:
+        """Queue again all that the broker would not keep without us."""
+        self.is_handing_over = True
+        for delivery in self.deliveries.values():
+            for slot in delivery.slots.values():
+                if slot.state is SlotState.FLYING and not slot.is_kept:
+                    self._requeue(delivery, slot)
+            self._offer(delivery)
+
+    def doubt(self) -> None:
+        """Note that the broker may have lost all that was sent so far."""
+        for delivery in self.deliveries.values():
+            for slot in delivery.slots.values():
+                slot.is_kept = False
+
+    # Queries and receipts
+
+    def hurry(self) -> None:
+        """Ask now if the pace, or a call that waits, depends on receipts that the peer would send only later."""
+        queries, is_blocked = self._queries, self._peer in self._listeners
+        is_much = queries.unasked_bytes >= min(self._pace.limit // 2, _ASKING_BYTES)
+        if (is_much or (is_blocked and queries.unasked and not self.can_send())) and self._peer.is_online():
+            queries.ask([each for each in queries.take_unasked() if each[0] in self.deliveries], is_blocked=is_blocked)
+
+    def tick(self) -> None:
+        if self._queries.is_due(next(iter(self.deliveries), None)):
+            self._ask_after_oldest()
+
+    def on_reconnected(self) -> None:
+        self._queries.repeat_soon()
+
+    def on_pong(self, *, is_first: bool) -> None:
+        self._pace.note_round_trip(self._peer.round_trip)
+        if is_first:
+            if self._queries.repeated_at == NEVER or self._peer.past_incarnations:
+                self._ask_after_oldest()
+            self.hurry()
+
+    def on_receipt(self, receipt: Receipt) -> Delivery | None:
+        """The delivery that it is about."""
+        if receipt.answers:
+            self._queries.on_answer()
+        if delivery := self.deliveries.get(receipt.attempt):
+            self.has_no_room = receipt.status is Status.NO_ROOM
+            if receipt.status is Status.COMPLETE and not delivery.is_small:
+                self._note_crossing(list(delivery.slots.values()), receipt)
+            if receipt.status is Status.COMPLETE and delivery.is_held:
+                self._queries.repeat_soon()
+        return delivery
+
+    def is_beyond_repair(self, delivery: Delivery, receipt: Receipt) -> bool:
+        """Whether the peer, asked after it acknowledged some slices, lacks them: it lost its staging."""
+        query = self._queries.answered_by(receipt)
+        if not (query and delivery.freed) or query.serial < delivery.freed_before:
+            return False
+        return not all(
+            any(low <= start and stop <= high for low, high in receipt.staged)
+            for start, stop in delivery.freed.pairs()
+            if len(receipt.staged) < MAX_RANGES or stop <= receipt.staged[-1][1]
+        )
+
+    def acknowledge(self, delivery: Delivery, receipt: Receipt) -> list[Parcel]:
+        """Apply a receipt for an unsettled attempt, and return the parcels that it frees."""
+        staged, query, freed = Ranges(receipt.staged), self._queries.answered_by(receipt), []
+        self._note_crossing([slot for position, slot in delivery.slots.items() if position in staged], receipt)
+        for position, slot in list(delivery.slots.items()):
+            if position not in staged:
+                is_overtaken = query and slot.parcel.lane is query.lane and slot.sent_before <= query.serial
+                if is_overtaken and slot.state is not SlotState.QUEUED:
+                    self._requeue(delivery, slot)
+            elif slot.parcel.closing or isinstance(slot.parcel.lead, Cancel):
+                self._land(slot, SlotState.STAGED)
+            else:
+                freed.append(self._land(delivery.slots.pop(position)))
+                delivery.freed, delivery.freed_before = delivery.freed or Ranges(), self._queries.serial
+                delivery.freed.add(position)
+        if (query and query.lane is delivery.lane) or self.has_no_room:
+            if delivery.is_held != self.has_no_room:
+                self._queries.repeat_soon()
+            delivery.is_held, delivery.is_handed_over = self.has_no_room, False
+        self._offer(delivery)
+        self._on_changed()
+        return freed
+
+    def _ask_after_oldest(self) -> None:
+        asked = ((attempt, lane) for attempt, each in self.deliveries.items() for lane in each.lanes_to_ask_on())
+        self._queries.ask(list(islice(asked, _MAX_QUERIES)), is_blocked=self._peer in self._listeners, is_repeat=True)
+
+    def _note_crossing(self, slots: list[Slot], receipt: Receipt) -> None:
+        now, paced = self._clock.now, [(slot.sent_at, slot) for slot in slots if slot.sent_at is not None]
+        for sent_at, slot in paced:
+            self._pace.on_crossed(slot.paced_bytes, now - sent_at)
+            self.speed.on_delivered(slot.paced_bytes)
+        # Only an answer is prompt enough to time the line by.
+        if (
+            paced
+            and (query := self._queries.answered_by(receipt))
+            and (at := self._queries.asked_at(query)) is not None
+        ):
+            sent_at, last = paced[-1]
+            size = self.speed.delivered - last.delivered_before
+            self.speed.on_sample(size, now - sent_at, has_queued=self._pace.has_queued(now - at))
+
+    def _on_changed(self) -> None:
+        """There may be room now, for what is queued and for the calls that wait."""
+        if self._small:
+            self._scheduler.offer(self._peer.name, True)
+        if self._large:
+            self._scheduler.offer(self._peer.name, False)
+        if self._peer in self._listeners:
+            self._listeners.notify(self._peer)
+
+    def _offer(self, delivery: Delivery) -> None:
+        """Let a delivery take turns, if it has something to send."""
+        if (slot := self._offered_slot(delivery)) is None:
+            self._small.pop(delivery, None)
+            return
+        if delivery.is_small:
+            self._small[delivery] = slot
+        else:
+            self._large[delivery] = None
+        self._scheduler.offer(self._peer.name, delivery.is_small)
+
+    def _offered_slot(self, delivery: Delivery) -> Slot | None:
+        if not delivery.is_logged or delivery.is_handed_over or (slot := delivery.next_slot()) is None:
+            return None
+        # Large values for a lost peer would only pile up on the broker. A header takes no room, though, and without
+        # it the receiver could not tell a `get` why its value is stuck.
+        is_waiting = slot.parcel.position and (delivery.is_held or (self._peer.is_paused and not delivery.is_small))
+        return slot if self.is_handing_over or not is_waiting else None
+
+    def _next_large(self) -> tuple[Delivery, Slot] | None:
+        while self._large and not self._offered_slot(chosen := next(iter(self._large))):
+            del self._large[chosen]
+        if not (self._large and (self.is_handing_over or self._pace.has_room())):
+            return None
+        if self._turn % _OLDEST_TURN:
+            # One that is still being encoded may yet grow, and take the room that an older one needs.
+            for rival in chain(islice(self._large, _RIVALS), islice(reversed(self._large), _RIVALS)):
+                if rival.row.closing and len(rival.queue) < len(chosen.queue) and self._offered_slot(rival):
+                    chosen = rival
+            # The receiver makes room for a value at its first slice, so values begin in the order sent.
+            chosen = next(each for each in self._large if each is chosen or self._is_yet_to_begin(each))
+        slot = chosen.next_slot()
+        return (chosen, slot) if slot and self._fits(slot) else None
+
+    def _is_yet_to_begin(self, delivery: Delivery) -> bool:
+        return not delivery.sent_bytes and self._offered_slot(delivery) is not None
+
+    def _fits(self, slot: Slot) -> bool:
+        is_cancel = isinstance(slot.parcel.lead, Cancel)
+        return is_cancel or self._flying == 0 or self._flying + slot.parcel.size + OVERHEAD_BYTES <= self.limit
+
+    def _send(self, delivery: Delivery, slot: Slot, *, keep: bool, is_paced: bool = True) -> None:
+        parcel = slot.parcel
+        slot.state, slot.sent_before, slot.is_kept = SlotState.FLYING, self._queries.serial, keep
+        self._flying += parcel.size + OVERHEAD_BYTES
+        if parcel.slice:
+            delivery.sent_bytes = max(
+                delivery.sent_bytes, (frame := parcel.slice.frame).stride * (frame.position - 1) + frame.size
+            )
+        if is_paced := is_paced and parcel.slice is not None:
+            slot.sent_at, slot.paced_bytes, slot.delivered_before = self._clock.now, parcel.size, self.speed.delivered
+            self._pace.add(parcel.size)
+        self._queries.on_sent(parcel.lane, delivery.row.header.attempt, parcel.size * is_paced)
+
+    def _requeue(self, delivery: Delivery, slot: Slot) -> None:
+        self._land(slot, SlotState.QUEUED)
+        heappush(delivery.queue, slot.parcel.position)
+        slot.is_repeat, delivery.resent, self.resent = True, delivery.resent + 1, self.resent + 1
+
+    def _land(self, slot: Slot, state: SlotState = SlotState.FREED) -> Parcel:
+        if slot.state is SlotState.FLYING:
+            self._flying -= slot.parcel.size + OVERHEAD_BYTES
+        if slot.sent_at is not None:
+            self._pace.add(-slot.paced_bytes)
+        if state is SlotState.FREED:
+            self.used -= slot.parcel.size + OVERHEAD_BYTES
+        slot.state, slot.sent_at = state, None
+        return slot.parcel
+
+
+class Windows(dict[Peer, Window]):
+    """Each is made when it is first needed."""
+
+    def __init__(self, make: Callable[[Peer], Window]) -> None:
+        self._make = make
+
+    def __missing__(self, peer: Peer) -> Window:
+        return self.setdefault(peer, self._make(peer))

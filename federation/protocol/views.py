@@ -1,0 +1,52 @@
+"""What the core shows of itself, for `stats`, `fedbus status`, the metrics and the integrations."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from federation.party import Party
+from federation.progress import Stats
+from federation.wire.frames import Abort, Goodbye
+
+
+class Presence(Enum):
+    ONLINE = auto()
+    UNSURE = auto()
+    """It has yet to answer, or has just restarted."""
+    CLOSED = auto()
+    GONE = auto()
+    """It has aborted, or gone silent."""
+
+    @property
+    def is_away(self) -> bool:
+        return self in (Presence.CLOSED, Presence.GONE)
+
+
+class PeerView(Struct, frozen=True):
+    party: Party
+    is_contact: bool
+    """Whether it is another party, with which we have dealt."""
+    is_online: bool
+    heard_at: float | None
+    unanswered_since: float | None
+    farewell: Goodbye | Abort | None
+    mismatch: str | None
+    backlog: int
+    stats: Stats
+
+
+class WaitView(Struct, frozen=True):
+    what: str
+    name: str | None
+    tag: str | None
+    peers: list[str]
+    began: float
+
+
+class View(Struct, frozen=True):
+    now: float
+    peers: list[PeerView]
+    """Those that are listed, as far as we hold anything for them."""
+    waits: list[WaitView]
+    broker_fault: str | None
+    staged_bytes: int

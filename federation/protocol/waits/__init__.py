@@ -1,0 +1,1 @@
+"""What a blocked call waits for, and when it must give up."""

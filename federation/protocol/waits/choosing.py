@@ -1,0 +1,159 @@
+"""`latest` and `incoming`: waits for a value whose tag, or even name, the caller does not know.
+
+Each ends with a choice, which the driver then fetches as `get` would.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from federation.errors import FederationError
+from federation.protocol.clock import GRACE_SECONDS, NEVER
+from federation.protocol.effects import Answers
+from federation.protocol.listeners import STAGED
+from federation.protocol.peers.broker import Broker
+from federation.protocol.peers.membership import Membership
+from federation.protocol.peers.presence import Peer, Peers
+from federation.protocol.receive.inbox import Inbox
+from federation.protocol.receive.space import Space
+from federation.protocol.rows import Received
+from federation.protocol.waits.waiting import Wait, Waits
+from federation.wire.frames import Goodbye
+
+
+class _Choosing(Wait[Answers]):
+    what = "a value"
+
+    def __init__(
+        self, waits: Waits, inbox: Inbox, space: Space, resumes: bool, name: str | None, deadline: float
+    ) -> None:
+        super().__init__(waits, name, None, deadline)
+        self._inbox, self._space, self._resumes = inbox, space, resumes
+        self._asked: dict[str, Peer] = {}
+        self._choice: Received | None = None
+
+    def end(self) -> None:
+        self._listeners.remove(STAGED, self._wake)
+        super().end()
+
+    def _result(self) -> Answers:
+        return [(self._asked[self._choice.peer].party, self._choice)] if self._choice else []
+
+    def _candidates(self) -> Iterator[Received]:
+        """In order of arrival. Under `resume`, as with `get`, what an earlier process fetched is there again."""
+        self._listeners.add(STAGED, self._wake)
+        for row in chain(self._space.fetched_before() if self._resumes else (), self._space.unfetched()):
+            if row.peer in self._asked and not (
+                row.label in self._space.claimed or row.label in self._inbox.uncommitted
+            ):
+                yield row
+
+    def _trouble_with(self, peer: Peer) -> FederationError | None:
+        self._check_room_for(peer, None)
+        return super()._trouble_with(peer)
+
+
+class Latest(_Choosing):
+    """A party that has just come back finds old values first, so it lets the peer catch up before it chooses."""
+
+    def __init__(
+        self,
+        waits: Waits,
+        inbox: Inbox,
+        space: Space,
+        resumes: bool,
+        name: str,
+        deadline: float,
+        broker: Broker,
+        me: Peer,
+        peer: Peer,
+    ) -> None:
+        super().__init__(waits, inbox, space, resumes, name, deadline)
+        self._broker, self._me, self._peer, self._key = broker, me, peer, (peer.name, name)
+        self._asked[peer.name] = peer
+        self._newer: set[bytes] | None = None
+        """The attempts that were under way once we had caught up. Later ones could keep us waiting for ever."""
+        self._superseded: int | None = None
+        self._is_pressed = False
+
+    def _advance(self) -> bool:
+        self._wait_for([self._peer])
+        rows = (row for row in self._candidates() if row.name == self.name)
+        newest = max(
+            (row for row in rows if not self._space.is_outdated(row.peer, row.header)), key=Received.age, default=None
+        )
+        if not self._is_pressed and (not self._has_caught_up() or (newest and self._is_newer_under_way(newest))):
+            return False
+        if newest:
+            self._space.note_newest(newest)
+        self._choice = newest
+        return newest is not None
+
+    def _has_caught_up(self) -> bool:
+        """Our own ping comes back behind all that the broker held for us. The peer's answer may take longer."""
+        if self._peer.answered:
+            return True
+        if self._broker.echoed_at == NEVER:
+            self._me.ping_if_unsure()
+            return self._broker.is_deaf
+        has_waited = self._has_stood(self, True, GRACE_SECONDS)
+        return has_waited or self._peer.farewell is not None or self._clock.now - self._broker.echoed_at > GRACE_SECONDS
+
+    def _is_newer_under_way(self, newest: Received) -> bool:
+        if self._superseded is None:
+            self._superseded = self._inbox.superseded.get(self._key, 0)
+        if 0 < newest.serial <= self._superseded:
+            return True
+        arrivals, held = self._inbox.arrivals.by_peer[self._peer.name], self._inbox.arrivals.held[self._peer.name]
+        headers = [each.header for each in arrivals.values() if each.header and each not in held]
+        newer = {each.attempt for each in headers if each.name == self.name and each.serial > newest.serial}
+        self._newer = newer if self._newer is None else self._newer & newer
+        return bool(self._newer) or any(label[:2] == self._key for label in self._inbox.uncommitted)
+
+    def _on_trouble(self, peer: Peer, error: FederationError) -> None:
+        self._on_timeout(error)
+
+    def _on_timeout(self, error: FederationError) -> None:
+        self._is_pressed = True
+        if not self._advance():
+            raise error
+
+
+class Incoming(_Choosing):
+    """Is over without a choice once every party has closed. A lost one matters only when the rest are gone too."""
+
+    def __init__(
+        self,
+        waits: Waits,
+        inbox: Inbox,
+        space: Space,
+        deadline: float,
+        ignored_name: str,
+        membership: Membership,
+        peers: Peers,
+        asked: list[Peer] | None,
+    ) -> None:
+        """With none `asked` it waits for all the others, and for those who join meanwhile."""
+        super().__init__(waits, inbox, space, membership.config.resume, None, deadline)
+        self._ignored_name, self._membership, self._known = ignored_name, membership, peers
+        self._asked = {peer.name: peer for peer in asked or ()}
+        self._is_for_all, self._listed_in = asked is None, object()
+
+    def _advance(self) -> bool:
+        if self._is_for_all and self._listed_in is not self._membership.config:
+            self._listed_in = self._membership.config
+            self._asked |= {str(party): self._known[party] for party in self._membership.others()}
+        self._choice = next((row for row in self._candidates() if row.name != self._ignored_name), None)
+        if self._choice:
+            return True
+        if len(self.peers) < len(self._asked):
+            self._wait_for(self._asked.values())
+        is_over = all(map(self._has_closed, self._asked.values())) and not self._inbox.uncommitted
+        return self._has_stood(self, is_over, GRACE_SECONDS) and is_over
+
+    def _has_closed(self, peer: Peer) -> bool:
+        return isinstance(peer.farewell, Goodbye) and not self._inbox.arrivals.by_peer[peer.name]
+
+    def _judge(self) -> None:
+        errors = [self._trouble_with(peer) for peer in self._asked.values() if not self._has_closed(peer)]
+        if errors and None not in errors:
+            raise next(filter(None, errors))

@@ -1,0 +1,223 @@
+"""One `get` or `gather`: who has answered, who has failed, and whether that is enough.
+
+A value counts as fetched only in `finish`, after the driver has decoded it. So a call that raises takes nothing.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from federation.codec.contents import Summary
+from federation.config import Config
+from federation.errors import (
+    RERUN_ADVICE,
+    CorruptDataError,
+    DuplicateTransferError,
+    FederationError,
+    LimitError,
+    PeerAbortedError,
+    PeerLostError,
+    TransferTimeoutError,
+)
+from federation.party import Party
+from federation.progress import Progress
+from federation.protocol import notes
+from federation.protocol.clock import GRACE_SECONDS
+from federation.protocol.effects import Answers, Request
+from federation.protocol.ledger import Ledger
+from federation.protocol.peers.broker import Broker
+from federation.protocol.peers.presence import Peer
+from federation.protocol.receive.inbox import Inbox
+from federation.protocol.receive.space import Space
+from federation.protocol.rows import DELIVERED, FAILED, OMITTED, Label, Omitted, Received, ReceiveState
+from federation.protocol.waits.waiting import Wait, Waits
+from federation.wire.frames import Status
+
+_FAILURES: dict[Status, tuple[type[FederationError], str]] = {
+    Status.CANCELLED: (PeerAbortedError, "the peer gave up sending the value"),
+    Status.TOO_LARGE: (LimitError, "the value was refused"),
+    Status.CORRUPT: (CorruptDataError, "the value was refused"),
+}
+
+
+class Fetch(Wait[Answers]):
+    """Is over when each peer has answered or failed. It holds the answers until `finish` or `abandon`.
+
+    One that is to take nothing is over with the first answer.
+    """
+
+    what = "a value"
+
+    def __init__(
+        self,
+        waits: Waits,
+        config: Config,
+        ledger: Ledger,
+        broker: Broker,
+        inbox: Inbox,
+        space: Space,
+        request: Request,
+        peers: Iterable[Peer],
+    ) -> None:
+        super().__init__(waits, request.name, request.tag, request.deadline)
+        self._config, self._ledger, self._broker, self._inbox, self._space = config, ledger, broker, inbox, space
+        self._request, self._asked = request, dict[Label, Peer]()
+        for peer in peers:
+            self._asked[peer.name, request.name, request.tag] = peer
+        self._dispensable = len(self._asked) - (request.at_least or 0)
+        self._answers: dict[Label, tuple[Received, float]] = {}
+        """With the time at which each was found."""
+        self._failures: dict[Label, FederationError] = {}
+        self._pending: dict[Label, Peer] = {}
+        self._unlooked: list[Label] | None = None
+        self._claimed: list[Label] = []
+
+    def progress(self) -> list[Progress]:
+        news = [
+            Progress(self._asked[label].party, *label[1:], row.extent, row.extent)
+            for label, (row, _) in self._answers.items()
+        ]
+        for label, peer in self._pending.items():
+            for arrival in self._inbox.arrivals.named.get(label, ()):
+                news.append(Progress(peer.party, *label[1:], *arrival.row().bytes_staged()))
+        return news
+
+    def give_up(self, error: BaseException) -> None:
+        """The wait that ended a job is the one that its audit report most needs."""
+        if isinstance(error, FederationError) and error.peer:
+            self._note_failure(str(error.peer), error)
+        self.end()
+
+    def fail(self, party: Party, error: FederationError) -> None:
+        """Raises the error if too few peers are left."""
+        if self._request.at_least is None or len(self._failures) >= self._dispensable:
+            raise error
+        self._answers.pop(label := (str(party), self._request.name, self._request.tag), None)
+        self._release(self._asked[label])
+        self._failures[label] = error
+
+    def finish(self, summaries: Mapping[str, Summary | None]) -> None:
+        for label, (_, found_at) in self._answers.items():
+            seconds = round(found_at - self._request.began, 6)
+            self._ledger.note_soon(notes.Fetch(*label, seconds=seconds, summary=summaries.get(label[0])))
+            self._space.note_fetched(label)
+        for label, error in self._failures.items():
+            self._ledger.log(f"going on without an answer: {error}")
+            self._note_failure(label[0], error)
+            # Nobody is going to wait for this value, so it must not hold its space for good.
+            self._ledger.finish(Omitted(label, self._ledger.run))
+            self._space.note_late(label)
+            self._space.unclaim([label])
+        self._claimed = []
+        if self._space.is_trim_due:
+            self._space.trim()
+
+    def abandon(self) -> None:
+        self._space.unclaim(self._claimed)
+        self._claimed = []
+
+    def _advance(self) -> bool:
+        if self._unlooked is None:
+            self._unlooked = []
+            self._start()
+        while self._unlooked:
+            self._look_for(self._unlooked.pop())
+        if not (self._pending and (self._answers or self._dispensable) and self._is_over()):
+            return not self._pending
+        for peer in list(self._pending.values()) if self._request.at_least is not None else ():
+            key, limit = peer.silence_limit()
+            problem = f"the peer has been silent for longer than timeouts.{key}, which is {limit:g} s"
+            self.fail(peer.party, PeerLostError(problem, peer.party, self.name, self.tag))
+        return True
+
+    def _is_over(self) -> bool:
+        """With enough answers, it does not wait again for those who are known to be lost."""
+        if self._request.at_least is None:
+            return bool(self._answers)
+        if len(self._failures) + len(self._pending) > self._dispensable:
+            return not self._pending
+        return not self._pending or all(peer.is_lost(self._broker.echoed_at) for peer in self._pending.values())
+
+    def _result(self) -> Answers:
+        answers = []
+        for label, peer in self._asked.items():
+            answers += [(peer.party, self._answers[label][0])] if label in self._answers else []
+        return answers
+
+    def _start(self) -> None:
+        if takes := self._request.at_least is not None:
+            for label, peer in self._asked.items():
+                if label in self._space.claimed:
+                    raise DuplicateTransferError("another thread is fetching this", peer.party, self.name, self.tag)
+            self._claimed = list(self._asked)
+            self._space.claim(self._claimed, is_sure=self._request.is_sure and len(self._asked) == 1)
+        for label, peer in self._asked.items():
+            # A resumed `gather` must give what it gave before, since what was computed from that has been sent.
+            may_omit = takes and self._config.resume and len(self._failures) < self._dispensable
+            if may_omit and (omitted := self._ledger.find(OMITTED, label)) and omitted.run < self._ledger.run:
+                problem = "an earlier process went on without it"
+                self.fail(peer.party, TransferTimeoutError(problem, peer.party, self.name, self.tag))
+            else:
+                self._look_for(label)
+
+    def _look_for(self, label: Label) -> None:
+        row, peer = self._space.values.get(label) or self._ledger.find(DELIVERED, label), self._asked[label]
+        if row is None or label in self._inbox.uncommitted:
+            self._pending[label] = peer
+            self._listeners.add(label, self._on_staged)
+            self._await(peer)
+        elif row.state is ReceiveState.RELEASED and row.reason and not row.run:
+            raise CorruptDataError(row.reason, peer.party, self.name, self.tag)
+        elif row.state >= ReceiveState.FETCHED and (problem := self._why_not_again(row)):
+            raise DuplicateTransferError(problem, peer.party, self.name, self.tag)
+        else:
+            self._answers[label] = row, self._clock.now
+
+    def _on_staged(self, label: Label) -> None:
+        assert self._unlooked is not None
+        self._release(self._asked[label])
+        if row := self._space.values.get(label):
+            self._answers[label] = row, self._clock.now
+        else:  # It was late, and released at once.
+            self._unlooked.append(label)
+        if self._unlooked or not self._pending or self._is_over():
+            self._wake()
+
+    def _release(self, peer: Peer) -> None:
+        super()._release(peer)
+        if self._pending.pop(label := (peer.name, self._request.name, self._request.tag), None):
+            self._listeners.remove(label, self._on_staged)
+
+    def _trouble_with(self, peer: Peer) -> FederationError | None:
+        self._check_room_for(peer, label := (peer.name, self._request.name, self._request.tag))
+        is_coming = label in self._inbox.arrivals.named or label in self._inbox.uncommitted
+        last = None if is_coming else self._ledger.find(FAILED, label)
+        if last and (last.is_superseded or self._has_stood(label, last.attempt, GRACE_SECONDS)):
+            kind, problem = _FAILURES.get(last.status, _FAILURES[Status.CORRUPT])
+            return kind(f"{problem}: {last.reason}", peer.party, self.name, self.tag)
+        return super()._trouble_with(peer)
+
+    def _on_trouble(self, peer: Peer, error: FederationError) -> None:
+        self.fail(peer.party, error)
+
+    def _on_timeout(self, error: FederationError) -> None:
+        for peer in list(self._pending.values()):
+            self.fail(peer.party, error)
+
+    def _note_failure(self, peer: str, error: FederationError) -> None:
+        seconds = round(self._clock.now - self._request.began, 6)
+        self._ledger.note_soon(notes.Fetch(peer, self.name, self.tag, seconds=seconds, reason=type(error).__name__))
+
+    def _why_not_again(self, row: Received) -> str | None:
+        if not row.run:
+            return "`gather` or `latest` went on without this, and it is no longer staged (staging.keep_tags, keep_for)"
+        if row.run == self._ledger.run:
+            return "this name and tag were already fetched; keep the value, or use a new tag"
+        if not self._config.resume:
+            self._space.spare(self._space.values)
+            return f"an earlier process already fetched this; {RERUN_ADVICE}"
+        if row.state is ReceiveState.RELEASED:
+            return (
+                "an earlier process fetched this, and it is no longer staged: only the last "
+                f"{self._config.staging.keep_tags} tags of a name are (staging.keep_tags), while there is room, "
+                "for no longer than staging.keep_for, and not after a connection without resume has closed"
+            )
+        return None

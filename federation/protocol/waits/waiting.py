@@ -1,0 +1,161 @@
+"""Every call that blocks is a `Wait`, and ends with a reason when it has become hopeless."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from federation.errors import FederationError, TransferTimeoutError
+from federation.progress import Progress
+from federation.protocol.clock import NEVER, Clock
+from federation.protocol.effects import Emit, Pause, Result, Ticket, Wake
+from federation.protocol.listeners import Listeners
+from federation.protocol.peers.presence import Peer
+from federation.protocol.rows import Label
+from federation.protocol.send.scheduler import Scheduler
+from federation.protocol.waits.judge import Judge
+
+_FIRST_REPORT_SECONDS = 30.0
+_SUSPENDED_SECONDS = 3.0
+_FIRST_PAUSE_SECONDS, _JUDGING_SECONDS = 0.1, 0.05
+_FULL_SHARE = 0.8
+"""Of `timeouts.peer`, so that full staging is named rather than the silence of a sender that has left."""
+
+
+class Waits(dict["Wait[Any]", Wake]):
+    """Those that are under way, each with what wakes its call."""
+
+    def __init__(self, clock: Clock, emit: Emit, listeners: Listeners, scheduler: Scheduler, judge: Judge) -> None:
+        self.clock, self.emit, self.listeners, self.scheduler, self.judge = clock, emit, listeners, scheduler, judge
+        self.seconds: defaultdict[Peer, float] = defaultdict(float)
+        """Spent waiting for each peer."""
+
+    def wake_all(self) -> None:
+        for wake in self.values():
+            self.emit(wake)
+
+
+class Wait(Ticket[Result]):
+    what = ""
+    is_brisk = False
+    """Whether it is polled at each tick."""
+    outlives_failure = False
+
+    def __init__(self, waits: Waits, name: str | None, tag: str | None, deadline: float = math.inf) -> None:
+        self._waits, self._clock, self._listeners = waits, waits.clock, waits.listeners
+        self.name, self.tag, self._deadline = name, tag, deadline
+        self.began = self._since = self._polled_at = self._judged_at = waits.clock.now
+        self.peers: dict[Peer, float] = {}
+        """Those waited for, and since when."""
+        self._pause = _FIRST_PAUSE_SECONDS / 2
+        self._report_after = min(_FIRST_REPORT_SECONDS, waits.clock.patience)
+        self._standing: dict[object, tuple[object, float]] = {}
+
+    def poll(self, wake: Wake) -> Result | Pause:
+        now, report = self._clock.now, None
+        if now - self._polled_at > _SUSPENDED_SECONDS:
+            self._since = now  # We were the ones who were away.
+        self._polled_at, self._waits[self] = now, wake
+        if self._waits.scheduler.bursts:
+            self._waits.scheduler.end_batching()
+        is_over = self._advance()
+        if not is_over and (now - self._judged_at >= _JUDGING_SECONDS or now >= self._deadline):
+            self._judged_at = now
+            self._check_our_side()
+            self._judge()
+            is_over = self._advance()
+        if not is_over and now >= self._deadline:
+            self._on_timeout(self._explained(TransferTimeoutError, f"timed out after {now - self.began:.1f} s"))
+        if is_over or now >= self._deadline:
+            self.end()
+            return self._result()
+        if now - self.began >= self._report_after:
+            self._report_after *= 2
+            report = self._explained(FederationError, f"{now - self.began:.0f} s so far")
+        longest = self._clock.tick if self.is_brisk else self._clock.idle_tick
+        self._pause = min(2 * self._pause, max(longest, _FIRST_PAUSE_SECONDS))
+        return Pause(min(now + self._pause, self._deadline), report)
+
+    def progress(self) -> list[Progress]:
+        return []
+
+    def give_up(self, error: BaseException) -> None:
+        self.end()
+
+    def end(self) -> None:
+        """It may be called again."""
+        self._waits.pop(self, None)
+        for peer in list(self.peers):
+            self._release(peer)
+
+    def _advance(self) -> bool:
+        """Whether it is over. If not, it has said whom it waits for."""
+        raise NotImplementedError
+
+    def _result(self) -> Result:
+        return None  # type: ignore[return-value]
+
+    def _wake(self, topic: object = None) -> None:
+        self._waits.emit(self._waits[self])
+
+    def _judge(self) -> None:
+        for peer in list(self.peers):
+            if error := self._trouble_with(peer):
+                self._on_trouble(peer, error)
+
+    def _on_trouble(self, peer: Peer, error: FederationError) -> None:
+        raise error
+
+    def _on_timeout(self, error: FederationError) -> None:
+        raise error
+
+    def _wait_for(self, peers: Iterable[Peer]) -> None:
+        wanted = dict.fromkeys(peers)
+        for peer in list(self.peers):
+            if peer not in wanted:
+                self._release(peer)
+        for peer in wanted:
+            if peer not in self.peers:
+                self._await(peer)
+
+    def _await(self, peer: Peer) -> None:
+        self.peers[peer] = self._clock.now
+        if peer.met_at is None:
+            peer.meet()
+        peer.ping_if_unsure()
+
+    def _release(self, peer: Peer) -> None:
+        self._waits.seconds[peer] += self._clock.now - self.peers.pop(peer, self._clock.now)
+
+    def _trouble_with(self, peer: Peer) -> FederationError | None:
+        error = self._waits.judge.trouble_with(peer, max(self._since, self.peers.get(peer, NEVER)), self.what)
+        return error and error._about(peer.party, self.name, self.tag)
+
+    def _check_room_for(self, peer: Peer, label: Label | None) -> None:
+        judge = self._waits.judge
+        if self._has_stood(peer, judge.obstacle(peer, label), _FULL_SHARE * self._clock.timeouts.peer):
+            raise judge.staging_is_full()._about(peer.party, self.name, self.tag)
+
+    def _has_stood(self, subject: object, fact: object, seconds: float) -> bool:
+        """Whether this wait has seen the same `fact` about `subject` for that long."""
+        now = self._clock.now
+        earlier, since = self._standing.get(subject, (fact, now))
+        self._standing[subject] = fact, since if earlier == fact else now
+        return earlier == fact and now - since >= seconds
+
+    def _check_our_side(self) -> None:
+        judge, party = self._waits.judge, next((peer.party for peer in self.peers), None)
+        if error := judge.trouble_with_disk(self.began):
+            raise error._about(None, self.name, self.tag)
+        if (deaf_since := judge.deaf_since()) is None:
+            error = judge.trouble_with_broker(self._since)
+        else:
+            self._since = self._clock.now
+            error = judge.staging_is_full() if self._has_stood(judge, deaf_since, self._clock.timeouts.peer) else None
+        if error:
+            raise error._about(party, self.name, self.tag)
+
+    def _explained(self, kind: type[FederationError], problem: str, peers: list[Peer] | None = None) -> FederationError:
+        peers = peers or list(self.peers)
+        text = self._waits.judge.explain(problem, self.what, peers)
+        return kind(text, peers[0].party if peers else None, self.name, self.tag)

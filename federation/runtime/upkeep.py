@@ -1,0 +1,27 @@
+"""What a connection does now and then: it keeps the core's time, compacts the journal and posts its status."""
+
+from federation.runtime.driver import Driver
+from federation.runtime.status import StatusFile
+
+
+class Upkeep:
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._status = driver, StatusFile(driver)
+        self.due_at, self.is_idle = driver.system.now() + driver.clock.tick, False
+
+    def run(self) -> None:
+        driver = self._driver
+        driver.look_for_deletion()
+        driver.commit()
+        driver.tidy()
+        driver.area.values.remove_spares()
+        self._status.update()
+        self.is_idle = driver.apply(driver.core.is_idle)
+        self.due_at = driver.system.now() + (driver.clock.idle_tick if self.is_idle else driver.clock.tick)
+
+    def hasten(self) -> bool:
+        """For when it was idle. Whether it no longer is."""
+        driver = self._driver
+        if not (is_idle := driver.apply(driver.core.is_idle)):
+            self.is_idle, self.due_at = False, min(self.due_at, driver.system.now() + driver.clock.tick)
+        return not is_idle
