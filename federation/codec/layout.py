@@ -20,7 +20,7 @@ Span = tuple[Count, Count]
 """Offset and size."""
 
 
-class Pickled(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
+class Pickled(msgspec.Struct, array_like=True, frozen=True):
     pickle: Span
     buffers: list[Span]
     classes: tuple[str, ...] = ()
@@ -29,6 +29,10 @@ class Pickled(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
     def moved_by(self, offset: int) -> "Pickled":
         pickle, *buffers = [(start + offset, size) for start, size in (self.pickle, *self.buffers)]
         return Pickled(pickle, buffers, self.classes)
+
+    def shortened(self) -> object:
+        """Without empty `classes`, so that a resumed job's repeat has the digest that was stored for it."""
+        return self if self.classes else (self.pickle, self.buffers)
 
 
 class PairsEntry(msgspec.Struct, array_like=True, frozen=True, tag="pairs"):
@@ -98,7 +102,7 @@ class StreamWriter:
         return start, self.position - start
 
     def finish(self, manifest: Manifest) -> None:
-        encoded = msgspec.msgpack.encode(manifest)
+        encoded = msgspec.msgpack.encode((manifest.root.shortened(), list(map(_shortened, manifest.tables))))
         if len(encoded) > MAX_MANIFEST_BYTES:
             raise LimitError(
                 "the value has so many buffers or batches that its manifest is larger than 64 MiB; split it"
@@ -108,6 +112,12 @@ class StreamWriter:
 
 
 _decoder = msgspec.msgpack.Decoder(Manifest)
+
+
+def _shortened(entry: TableEntry) -> TableEntry:
+    if isinstance(entry, ColumnsEntry):
+        return entry
+    return msgspec.structs.replace(entry, batches=[(rows, batch.shortened()) for rows, batch in entry.batches])
 
 
 def read_manifest(stream: memoryview) -> Manifest:
