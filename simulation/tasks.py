@@ -130,12 +130,18 @@ class SimulatedSignal(Signal):
 
 
 class SimulatedLock:
+    """Its owner may take it again, as with `threading.RLock`."""
+
     def __init__(self, process: Process) -> None:
         self._process, self._is_held = process, False
         self._owner: Task | None = None
+        self._repeats = 0
         self._waiting: deque[Task | None] = deque()
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        if self._is_owned():
+            self._repeats += 1
+            return True
         if self._is_held:
             scheduler = self._process.scheduler
             until = math.inf if timeout < 0 else scheduler.now + timeout
@@ -151,6 +157,9 @@ class SimulatedLock:
         return True
 
     def release(self) -> None:
+        if self._repeats:
+            self._repeats -= 1
+            return
         self._is_held = False
         for task in self._waiting:
             if task:
