@@ -1,4 +1,4 @@
-"""The first release's own code, from this repository's history, for parties that have not upgraded."""
+"""The first release's own code, from this repository's history, which writes the data that later ones must open."""
 
 import io
 import subprocess

@@ -14,8 +14,8 @@ from testbed.pulsar import SecurePulsarNode
 from testbed.servers import free_port, wait_until
 from tests.backends.test_pulsar_replication import exchange
 from tests.deployments import Deployment, Replicated
+from tests.first_release import run_old
 from tests.jobs import GUEST, HOST
-from tests.transfer.test_first_release import run_old_host
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +187,7 @@ def test_a_cluster_that_the_first_release_registered_stops_presenting_our_broker
     own = nodes[1]
     broker, secret = as_admin(own) | {"routes": {"9999": far_end.route}}, own.token("admin").encode()
     before = set(own.admin("GET", "clusters"))
-    run_old_host(job, "os._exit(0)", broker=broker)
+    run_old(job, HOST, "os._exit(0)", broker=broker)
     (former,) = set(own.admin("GET", "clusters")) - before
     assert secret in far_end.next_login()[0]
     job.connect(HOST, broker=broker, resume=True)

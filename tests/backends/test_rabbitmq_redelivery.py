@@ -12,8 +12,8 @@ from testbed.servers import wait_until
 from tests.backends.test_conformance import new_topic, read, send
 from tests.backends.test_rabbitmq import exchange
 from tests.deployments import Replicated, on
+from tests.first_release import run_old
 from tests.jobs import GUEST, HOST, processes
-from tests.transfer.test_first_release import run_old_host
 
 QUORUM = {"queue_type": "quorum"}
 MESSAGES = [b"%d" % number for number in range(5)]
@@ -132,7 +132,7 @@ def test_a_new_link_joins_queues_with_the_old_limit(last_3_node, rabbit_node, st
 
 @on("rabbitmq_replicated")
 def test_a_job_goes_on_with_the_links_of_the_first_release(job):
-    run_old_host(job, "fed.remote('waiting', 'word', 0, GUEST); fed.close()", broker=QUORUM)
+    run_old(job, HOST, "fed.remote('waiting', 'word', 0, GUEST); fed.close()", broker=QUORUM)
     assert wait_until(lambda: limits(job.deployment.servers[0], job), "the guest's queues") == {-1}
     guest = job.connect(GUEST, broker=QUORUM)
     assert guest.get("word", 0, HOST) == ["waiting"]

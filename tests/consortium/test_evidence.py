@@ -30,17 +30,16 @@ def matches(file, copy):
 @pytest.mark.parametrize(
     ("message_size", "size"), [("1MiB", 0), ("1MiB", 3 * MIB), ("77KiB", 100 * KIB), ("4MiB", 3 * MIB)]
 )
-@pytest.mark.parametrize("release", ["this", "first"])
+@pytest.mark.parametrize("release", ["this", "first_release"])
 def test_a_copy_of_a_raw_file_matches_on_both_sides(job, release, message_size, size):
     job.shared["max_message_size"] = message_size
     (sent := job.folder / "scan.bin").write_bytes(content := noise(size).tobytes())
-    host = job.connect(HOST)
-    environment = os.environ | ({"PYTHONPATH": str(first_release())} if release == "first" else {})
+    environment = os.environ | ({"PYTHONPATH": str(first_release())} if release == "first_release" else {})
     command = [sys.executable, "-m", "federation.cli", "send", party_file(job, GUEST), sent, "--raw", "--to", HOST]
     subprocess.run([*command, "--name", "scan"], env=environment, cwd=job.folder, check=True)
-    host.get("scan", 0, GUEST)
-    host.close()
-    job.connect(GUEST).close()  # It may have left before the receipt came.
+    with job.connect(HOST) as host, job.connect(GUEST) as guest:
+        host.get("scan", 0, GUEST)
+        guest.flush(60)  # The command left before the receipt came.
     copy = sent.rename(job.folder / "another name")
     for party in GUEST, HOST:
         assert matches(party_file(job, party), copy) == [("scan", "its bytes", [GUEST, HOST])]

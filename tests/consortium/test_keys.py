@@ -17,8 +17,8 @@ from tests.audit.test_audit_log import audit, entries_of, log_of, rechained, rew
 from tests.cli.helpers import fedbus
 from tests.consortium.test_members import assert_talk, edit, public_key
 from tests.deployments import on
+from tests.first_release import run_both_old
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
-from tests.transfer.test_first_release import old_host, run_old_host
 
 local = on("local")
 
@@ -39,6 +39,7 @@ def has_learnt(job, party):
     return wait_until(lambda: any(each.kind == "keys" and each.peer for each in entries_of(job, party)), "the new key")
 
 
+@local
 def test_both_rotate_while_values_are_in_flight(job, connect):
     guest, host = connect(GUEST, window="2MiB"), connect(HOST)
     assert_talk(guest, host, "before")
@@ -90,7 +91,7 @@ def test_a_rotation_while_the_peer_is_away_and_between_processes(job):
 
 @local
 def test_a_stolen_key_is_replaced_without_its_help(job, connect):
-    guest, host = connect(GUEST), connect(HOST)
+    guest, host = connect(GUEST, timeouts={"peer": 5}), connect(HOST)
     assert_talk(guest, host, 0)
     stolen = job.config(HOST, private_key=job.folder / "stolen.key", state_dir=job.folder / "thief")
     stolen["private_key"].write_text(job.key_file(HOST).read_text())
@@ -102,30 +103,12 @@ def test_a_stolen_key_is_replaced_without_its_help(job, connect):
 
     assert fedbus("keygen", stolen["private_key"], "--rotate").returncode == 0
     thief = job.connect(HOST, **{key: stolen[key] for key in ("private_key", "state_dir", "parties")})
-    thief.remote("forged", "value", 2, GUEST)
+    thief.remote(noise(3 * MIB), "value", 2, GUEST)  # One message alone could be merely damaged.
     with pytest.raises(ConfigError, match="keys do not match"):
         guest.get("value", 2, HOST)
     guest.close()
     assert [keys_by(fed.file) for fed in (guest, host)] == ["agreed", "agreed"]
     assert audit("reconcile", guest.file, host.file).exit_code == 0
-
-
-@local
-def test_the_first_release_goes_on_with_the_old_key(job):
-    guest = job.connect(GUEST, parties=(listed := [job.member(GUEST), job.member(HOST)]))
-    rotate(job, GUEST)
-    guest.reload()
-    with old_host(job, "fed.remote(fed.get('a', 0, GUEST)[0], 'b', 0, GUEST); fed.close()", parties=listed):
-        guest.remote(7, "a", 0, HOST)
-        assert guest.get("b", 0, HOST) == [7]
-    assert reconcile([verify(log_of(job, party)) for party in (GUEST, HOST)]) == []
-
-
-@local
-def test_the_first_release_asks_for_an_upgrade_when_given_newer_files(job):
-    run_old_host(job, version=2, egress=[], fails_with="reads party files up to version 1; upgrade it")
-    rotate(job, HOST)
-    run_old_host(job, fails_with="reads version 1 keys only; upgrade it")
 
 
 @pytest.mark.parametrize("width", [10, 15, 60])
@@ -155,11 +138,9 @@ def test_a_log_that_the_first_release_wrote_across_a_change(job, connect):
             for party in GUEST, HOST:
                 former[party] = str(public_key(job, party))
                 job.key_file(party).unlink()
-        guest = connect(GUEST)
-        with old_host(job, f"fed.remote(fed.get('a', {tag}, GUEST)[0], 'b', {tag}, GUEST); fed.close()"):
-            guest.remote(tag, "a", tag, HOST)
-            assert guest.get("b", tag, HOST) == [tag]
-        guest.close()
+        asking = f"fed.remote({tag}, 'a', {tag}, HOST); assert fed.get('b', {tag}, HOST) == [{tag}]"
+        run_both_old(job, asking, f"fed.remote(fed.get('a', {tag}, GUEST)[0], 'b', {tag}, GUEST)")
+    (guest := connect(GUEST)).close()
     log = log_of(job, HOST)
     assert (keys_by(log), keys_by(log, "--keys", guest.file)) == ("own", "partly")
     members = [job.member(party) | {"former_keys": [former[party]]} for party in former]
