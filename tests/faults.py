@@ -1,7 +1,6 @@
 """Ways to interfere with a transfer, and a transfer that stops halfway to be interfered with."""
 
 import os
-import random
 import signal
 import threading
 import zlib
@@ -10,38 +9,14 @@ from pathlib import Path
 
 from federation import Table
 from federation.integrations.spark.spool import CONTROL_BYTES
-from federation.runtime.packing import Packer
-from federation.runtime.reader import Reader
 from federation.staging.disk import Disk, File
-from federation.wire.frames import Lane, Receipt
+from federation.wire.envelope import Envelopes
+from federation.wire.frames import Lane
 from testbed.servers import wait_until
 from tests.jobs import GUEST, HOST, MIB, noise, processes
+from tests.taps import Tap
 
 ROWS = 24
-
-
-class Tap:
-    """Stands between this process's connections and their backends. `alter` gives the messages to really publish."""
-
-    def __init__(self, alter=lambda message, frames: [message]):
-        self._alter, self.sizes = alter, []
-
-    def install(self, patch=setattr):
-        pack = Packer.pack
-
-        def tapped(packer, publish):
-            messages = pack(packer, publish)
-            self.sizes += map(len, messages)
-            return [altered for message in messages for altered in self._alter(message, _kinds(publish))]
-
-        patch(Packer, "pack", tapped)
-        return self
-
-
-def _kinds(publish):
-    parcels = [(parcel.lead, parcel.slice and parcel.slice.frame, parcel.closing) for parcel, _ in publish.parcels]
-    frames = [*publish.control, *(frame for parcel in parcels for frame in parcel if frame)]
-    return [*map(type, frames), *(Receipt for _ in publish.receipts)]
 
 
 class FaultyDisk(Disk):
@@ -90,44 +65,20 @@ class Failing(FaultyDisk):
             raise OSError(error, os.strerror(error)) if isinstance(error, int) else error
 
 
-def watch_opened_slices(monkeypatch):
-    """Returns a list that takes the size of each message with slices that a connection in this process opens."""
-    sizes, take = [], Reader.take
+def watch_opened_slices(job, monkeypatch):
+    """Returns a list that takes the size of each message with slices that this process opens from a data topic."""
+    sizes, handed, unwrap = [], threading.local(), Envelopes.unwrap
+    Tap(job).install(monkeypatch.setattr).before_reading = lambda message: setattr(handed, "lane", message.lane)
 
-    def spy(reader, lane, is_connected, message):
-        if lane is Lane.DATA and isinstance(message, bytes) and len(message) > CONTROL_BYTES:
+    def spy(envelopes, message):
+        opened = unwrap(envelopes, message)
+        # Values that fit one message come on the control topic, which is never lent to an engine.
+        if len(message) > CONTROL_BYTES and getattr(handed, "lane", Lane.DATA) is Lane.DATA:
             sizes.append(len(message))
-        return take(reader, lane, is_connected, message)
+        return opened
 
-    monkeypatch.setattr(Reader, "take", spy)
+    monkeypatch.setattr(Envelopes, "unwrap", spy)
     return sizes
-
-
-def mangle_at_random(seed):
-    chance, held = random.Random(seed), []
-
-    def alter(message, _):
-        at = chance.randrange(len(message))
-        damaged = message[:at] + bytes([message[at] ^ 0xFF]) + message[at + 1 :]
-        if chance.random() < 0.15:
-            held.append(message)
-            return []
-        late = [held.pop()] if held and chance.random() < 0.3 else []
-        return chance.choice([[message]] * 4 + [[], [message, message], [damaged], [message[:at] or b"?"]]) + late
-
-    Tap(alter).install()
-
-
-def lose_the_first(kind):
-    lost = []
-
-    def alter(message, kinds):
-        if len(lost) < 2 and kind in set(kinds):
-            lost.append(message)
-            return []
-        return [message]
-
-    Tap(alter).install()
 
 
 def rows(seed=0, halfway=lambda: None):
@@ -186,21 +137,3 @@ def assert_survives(job, fault, guest=None, host=None):
         fault()
     assert receiver.result() == checksums(rows())
     sender.result()
-
-
-@contextmanager
-def publisher_held_back(fed):
-    """What is sent meanwhile is packed together."""
-    is_held, is_over = threading.Event(), threading.Event()
-
-    def hold():
-        with fed._endpoint._publisher.held_back():
-            is_held.set()
-            is_over.wait()
-
-    threading.Thread(target=hold, daemon=True).start()
-    is_held.wait()
-    try:
-        yield
-    finally:
-        is_over.set()

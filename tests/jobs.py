@@ -4,14 +4,14 @@ import multiprocessing
 import secrets
 import traceback
 from concurrent.futures import Future
-from itertools import count
 from threading import Thread
 
 import federation
+from federation.audit.log import log_path
 from federation.config import load_config
 from federation.config.key_file import create_key_file, read_key_file
-from federation.party import as_party
 from federation.protocol.rows import Received, StoredSlice
+from federation.runtime.status import read_status
 from federation.runtime.system import System
 from federation.staging.area import look_at
 from testbed.servers import START_SECONDS, wait_until
@@ -74,22 +74,42 @@ class Job:
         """In a party's `in` or `out` folder, with the small values in its journal, while it is at work."""
         role, _, party_id = party.partition(":")
         total = 0
-        for folder in self.folder.glob(f"state/staging/*-{role}-{party_id}-*"):
-            rows = look_at(folder) or []
-            total += sum(row.extent for row in rows if side == "in" and isinstance(row, Received) and row.is_inline)
-            total += sum(row.length for row in rows if side == "out" and isinstance(row, StoredSlice) and row.is_inline)
-        for file in self.folder.glob(f"state/staging/*-{role}-{party_id}-*/{side}/*"):
+        for folder in self.folder.glob(f"*/staging/*-{role}-{party_id}-*"):
+            total += inline_bytes(look_at(folder) or [], side)
+        for file in self.folder.glob(f"*/staging/*-{role}-{party_id}-*/{side}/*"):
             try:
                 total += sum(each.stat().st_size for each in (file.iterdir() if file.is_dir() else [file]))
             except FileNotFoundError:
                 continue
         return total
 
+    def log_of(self, party):
+        return log_path(load_config(self.config(party)))
+
+    def status(self, party):
+        return read_status(load_config(self.config(party)))
+
+    def wait_until_online(self, party, *peers):
+        """Until each peer has answered the party's ping."""
+
+        def are_online():
+            return set(peers) <= {each.party for each in self.status(party).peers if each.state == "online"}
+
+        wait_until(are_online, f"{party} to hear from its peers")
+
     def end(self):
         for player in self._players:
             player.kill()
         for ended in [in_background(fed.abort, "the test is over") for fed in self._connections]:
             ended.result(60)
+
+
+def inline_bytes(rows, side):
+    """Of the small values that a journal holds for the `in` or the `out` side."""
+    received = sum(row.extent for row in rows if side == "in" and isinstance(row, Received) and row.is_inline)
+    return received + sum(
+        row.length for row in rows if side == "out" and isinstance(row, StoredSlice) and row.is_inline
+    )
 
 
 class Player:
@@ -163,23 +183,3 @@ def noise(size, seed=0):
     import numpy as np
 
     return np.random.default_rng(seed).integers(0, 1 << 64, size // 8, dtype=np.uint64)
-
-
-def measure_line(sender, receivers):
-    """Sends until the sender finds its line slow. That takes longer if a busy machine delayed the first pings."""
-    tags = count()
-
-    def is_found_slow():
-        tag = next(tags)
-        sender.remote(noise(6 * MIB, 1000 + tag), "to measure the line", tag, [each.party for each in receivers])
-        for receiver in receivers:
-            receiver.get("to measure the line", tag, sender.party)
-        sender.flush()
-        return all(peer_of(sender, each.party).window.speed.limit() for each in receivers)
-
-    wait_until(is_found_slow, "the line to be found slow")
-
-
-def peer_of(fed, party):
-    """What a connection's core knows of a party."""
-    return fed._endpoint.driver.apply(lambda: fed._endpoint.core.peers[as_party(party)])

@@ -1,6 +1,7 @@
 """`federation.testing`"""
 
 import asyncio
+import tempfile
 
 import pytest
 
@@ -8,7 +9,8 @@ import federation
 from federation import ConfigError, TransferTimeoutError
 
 
-def test_two_sets_of_parties_share_nothing():
+def test_two_sets_of_parties_share_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with federation.testing.parties("guest", "host") as (guest, host):
         with federation.testing.parties("guest", "host") as (_, other_host):
             guest.remote(1, "v", 0, host.party)
@@ -16,17 +18,21 @@ def test_two_sets_of_parties_share_nothing():
             with pytest.raises(TransferTimeoutError):
                 other_host.get("v", 0, guest.party, timeout=0.2)
         assert host.get("v", 0, guest.party) == [1]
-        folder = host._config.state_dir.parent
+        (folder,) = tmp_path.glob("fedbus-testing-*")
     assert not folder.exists()
 
 
 def test_it_works_under_a_running_loop_as_in_a_notebook_and_takes_settings():
     async def cell():
-        with federation.testing.parties("server", "client:a", "client:b", window="1MiB") as (server, first, _):
-            server.remote("model", "v", 0, server.parties("client"))
-            return first.get("v", 0, "server:0"), first._config.window
+        with federation.testing.parties("server", "client:a", "client:b", max_message_size="4KiB") as (
+            server,
+            first,
+            _,
+        ):
+            server.remote(bytes(9000), "v", 0, server.parties("client"))
+            return first.get("v", 0, "server:0"), first.stats()[server.party].slices_received
 
-    assert asyncio.run(cell()) == (["model"], 1 << 20)
+    assert asyncio.run(cell()) == ([bytes(9000)], 3)
 
 
 def test_a_role_that_nobody_has_is_warned_of_once(caplog):

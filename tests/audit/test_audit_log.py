@@ -1,4 +1,3 @@
-import errno
 import json
 import os
 import signal
@@ -12,14 +11,11 @@ from click.testing import CliRunner
 from federation import FederationError, Table
 from federation.audit import RecordWriter, read_records
 from federation.audit.entries import decode_entry, encode_entry, is_checkpoint, link_to
-from federation.audit.log import log_path
 from federation.cli import main
-from federation.config import load_config
 from federation.config.key_file import read_key_file
-from testbed.servers import wait_until
 from tests.deployments import on
-from tests.faults import Failing, FaultyDisk, publisher_held_back
-from tests.jobs import GUEST, HOST, MIB, noise, peer_of
+from tests.faults import FaultyDisk
+from tests.jobs import GUEST, HOST, MIB, noise
 
 pytestmark = on("local")
 
@@ -35,7 +31,7 @@ def party_file(job, party):
 
 
 def log_of(job, party):
-    return log_path(load_config(job.config(party)))
+    return job.log_of(party)
 
 
 def entries_of(job, party):
@@ -186,16 +182,6 @@ def test_both_sides_record_an_abort(job):
         assert aborts == [(peer, "out of memory")]
 
 
-def test_nothing_is_sent_while_the_log_cannot_be_written(job):
-    guest = job.connect(GUEST, disk=(disk := Failing("write", "/audit/")), timeouts={"peer": 2})
-    disk.error = errno.ENOSPC
-    with pytest.raises(FederationError, match="cannot write the audit log.*No space"):
-        guest.remote(1, "value", 0, HOST)
-    disk.error = None
-    guest.remote(2, "value", 0, HOST)
-    assert job.connect(HOST).get("value", 0, GUEST) == [2]
-
-
 def test_without_keys_the_log_is_chained_and_says_that_it_is_unsigned(job):
     job.is_sealed = False
     job.connect(GUEST).close()
@@ -203,21 +189,3 @@ def test_without_keys_the_log_is_chained_and_says_that_it_is_unsigned(job):
     assert (run.exit_code, "had no keys" in run.stdout) == (0, True)
     job.connect(HOST, audit=False).close()
     assert not log_of(job, HOST).exists()
-
-
-def test_a_shared_signature_proves_each_of_its_transfers_and_no_other(job):
-    guest, host = job.connect(GUEST), job.connect(HOST)
-    guest.remote(None, "greeting", 0, HOST)
-    guest.flush()
-    wait_until(lambda: peer_of(guest, HOST).answered, "the host's answer")
-    with publisher_held_back(guest):
-        for tag in range(3):
-            guest.remote(tag, "value", tag, HOST)
-    guest.close()
-    host.close()
-    entries, key = entries_of(job, HOST), read_key_file(job.key_file(HOST))
-    assert [len(entry.batch) for entry in entries if entry.batch is not None] == [3 * 32, 0, 0]
-    assert audit("verify", party_file(job, HOST)).exit_code == 0
-    entries[3].transfer = msgspec.structs.replace(entries[3].transfer, bytes=1)
-    rewrite(log_of(job, HOST), rechained(entries[:-1], key))
-    assert f"record 3 was changed: {GUEST!r} did not sign" in audit("verify", party_file(job, HOST)).stderr

@@ -1,6 +1,7 @@
 import argparse
 import base64
 import hashlib
+import itertools
 import json
 from collections import Counter, defaultdict
 from datetime import UTC, datetime, timedelta
@@ -15,8 +16,8 @@ from federation.wire.frames import Closing
 from federation.wire.statement import Statement
 from tests.audit.test_audit_log import audit, log_of, party_file, rechained, rewrite
 from tests.deployments import on
-from tests.faults import lose_the_first
-from tests.jobs import GUEST, HOST, HOST2, MIB, noise
+from tests.jobs import GUEST, HOST, HOST2, MIB, in_background, noise
+from tests.taps import Tap, dropping
 
 MARKUP = '</script><!--<script><img src=x onerror="alert(1)">&amp;'
 
@@ -96,25 +97,24 @@ def to_host(second, kind, tag, seconds, **facts):
     )
 
 
-def lose_closings():
-    lose_the_first(Closing)
-
-
 def send_values(fed):
-    fed.remote(noise(2 * MIB), "model", 1, HOST)
-    fed.flush()
-    fed.remote("patient 1234", MARKUP, "\u202e\n", HOST)
-    fed.flush()
-    return fed.get("update", 1, HOST)
+    with fed:
+        fed.remote(noise(2 * MIB), "model", 1, HOST)
+        fed.flush()
+        fed.remote("patient 1234", MARKUP, "\u202e\n", HOST)
+        fed.flush()
+        return fed.get("update", 1, HOST)
 
 
 @on("local")
-def test_a_real_run_is_reported_from_party_files_bare_logs_or_one_log(job, report):
-    guest, host = job.spawn(send_values, GUEST, prepare=lose_closings), job.connect(HOST)
+def test_a_real_run_is_reported_from_party_files_bare_logs_or_one_log(job, report, monkeypatch):
+    closings = itertools.count()
+    Tap(job, dropping(lambda message: Closing in message.kinds and next(closings) < 2)).install(monkeypatch.setattr)
+    guest, host = in_background(send_values, job.connect(GUEST)), job.connect(HOST)
     host.get("model", 1, GUEST)
     host.get(MARKUP, "\u202e\n", GUEST)
     host.remote(1, "update", 1, GUEST)
-    assert guest.result() == [1]
+    assert guest.result(120) == [1]
     host.close()
 
     page, summary = report(party_file(job, GUEST), log_of(job, HOST))

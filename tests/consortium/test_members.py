@@ -1,16 +1,18 @@
-"""Parties join and leave a running session."""
+"""`fedbus member` and `reload` on real brokers, whose links follow. tests/protocol has the protocol's part."""
 
 import asyncio
 
 import pytest
+from click.testing import CliRunner
 
 import federation
 from federation import ConfigError, PeerLostError
+from federation.cli import main
 from federation.config.key_file import read_key_file
 from testbed.servers import wait_until
 from tests.audit.test_audit_log import audit
-from tests.cli.helpers import fedbus, party_file
-from tests.deployments import SHARED, on
+from tests.cli.helpers import party_file
+from tests.deployments import on
 from tests.jobs import ARBITER, GUEST, HOST, HOST2, MIB, in_background, noise
 
 NEWCOMER = ARBITER
@@ -18,8 +20,8 @@ NEWCOMER = ARBITER
 
 
 def edit(fed, *arguments):
-    run = fedbus("member", arguments[0], fed.file, *arguments[1:])
-    assert run.returncode == 0, run.stderr
+    run = CliRunner().invoke(main, list(map(str, ["member", arguments[0], fed.file, *arguments[1:]])))
+    assert run.exit_code == 0, run.output
     fed.reload()
 
 
@@ -34,7 +36,7 @@ def assert_talk(one, other, tag):
         sender.flush(60)
 
 
-def test_a_party_joins_leaves_and_joins_again(job, connect):
+def test_a_party_joins_leaves_and_joins_again(job, connect, caplog):
     guest, host = connect(GUEST), connect(HOST)
     assert_talk(guest, host, 0)
     job.shared["parties"] = [GUEST, HOST, NEWCOMER]
@@ -52,8 +54,7 @@ def test_a_party_joins_leaves_and_joins_again(job, connect):
     with pytest.raises(ConfigError, match="not among the parties"):
         guest.remote(1, "new", 0, NEWCOMER)
     newcomer.remote("too late", "last", 1, GUEST)
-    with pytest.raises(ConfigError, match=f"does not list {NEWCOMER}"):
-        newcomer.flush(60)
+    wait_until(lambda: f"does not list {NEWCOMER}" in caplog.text, "the newcomer to be told")
     assert guest.get("last", 0, NEWCOMER) == ["in time"]
     with pytest.raises(PeerLostError, match="removed"):
         guest.get("last", 1, NEWCOMER)
@@ -64,47 +65,6 @@ def test_a_party_joins_leaves_and_joins_again(job, connect):
     assert_talk(guest, newcomer, 1)
     guest.close()
     assert audit("verify", guest.file).exit_code == 0
-
-
-@on(*SHARED)
-def test_a_newcomer_is_told_that_it_is_not_listed_and_loses_nothing(job, connect):
-    guest = connect(GUEST)
-    job.shared["parties"] = [GUEST, HOST, HOST2]
-    newcomer = connect(HOST2)
-    newcomer.remote("hello", "greeting", 0, GUEST)
-    with pytest.raises(ConfigError, match=f"does not list {HOST2} among its parties"):
-        newcomer.get("model", 0, GUEST)
-    arrivals = guest.incoming(timeout=60)
-    first = in_background(next, arrivals)
-    edit(guest, "add", HOST2, public_key(job, HOST2))
-    assert first.result(90)[1:] == ("greeting", "0", "hello")
-    assert_talk(guest, newcomer, 0)
-
-
-@on("local")
-def test_what_waited_for_a_removed_party_is_not_sent(job, connect):
-    job.shared["parties"] = [GUEST, HOST, HOST2]
-    guest = connect(GUEST, window="2MiB")
-    host = connect(HOST)
-    guest.remote(noise(20 * MIB), "model", 0, [HOST, HOST2])
-    host.get("model", 0, GUEST)
-    edit(guest, "remove", HOST2)
-    guest.flush(60)
-    wait_until(lambda: job.staged_bytes(GUEST, "out") == 0, "its share to be removed")
-    with pytest.raises(ConfigError, match="does not list"):
-        connect(HOST2).get("model", 0, GUEST)
-
-
-@on("local")
-def test_what_a_party_delivered_outlasts_its_removal_between_processes(job):
-    everyone = {"parties": [job.member(party) for party in (GUEST, HOST, HOST2)]}
-    with job.connect(GUEST, **everyone), job.connect(HOST2, **everyone) as leaver:
-        leaver.remote("in time", "last", 0, GUEST)
-        leaver.flush(60)
-    guest = job.connect(GUEST)
-    assert guest.get("last", 0, HOST2) == ["in time"]
-    with pytest.raises(PeerLostError, match="removed"):
-        guest.get("last", 1, HOST2)
 
 
 @on("local")

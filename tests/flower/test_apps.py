@@ -15,7 +15,7 @@ from federation.staging.area import look_at
 from testbed.flower import run_on_flower
 from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, party_file
-from tests.deployments import SHARED, on
+from tests.deployments import on
 from tests.jobs import ARBITER, HOST, HOST2, HOST3
 
 EXAMPLE, SCRIPTED = Path(__file__).parents[2] / "examples/flower_app", Path(__file__).parent / "scripted_app"
@@ -97,7 +97,7 @@ def test_the_weights_equal_those_from_flowers_own_runtime(sites, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "ours.npy"), np.load(tmp_path / "theirs.npy"), strict=True)
 
 
-@on(*SHARED)
+@on("local")
 def test_state_lasts_between_rounds_and_across_a_restart_of_either_side(sites):
     sites.start(ARBITER, "-c", "mebibytes=3")
     sites.start(HOST)

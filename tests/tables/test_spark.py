@@ -1,6 +1,7 @@
 """Real Spark, with two executor processes. Both parties' drivers are this process."""
 
 import os
+from contextlib import nullcontext
 from datetime import datetime
 from functools import partial
 
@@ -21,7 +22,7 @@ from federation.cli import main
 from federation.config import load_config
 from federation.errors import EncodingError
 from federation.integrations.spark import publishing, receiving
-from federation.runtime.upload import Upload
+from federation.staging.area import StagingArea
 from federation.tables.columnar import EncodedColumns
 from testbed.servers import wait_until
 from testbed.spark import local_cluster
@@ -29,10 +30,11 @@ from tests.cli.helpers import party_file
 from tests.consortium.test_keys import has_learnt, rotate
 from tests.consortium.test_members import edit, public_key
 from tests.deployments import on
-from tests.faults import Tap, watch_opened_slices
+from tests.faults import watch_opened_slices
 from tests.jobs import GUEST, HOST, HOST2, KIB, MIB, in_background, noise
 from tests.tables import spark_tasks
 from tests.tables.spark_tasks import OnExecutors, blob
+from tests.taps import Tap
 
 pytestmark = pytest.mark.filterwarnings("ignore:PySpark does not yet")
 
@@ -89,7 +91,7 @@ def pins(job):
 
 @on("local", "rabbitmq", "rabbitmq_replicated")  # The tests of tasks in tests/transfer have Pulsar.
 def test_executors_publish_to_executors(job, spark, monkeypatch):
-    tap, opened_here = Tap().install(monkeypatch.setattr), watch_opened_slices(monkeypatch)
+    tap, opened_here = Tap(job).install(monkeypatch.setattr), watch_opened_slices(job, monkeypatch)
     guest, host = job.connect(GUEST), job.connect(HOST, engine=spark)
     received = carry(guest, host, Table.from_spark(bulky(spark, 400, 3)), engine=spark).to_spark()
     intact = received.map(lambda row: row[0] if row[1] == blob(row[0]) else None).glom().collect()
@@ -102,7 +104,7 @@ def test_executors_publish_to_executors(job, spark, monkeypatch):
 
 @local
 def test_executors_follow_changes_of_keys_and_members(job, spark, monkeypatch):
-    tap, opened_here = Tap().install(monkeypatch.setattr), watch_opened_slices(monkeypatch)
+    tap, opened_here = Tap(job).install(monkeypatch.setattr), watch_opened_slices(job, monkeypatch)
     files = {party: party_file(job, party) for party in (GUEST, HOST)}
     with connect(files[GUEST]) as guest, connect(files[HOST], engine=spark) as host:
         guest.file, host.file = files.values()
@@ -365,7 +367,7 @@ def test_mistakes_are_named(spark, guest, host):
 
 @local
 def test_a_state_dir_that_executors_lack_is_named(spark, guest, host, monkeypatch, tmp_path):
-    monkeypatch.setattr(Upload, "scratch_folder", lambda _: tmp_path / "only on the driver")
+    monkeypatch.setattr(StagingArea, "scratch_folder", lambda _: nullcontext(tmp_path / "only on the driver"))
     with pytest.raises(ConfigError, match="every executor needs state_dir at the same path"):
         guest.remote(Table.from_spark(bulky(spark, 2, 1)), "rows", 0, HOST)
 

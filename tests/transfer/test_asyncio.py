@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import itertools
 import random
 import threading
@@ -16,15 +17,17 @@ from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
 
 
 def with_both(test):
-    """Runs `test(guest, host)` on a loop."""
+    """Runs `test(guest, host)` on a loop. It may ask for `job` too."""
 
     def run(job):
+        extras = {"job": job} if "job" in inspect.signature(test).parameters else {}
+
         async def main():
             options = {"window": "1MiB", "max_message_size": "64KiB"}
             async with federation.connect_async(job.config(GUEST, **options)) as guest:
                 host = await federation.connect_async(job.config(HOST), **options)
                 async with host:
-                    await asyncio.wait_for(test(guest, host), 200)
+                    await asyncio.wait_for(test(guest, host, **extras), 200)
 
         asyncio.run(main())
 
@@ -97,12 +100,12 @@ async def test_a_cancelled_send_can_be_repeated(guest, host):
 
 @on("local")
 @with_both
-async def test_a_thousand_waits_cost_no_threads(guest, host):
+async def test_a_thousand_waits_cost_no_threads(guest, host, job):
     await guest.remote(None, "warm", 0, HOST)
     await host.get("warm", 0, GUEST)
     before = threading.active_count()
     waits = [asyncio.ensure_future(host.get("v", tag, GUEST)) for tag in range(1000)]
-    while len(host._fed._endpoint.core.waits) < 1000:
+    while len(job.status(HOST).waits) < 1000:
         await asyncio.sleep(0.01)
     assert threading.active_count() <= before
     for tag in reversed(range(1000)):
@@ -146,19 +149,19 @@ async def test_a_progress_callback_may_start_the_close(guest, host):
 @on("local")
 @pytest.mark.parametrize("ending", ["destroy", "close"])
 def test_a_cancel_ends_the_wait_for_an_absent_peer_and_loses_nothing(job, ending):
-    opened = []
+    sent = asyncio.Event()
 
     async def send():
         config = job.config(GUEST, window="1MiB", timeouts={"join": 3600, "peer": 3600})
         async with federation.connect_async(config) as fed:
             await fed.remote(noise(3 * MIB), "v", 0, [GUEST, HOST])
-            opened.append(fed._fed._endpoint.core)
+            sent.set()
             if ending == "destroy":
                 await fed.destroy()
 
     async def main():
         task = asyncio.ensure_future(send())
-        while not (task.done() or (opened and opened[0].waits)):
+        while not (task.done() or (sent.is_set() and any("receipt" in each.what for each in job.status(GUEST).waits))):
             await asyncio.sleep(0.01)
         task.cancel()
         await task

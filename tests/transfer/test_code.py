@@ -9,8 +9,8 @@ from federation import PolicyError, Table, UnsafePayloadError
 from tests.audit.test_audit_log import entries_of
 from tests.cli.helpers import party_file
 from tests.deployments import on
-from tests.faults import Tap
 from tests.jobs import GUEST, HOST, HOST2
+from tests.taps import Tap
 
 pytestmark = on("local")
 
@@ -100,15 +100,12 @@ def make_step(rate):
     ids=["object", "row", "streamed row"],
 )
 def test_a_lambda_for_a_party_that_is_not_named_raises_and_nothing_leaves(job, monkeypatch, carry):
-    job.shared["parties"], kinds = [GUEST, HOST, HOST2], set()
+    job.shared["parties"], tap = [GUEST, HOST, HOST2], Tap(job).install(monkeypatch.setattr)
     guest, host = job.connect(GUEST, serialization={"send_code_to": [HOST]}), job.connect(HOST)
-    Tap(lambda message, frames: kinds.update(kind.__name__ for kind in frames) or [message]).install(
-        monkeypatch.setattr
-    )
     with pytest.raises(PolicyError, match=f"<lambda>.*add {HOST2} to serialization.send_code_to"):
         guest.remote(value := carry(make_step(2)), "step", 0, [HOST, HOST2])
     guest.flush(60)
-    assert kinds.isdisjoint({"Header", "Slice", "Closing", "Cancel"})
+    assert not any(message.values for message in tap.sent)
     assert [(each.kind, each.peer) for each in entries_of(job, GUEST)[1:]] == [("refusal", HOST2)]
     guest.remote(value, "step", 0, HOST)
     with pytest.raises(UnsafePayloadError, match="<lambda>.*serialization.trust_code_from"):

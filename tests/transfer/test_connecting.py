@@ -86,3 +86,13 @@ def test_destroy_leaves_nothing_where_open_files_cannot_be_removed(job, monkeypa
     host.destroy()
     assert kept
     assert os.listdir(job.folder / "state/staging") == []
+
+
+def test_connect_reads_the_party_file_that_the_environment_names(tmp_path, monkeypatch):
+    monkeypatch.delenv("FEDBUS_CONFIG", raising=False)
+    with pytest.raises(ConfigError, match="FEDBUS_CONFIG"):
+        federation.connect()
+    (file := tmp_path / "guest.yaml").write_text(f"session: s\nparty: {GUEST}\nparties: [{GUEST}]")
+    monkeypatch.setenv("FEDBUS_CONFIG", str(file))
+    with federation.connect(session="other") as fed:
+        assert (str(fed.party), fed.session_id) == (GUEST, "other")

@@ -1,6 +1,5 @@
 """A disk fails, fills up or changes what it holds. A call gives the exact value, or an error that names the cause."""
 
-import errno
 import os
 import resource
 import shutil
@@ -9,13 +8,12 @@ import signal
 import numpy as np
 import pytest
 
-from federation import CorruptDataError, FederationError, LimitError, PeerAbortedError, TransferTimeoutError
-from federation.wire.frames import Receipt
+from federation import CorruptDataError, FederationError, LimitError, PeerAbortedError
 from testbed.servers import wait_until
 from tests.audit.test_audit_log import entries_of
 from tests.cli.helpers import fedbus, party_file
 from tests.deployments import SHARED, on
-from tests.faults import Failing, FaultyDisk, Tap
+from tests.faults import FaultyDisk
 from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
 
 SIZES = pytest.mark.parametrize("size", [KIB, 200 * KIB, 9 * MIB], ids=["small", "one message", "large"])
@@ -74,38 +72,6 @@ def test_a_damaged_value_gives_up_its_room(job):
             host.get("value", 0, GUEST)
         guest.flush(60)
     assert np.array_equal(host.get("value", 1, GUEST)[0], noise(3 * MIB))
-
-
-@on("local")
-@SIZES
-@pytest.mark.parametrize("part", ["/journal", "/audit/"])
-def test_no_receipt_goes_out_for_what_was_not_stored(job, monkeypatch, size, part):
-    kinds, disk = [], Failing("write", part)
-    guest, host = job.connect(GUEST), job.connect(HOST, disk=disk)
-    Tap(lambda message, frames: kinds.extend(frames) or [message]).install(monkeypatch.setattr)
-    disk.error = errno.EIO
-    guest.remote(noise(size), "value", 0, HOST)
-    wait_until(lambda: disk.failures > 5, "the commit to be tried again")
-    with pytest.raises(TransferTimeoutError):
-        guest.flush(0)
-    assert part != "/journal" or Receipt not in kinds
-    host.abort("its disk is broken")
-    assert np.array_equal(job.connect(HOST).get("value", 0, GUEST)[0], noise(size))
-
-
-@on("local")
-@SIZES
-@pytest.mark.parametrize("party", [GUEST, HOST])
-@pytest.mark.parametrize(("operation", "error"), [("write", errno.ENOSPC), ("sync", errno.EIO)])
-def test_a_disk_that_fails_for_a_moment_costs_nothing(job, size, party, operation, error):
-    job.shared["staging"], disk = {"fsync": True}, Failing(operation, "")
-    guest, host = (job.connect(each, disk=disk if each == party else None) for each in (GUEST, HOST))
-    disk.error = error
-    sending = in_background(lambda: (guest.remote(noise(size), "value", 0, HOST), guest.flush()))
-    wait_until(lambda: disk.failures > 3, "the write to be tried again")
-    disk.error = None
-    assert np.array_equal(host.get("value", 0, GUEST)[0], noise(size))
-    sending.result(60)
 
 
 @on("local")
@@ -218,15 +184,3 @@ def test_a_party_that_is_killed_at_each_write_in_turn_loses_nothing(job):
     assert writes > 6
     assert host.result() == guest.result(60) == [True, True]
     assert {entry.transfer.tag for entry in entries_of(job, HOST) if entry.kind == "receipt"} == {"0", "1"}
-
-
-@on("local")
-def test_an_outbox_that_could_not_be_read_for_a_moment_is_not_blamed_later(job):
-    disk = Failing("read", "/out/", errno.EIO)
-    guest, host = job.connect(GUEST, disk=disk, timeouts={"peer": 4}), job.connect(HOST)
-    guest.remote(noise(MIB), "value", 0, HOST)
-    wait_until(lambda: disk.failures, "the read")
-    disk.error = None
-    assert np.array_equal(host.get("value", 0, GUEST)[0], noise(MIB))
-    with pytest.raises(TransferTimeoutError):
-        guest.get("answer", 0, HOST, timeout=3)

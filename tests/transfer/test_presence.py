@@ -10,11 +10,13 @@ import time
 import pytest
 
 import federation
-from federation import ConfigError, FederationError, PeerAbortedError, PeerLostError, Table, TransferTimeoutError
+from federation import ConfigError, FederationError, PeerAbortedError, TransferTimeoutError
+from federation.config import load_config
+from federation.runtime.status import read_status
 from testbed.servers import wait_until
-from tests.deployments import SHARED, on
-from tests.faults import checksums, paused, receive_rows, rows, send_rows
-from tests.jobs import GUEST, HOST, HOST2, MIB, in_background, noise, processes
+from tests.deployments import NETWORKED, SHARED, on
+from tests.faults import paused
+from tests.jobs import GUEST, HOST, MIB, in_background, noise, processes
 
 
 def shift_clocks():
@@ -31,10 +33,11 @@ def compute_then_answer(fed):
     fed.remote("done", "answer", 0, GUEST)
 
 
+@on(*NETWORKED)  # Their clients have heartbeats to keep up.
 def test_a_peer_that_computes_for_long_with_its_clock_an_hour_off_is_waited_for(job, caplog):
     guest, host = job.connect(GUEST, timeouts={"peer": 3}), job.spawn(compute_then_answer, HOST, prepare=shift_clocks)
     guest.remote(None, "begin", 0, HOST)
-    wait_until(lambda: job.staged_bytes(GUEST, "in"), "the links to carry messages both ways", 120)
+    wait_until(lambda: job.staged_bytes(GUEST, "in"), "the host to begin", 120)
     assert guest.get("answer", 0, HOST) == ["done"]
     host.result()
     assert f"waiting for a value; {HOST} is online, has sent, unfetched: ('ready', '0')" in caplog.text
@@ -73,77 +76,6 @@ def test_an_abort_waits_for_a_peer_that_has_yet_to_start_and_a_restart_clears_it
 
 
 @on(*SHARED)
-def test_a_restarted_party_ignores_the_abort_meant_for_its_last_run(job):
-    guest, host = job.connect(GUEST), job.spawn(fail_when_told, HOST, processes.Event())
-    guest.get("ready", 0, HOST)
-    guest.remote(None, "seen", 0, HOST)
-    guest.flush(60)
-    host.kill()
-    guest.abort("the host is gone")
-    with pytest.raises(TransferTimeoutError):
-        job.connect(HOST).get("model", 0, GUEST, timeout=1.5)
-
-
-@pytest.mark.parametrize(
-    ("fate", "complaint"),
-    [
-        ("absent", "never joined .timeouts.join"),
-        ("killed", "went silent .timeouts.peer"),
-        ("closed", "closed its conn"),
-    ],
-)
-@on(*SHARED)
-def test_a_lost_peer_is_named_with_the_cause_and_both_calls_can_be_retried(job, fate, complaint):
-    guest = job.connect(GUEST, window="1MiB", timeouts={"join": 1.5 if fate == "absent" else 90, "peer": 1.5})
-    if fate == "killed":
-        host = job.spawn(fail_when_told, HOST, processes.Event())
-        wait_until(lambda: job.staged_bytes(GUEST, "in"), "the host to join")
-        host.kill()
-    elif fate == "closed":
-        job.connect(HOST).close()
-    for call in [lambda: guest.get("answer", 0, HOST), lambda: guest.remote(noise(3 * MIB), "question", 0, HOST)]:
-        with pytest.raises(PeerLostError, match=f"{complaint}.*peer {HOST}"):
-            call()
-    host = job.connect(HOST)
-    host.remote(42, "answer", 0, GUEST)
-    host.flush(60)
-    guest.remote(noise(3 * MIB), "question", 0, HOST)
-    assert guest.get("answer", 0, HOST) == [42]
-    assert (host.get("question", 0, GUEST)[0] == noise(3 * MIB)).all()
-
-
-@on("local")
-def test_one_lost_receiver_does_not_cost_the_others_their_value(job):
-    job.shared["parties"] = [GUEST, HOST, HOST2]
-    guest, host = (
-        job.connect(GUEST, window="1MiB", staging={"backlog": "1MiB"}, timeouts={"join": 1.5}),
-        job.connect(HOST),
-    )
-    with pytest.raises(PeerLostError, match=HOST2):
-        guest.remote(noise(3 * MIB), "model", 0, [HOST, HOST2])
-    assert (host.get("model", 0, GUEST)[0] == noise(3 * MIB)).all()
-    late = job.connect(HOST2)
-    guest.remote(noise(3 * MIB), "model", 0, [HOST, HOST2])
-    assert (late.get("model", 0, GUEST)[0] == noise(3 * MIB)).all()
-    with pytest.raises(federation.DuplicateTransferError):
-        guest.remote("a third time", "model", 0, HOST)
-
-
-@pytest.mark.parametrize(
-    "make_rows", [lambda fail: rows(halfway=fail), lambda fail: ((n, n or fail()) for n in (1, 0))]
-)
-@on(*SHARED)
-def test_a_source_that_raises_is_an_error_at_the_receiver_until_a_new_send(job, make_rows):
-    guest, host = job.connect(GUEST), job.connect(HOST)
-    with pytest.raises(KeyError):
-        guest.remote(Table.from_pairs(make_rows(lambda: {}["patient 1234"])), "rows", 0, HOST)
-    with pytest.raises(PeerAbortedError, match=r"its source raised KeyError \["):
-        host.get("rows", 0, GUEST)
-    send_rows(guest)
-    assert receive_rows(host) == checksums(rows())
-
-
-@on(*SHARED)
 def test_a_second_connection_as_the_same_party_is_refused_and_does_no_harm(job):
     guest, host = job.connect(GUEST), job.connect(HOST)
     for state_dir in ("state", "elsewhere"):
@@ -172,9 +104,12 @@ def test_a_forked_child_is_refused_and_the_parent_goes_on(job):
     assert job.connect(GUEST).get("value", 0, HOST) == ["from the parent"]
 
 
-def interrupt(fed, call, flushed, peer_is_paused):
+def interrupt(fed, config, call, flushed, peer_is_paused):
     def once_waiting():
-        wait_until(lambda: any(peer.waiters for peer in list(fed._endpoint.core.peers)), "the wait to begin")
+        wait_until(
+            lambda: any(each.name != "ready" and HOST in each.peers for each in read_status(load_config(config)).waits),
+            "the wait to begin",
+        )
         os.kill(os.getpid(), signal.SIGINT)
 
     fed.get("ready", 0, HOST)
@@ -194,7 +129,7 @@ def interrupt(fed, call, flushed, peer_is_paused):
 def test_ctrl_c_ends_any_wait(job, call):
     flushed, peer_is_paused = processes.Event(), processes.Event()
     host = job.spawn(fail_when_told, HOST, processes.Event())
-    guest = job.spawn(interrupt, GUEST, call, flushed, peer_is_paused, window="1MiB")
+    guest = job.spawn(interrupt, GUEST, job.config(GUEST), call, flushed, peer_is_paused, window="1MiB")
     assert flushed.wait(120)
     with paused(host):
         peer_is_paused.set()

@@ -12,8 +12,8 @@ from federation.tables.held import HeldColumns
 from federation.wire.frames import Slice
 from mq_backends import BackendError
 from tests.deployments import on
-from tests.faults import Tap
 from tests.jobs import GUEST, HOST, MIB, Workers, noise
+from tests.taps import Tap
 
 COLUMNS = pa.table({"x": noise(7 * MIB)})
 
@@ -43,7 +43,7 @@ def exchange(job, workers):
 
 
 def test_workers_publish_the_bulk_and_the_connection_next_to_nothing(job, monkeypatch):
-    tap = Tap().install(monkeypatch.setattr)
+    tap = Tap(job).install(monkeypatch.setattr)
     assert exchange(job, Workers()).bytes_sent > 7 * MIB
     assert sum(tap.sizes) < MIB
 
@@ -59,13 +59,10 @@ def test_the_connection_sends_what_workers_could_not(job, monkeypatch):
 
 @on("local")
 def test_the_connection_repairs_what_workers_sent_and_the_broker_lost(job, monkeypatch):
-    slices = []
-    Tap(lambda message, kinds: slices.extend(kind for kind in kinds if kind is Slice) or [message]).install(
-        monkeypatch.setattr
-    )
+    tap = Tap(job).install(monkeypatch.setattr)
     monkeypatch.setattr(publishing, "_publish", lambda *_: True)
     assert exchange(job, Workers()).resends == 8
-    assert len(slices) == 10
+    assert tap.kinds.count(Slice) == 10
 
 
 @on("local")

@@ -7,15 +7,17 @@ from functools import partial
 import numpy as np
 import pytest
 
-from federation import LimitError
+from federation import LimitError, TransferTimeoutError
 from federation.integrations.spark import receiving
 from federation.integrations.spark.receiving import ExecutorReceiving
 from federation.integrations.spark.spool import CONTROL_BYTES, collect
 from federation.staging.store import StagedFile
+from federation.wire.frames import Slice
 from testbed.servers import wait_until
 from tests.deployments import SHARED, on
-from tests.faults import Tap, publisher_held_back, watch_opened_slices
+from tests.faults import watch_opened_slices
 from tests.jobs import GUEST, HOST, MIB, Workers, in_background, noise, processes
+from tests.taps import Tap
 
 VALUE = np.concatenate([noise(7 * MIB), np.zeros(MIB // 2, np.uint64)])
 
@@ -33,8 +35,8 @@ def _workers_as_engine(monkeypatch):
 
 
 @pytest.fixture
-def opened_here(monkeypatch):
-    return watch_opened_slices(monkeypatch)
+def opened_here(job, monkeypatch):
+    return watch_opened_slices(job, monkeypatch)
 
 
 def exchange(job, workers, **options):
@@ -116,12 +118,13 @@ def test_the_connection_receives_what_workers_cannot(job, caplog, opened_here):
 def test_a_damaged_slice_is_dropped_and_repaired(job, monkeypatch, caplog):
     damaged = []
 
-    def damage_one(message, _):
+    def damage_one(tapped):
+        message = tapped.raw
         if len(message) > MIB // 2 and not damaged:
             damaged.append(message := message[:-1] + bytes([message[-1] ^ 1]))
         return [message]
 
-    Tap(damage_one).install(monkeypatch.setattr)
+    Tap(job, damage_one).install(monkeypatch.setattr)
     exchange(job, Workers(run_apart))
     assert "it was forged or altered" in caplog.text
 
@@ -139,8 +142,18 @@ def test_workers_leave_to_the_connection_what_would_overfill_the_spool(job, monk
     monkeypatch.setattr(
         ExecutorReceiving, "_deliver", lambda ferry: spooled.append(job.staged_bytes(HOST, "spool")) or deliver(ferry)
     )
-    with job.connect(GUEST) as guest, publisher_held_back(guest):
+    caller, is_queued = threading.current_thread(), threading.Event()
+
+    def hold_until_queued(message):
+        """So that the slices, which shrink to next to nothing, share a message."""
+        assert threading.current_thread() is caller or is_queued.wait(60)
+        return [message.raw]
+
+    tap = Tap(job, hold_until_queued).install(monkeypatch.setattr)
+    with job.connect(GUEST) as guest:
         guest.remote(zeros, "value", 0, HOST)
+        is_queued.set()
+    assert max(message.kinds.count(Slice) for message in tap.sent) > 4
     assert np.array_equal(job.connect(HOST, Workers(run_apart), window=4 * MIB).get("value", 0, GUEST)[0], zeros)
     assert 0 < max(spooled) < 4 * MIB
 
@@ -153,7 +166,8 @@ def spool_and_die(fed):
         threading.current_thread().name = "has collected"
         collect(task)
 
-    fed._endpoint.use_engine(Workers(run))
+    with pytest.raises(TransferTimeoutError):  # From this call on, it has an engine.
+        fed.get("never", 0, GUEST, timeout=0, engine=Workers(run))
     fed.remote(None, "ready", 0, GUEST)
     fed.get("never", 0, GUEST)
 

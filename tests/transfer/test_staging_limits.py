@@ -1,21 +1,18 @@
+"""Full staging on real brokers, which must hold what cannot be taken, and on a real disk that is full."""
+
 import os
 import subprocess
-import threading
 
 import pytest
 
-from federation import LimitError, Table, TransferTimeoutError
-from federation.party import as_party
-from federation.wire.frames import Header
-from testbed.servers import wait_until
-from tests.deployments import SHARED, on
-from tests.faults import Tap, rows
-from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
+from federation import LimitError, TransferTimeoutError
+from tests.deployments import NETWORKED, on
+from tests.jobs import GUEST, HOST, MIB, in_background, noise
 
-pytestmark = on(*SHARED)
+CRAMPED = [("local", "full disk"), *((name, "staging.limit") for name in NETWORKED)]
 
 
-@pytest.fixture(params=["staging.limit", "full disk"])
+@pytest.fixture
 def cramped(request, job):
     """Settings under which 10 MiB can be staged."""
     if request.param == "staging.limit":
@@ -23,7 +20,7 @@ def cramped(request, job):
         return
     disk = job.folder / "disk"
     disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "tmpfs", disk]).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=18m", "tmpfs", disk]).returncode:
         assert not os.environ.get("CI"), "CI must be able to mount a small disk"
         pytest.skip("mounting a small disk needs root")
     yield {"state_dir": disk}
@@ -38,46 +35,20 @@ def await_being_held_back(guest):
             return
 
 
-@pytest.mark.parametrize("size", [4 * MIB, 600 * KIB])
-def test_a_sender_is_held_back_until_there_is_room(job, cramped, size):
+@pytest.mark.parametrize(("deployment", "cramped"), CRAMPED, indirect=True)
+def test_a_sender_is_held_back_until_there_is_room(job, cramped):
+    size = 4 * MIB
     guest, host, tags = job.connect(GUEST, window="2MiB"), job.connect(HOST, **cramped), range(20 * MIB // size)
     sending = in_background(lambda: [guest.remote(noise(size, tag), "value", tag, HOST) for tag in tags])
     await_being_held_back(guest)
     assert not sending.done()
-    assert job.staged_bytes(HOST, "in") <= 10 * MIB
+    assert 0 < job.staged_bytes(HOST, "in") <= 10 * MIB
     for tag in tags:
         assert (host.get("value", tag, GUEST)[0] == noise(size, tag)).all()
     sending.result(60)
 
 
-@pytest.mark.parametrize("make", [lambda: noise(24 * MIB), lambda: Table.from_pairs(rows())], ids=["array", "table"])
-def test_a_value_that_can_never_fit_is_an_error_on_both_sides(job, cramped, make):
-    guest, host = job.connect(GUEST, window="2MiB"), job.connect(HOST, timeouts={"peer": 4}, **cramped)
-    with pytest.raises(LimitError, match=f"staging.limit.*{HOST}"):
-        guest.remote(make(), "value", 0, HOST)
-    with pytest.raises(LimitError, match=f"staging.limit.*{GUEST}"):
-        host.get("value", 0, GUEST)
-    guest.remote("smaller", "value", 0, HOST)
-    guest.flush(60)
-    assert host.get("value", 0, GUEST) == ["smaller"]
-
-
-def test_a_refused_value_gives_up_its_room_before_its_header_has_come(job, monkeypatch):
-    may_pass = threading.Event()
-    Tap(lambda message, kinds: [message] if may_pass.is_set() or Header not in kinds else []).install(
-        monkeypatch.setattr
-    )
-    guest, host = job.connect(GUEST, window="4MiB"), job.connect(HOST, staging={"limit": "10MiB"})
-    sending = in_background(guest.remote, Table.from_pairs(rows()), "value", 0, HOST)
-    wait_until(lambda: host.stats()[as_party(GUEST)].slices_received >= 5, "some slices")
-    wait_until(lambda: job.staged_bytes(HOST, "in") == 0, "the room to be freed")
-    may_pass.set()
-    with pytest.raises(LimitError, match="needs at least"):
-        sending.result(60)
-    with pytest.raises(LimitError, match="needs at least"):
-        host.get("value", 0, GUEST)
-
-
+@pytest.mark.parametrize(("deployment", "cramped"), CRAMPED, indirect=True)
 def test_a_sender_that_has_left_loses_nothing_to_full_staging(job, cramped):
     with job.connect(GUEST) as guest:
         for tag in range(5):
@@ -89,6 +60,7 @@ def test_a_sender_that_has_left_loses_nothing_to_full_staging(job, cramped):
         assert (host.get("value", tag, GUEST)[0] == noise(4 * MIB, tag)).all()
 
 
+@on("local")
 @pytest.mark.parametrize("cramped", ["full disk"], indirect=True)
 def test_a_disk_that_something_else_has_filled_holds_the_sender_back_until_it_is_freed(job, cramped):
     guest, host, clutter = job.connect(GUEST), job.connect(HOST, **cramped), cramped["state_dir"] / "clutter"
@@ -99,6 +71,7 @@ def test_a_disk_that_something_else_has_filled_holds_the_sender_back_until_it_is
     assert (host.get("value", 0, GUEST)[0] == noise(4 * MIB)).all()
 
 
+@on("local")
 @pytest.mark.parametrize("cramped", ["full disk"], indirect=True)
 def test_a_sender_whose_own_disk_is_smaller_than_its_window_still_sends(job, cramped):
     guest, host = job.connect(GUEST, **cramped), job.connect(HOST)

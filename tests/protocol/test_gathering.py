@@ -1,27 +1,25 @@
-"""`gather`, `as_completed`, `barrier`, `stats` and progress. They lie above the backends, so the bus will do."""
+"""`gather`, `as_completed`, `barrier`, `stats` and progress."""
+
+import itertools
 
 import pytest
 
-import federation
 from federation import (
     ConfigError,
     DuplicateTransferError,
+    LimitError,
     PeerAbortedError,
     Progress,
     Table,
     TransferTimeoutError,
 )
-from federation.audit.log import log_path
 from federation.audit.verification import verify
-from federation.config import load_config
 from federation.party import as_party
 from federation.wire.frames import Slice
-from testbed.servers import wait_until
-from tests.deployments import on
-from tests.faults import Tap, paused, receive_rows, rows
-from tests.jobs import GUEST, HOST, HOST2, HOST3, KIB, MIB, in_background, noise
-
-pytestmark = on("local")
+from tests.faults import rows
+from tests.jobs import GUEST, HOST, HOST2, HOST3, KIB, MIB, noise
+from tests.protocol.pair import in_background, wait_until
+from tests.taps import dropping, unaltered
 
 HOSTS = [HOST, HOST2, HOST3]
 
@@ -117,11 +115,9 @@ def test_a_barrier_holds_until_all_have_come_and_can_be_retried(four):
         guest.barrier("epoch")
 
 
-def test_stats_and_the_audit_log_count_slices_repeats_repairs_and_waiting(job, monkeypatch):
+def test_stats_and_the_audit_log_count_slices_repeats_repairs_and_waiting(job):
     fates = [0, 2]  # The first slice is lost, and the second comes twice.
-    Tap(lambda message, kinds: [message] * (fates.pop(0) if fates and Slice in set(kinds) else 1)).install(
-        monkeypatch.setattr
-    )
+    job.tap.alter = lambda message: [message.raw] * (fates.pop(0) if fates and Slice in message.kinds else 1)
     guest, host = job.connect(GUEST), job.connect(HOST)
     guest.remote(noise(4 * MIB + 500 * KIB), "model", 0, HOST)
     host.get("model", 0, GUEST)
@@ -132,11 +128,7 @@ def test_stats_and_the_audit_log_count_slices_repeats_repairs_and_waiting(job, m
     assert 5 * MIB < received.bytes_received < 6 * MIB
     assert received.seconds_waited > 0
     host.close()
-    entries = {
-        entry.kind: entry
-        for party in (GUEST, HOST)
-        for entry in verify(log_path(load_config(job.config(party)))).entries
-    }
+    entries = {entry.kind: entry for party in (GUEST, HOST) for entry in verify(job.log_of(party)).entries}
     assert entries["receipt"].resent == 1
     assert entries["fetch"].seconds >= received.seconds_waited
 
@@ -154,8 +146,8 @@ def test_a_receiver_sees_progress_while_a_value_is_still_coming(job):
 
 
 def test_a_sender_sees_what_it_has_queued_and_then_what_was_acknowledged(job):
-    guest, receiver, queued, acknowledged = job.connect(GUEST), job.spawn(receive_rows, HOST), [], []
-    with paused(receiver):
+    guest, _, queued, acknowledged = job.connect(GUEST), job.connect(HOST), [], []
+    with job.not_reading(HOST):
         guest.remote(Table.from_pairs(rows()), "rows", 0, HOST, progress=queued.append)
         flushing = in_background(guest.flush, progress=acknowledged.append)
         wait_until(lambda: acknowledged, "a report")
@@ -164,11 +156,54 @@ def test_a_sender_sees_what_it_has_queued_and_then_what_was_acknowledged(job):
     assert (acknowledged[0].done, acknowledged[-1]) == (0, queued[-1])
 
 
-def test_connect_reads_the_party_file_that_the_environment_names(job, tmp_path, monkeypatch):
-    monkeypatch.delenv("FEDBUS_CONFIG", raising=False)
-    with pytest.raises(ConfigError, match="FEDBUS_CONFIG"):
-        federation.connect()
-    (file := tmp_path / "guest.yaml").write_text(f"session: s\nparty: {GUEST}\nparties: [{GUEST}]")
-    monkeypatch.setenv("FEDBUS_CONFIG", str(file))
-    with federation.connect(session="other") as fed:
-        assert (str(fed.party), fed.session_id) == (GUEST, "other")
+def test_the_room_of_a_half_sent_value_is_taken_back_after_gather_went_on(three):
+    guest, dying = three.connect(GUEST, staging={"limit": 10 * MIB}, timeouts={"peer": 4}), three.connect(HOST)
+    slices = itertools.count()
+    three.tap.alter = dropping(lambda message: Slice in message.kinds and next(slices))
+    dying.remote(noise(6 * MIB), "update", 0, GUEST)
+    wait_until(lambda: three.staged_bytes(GUEST, "in"), "the first slice")
+    dying.abort("killed")
+    three.tap.alter = unaltered
+    assert guest.gather("update", 0, HOST, at_least=0) == {}
+    three.connect(HOST2).remote(noise(6 * MIB), "update", 1, GUEST)
+    assert (guest.get("update", 1, HOST2)[0] == noise(6 * MIB)).all()
+
+
+def test_gather_does_not_blame_a_peer_for_our_full_staging(three):
+    guest = three.connect(GUEST, staging={"limit": 5 * MIB}, timeouts={"peer": 2})
+    for host in HOST, HOST2:
+        three.connect(host).remote(noise(3 * MIB), "update", 0, GUEST)
+    with pytest.raises(LimitError, match="staging is full"):
+        guest.gather("update", 0, [HOST, HOST2], at_least=1)
+
+
+def test_a_resumed_gather_leaves_out_the_same_parties(three):
+    guest, prompt, slow = (three.connect(party, resume=True) for party in (GUEST, HOST, HOST2))
+    prompt.remote(1, "update", 0, GUEST)
+    prompt.flush()
+    first = guest.gather("update", 0, [HOST, HOST2], at_least=1, timeout=0)
+    slow.remote(2, "update", 0, GUEST)
+    slow.flush()
+    guest.close()
+    assert three.connect(GUEST, resume=True).gather("update", 0, [HOST, HOST2], at_least=1) == first
+
+
+def test_a_resumed_job_passes_every_barrier_that_it_had_passed(job):
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    for tag in range(4):
+        other = in_background(host.barrier, tag)
+        guest.barrier(tag)
+        other.result(60)
+    guest.close()
+    guest = job.connect(GUEST, resume=True)
+    for tag in range(4):
+        guest.barrier(tag, timeout=0)
+    with pytest.raises(TransferTimeoutError):
+        guest.barrier(4, timeout=0)
+
+
+def test_a_barrier_times_out_behind_a_full_window(job):
+    guest = job.connect(GUEST, window=4 * KIB)
+    guest.remote(noise(8 * KIB), "value", 0, HOST)
+    with pytest.raises(TransferTimeoutError, match="room in the window"):
+        guest.barrier(0, timeout=0.1)

@@ -6,12 +6,8 @@ import pytest
 
 from federation import PeerAbortedError, PeerLostError, TransferTimeoutError, UnsafePayloadError
 from federation.party import as_party
-from testbed.servers import wait_until
-from tests.deployments import SHARED, on
-from tests.faults import publisher_held_back
-from tests.jobs import ARBITER, GUEST, HOST, HOST2, KIB, MIB, in_background, noise, peer_of
-
-pytestmark = on(*SHARED)
+from tests.jobs import ARBITER, GUEST, HOST, HOST2, KIB, MIB, noise
+from tests.protocol.pair import in_background, sleep, wait_until
 
 
 class NotAllowed:
@@ -35,12 +31,12 @@ def test_a_party_that_comes_back_gets_the_current_model(job, size):
 
 def test_a_get_for_a_superseded_value_says_why_and_other_names_are_left_alone(job):
     guest = job.connect(GUEST)
-    with publisher_held_back(guest):
+    with job.sending_together(GUEST):
         guest.remote("kept", "settings", 0, HOST)
         for number in range(2):
             guest.remote(number, "model", number, HOST, supersede=True)
         with pytest.raises(TypeError):
-            guest.remote(guest, "model", 2, HOST, supersede=True)
+            guest.remote(threading.Lock(), "model", 2, HOST, supersede=True)
     host = job.connect(HOST)
     with pytest.raises(PeerAbortedError, match="superseded by tag '1'"):
         host.get("model", 0, GUEST)
@@ -157,7 +153,7 @@ def test_nothing_piles_up_on_the_broker_for_a_lost_party(job, size):
     arbiter = job.connect(ARBITER, timeouts={"join": 1})
     job.connect(HOST)
     arbiter.remote(None, "hello", 0, HOST2)
-    wait_until(lambda: peer_of(arbiter, HOST2).window.is_paused, "it to be lost")
+    sleep(3)  # It is lost by then.
     for number in range(5):
         arbiter.remote(noise(size, number), "model", number, [HOST, HOST2], supersede=True)
     assert arbiter.stats()[as_party(HOST2)].bytes_sent < 20 * KIB
@@ -166,17 +162,17 @@ def test_nothing_piles_up_on_the_broker_for_a_lost_party(job, size):
 
 def test_a_send_that_fails_halfway_withdraws_nothing(job):
     guest = job.connect(GUEST)
-    with publisher_held_back(guest):
+    with job.sending_together(GUEST):
         guest.remote("good", "model", 0, HOST)
         with pytest.raises(TypeError):
-            guest.remote([noise(9 * MIB).tobytes(), guest], "model", 1, HOST, supersede=True)
+            guest.remote([noise(9 * MIB).tobytes(), threading.Lock()], "model", 1, HOST, supersede=True)
     assert job.connect(HOST).latest("model", GUEST) == ("0", "good")
 
 
 def test_a_resumed_sender_does_not_send_what_it_had_superseded(job):
     host = job.connect(HOST)
     for run in range(2):
-        with job.connect(GUEST, resume=True) as guest, publisher_held_back(guest):
+        with job.connect(GUEST, resume=True) as guest, job.sending_together(GUEST):
             for number in range(3):
                 guest.remote(number, "model", number, HOST, supersede=True)
         if not run:
@@ -197,7 +193,7 @@ def test_a_sender_that_lost_its_state_is_still_the_newer(job):
 
 def test_older_values_that_come_afterwards_are_given_up_even_by_the_next_process(job):
     guest, host = job.connect(GUEST), job.connect(HOST, staging={"keep_tags": 0})
-    with publisher_held_back(guest):
+    with job.sending_together(GUEST):
         for number, value in enumerate([noise(20 * MIB), noise(20 * MIB, 1), "newest"]):
             guest.remote(value, "model", number, HOST)
     assert host.latest("model", GUEST) == ("2", "newest")
@@ -209,24 +205,17 @@ def test_older_values_that_come_afterwards_are_given_up_even_by_the_next_process
     wait_until(lambda: job.staged_bytes(HOST, "in") == 0, "their room to be freed")
 
 
-class Slow:
-    """Is pickled only once it is let go."""
-
-    def __init__(self):
-        self.has_begun, self.may_go_on = threading.Event(), threading.Event()
-
-    def __reduce__(self):
-        self.has_begun.set()
-        self.may_go_on.wait()
-        return set, ()
-
-
 def test_an_older_send_that_is_made_later_does_not_supersede_a_newer_one(job):
-    guest, older = job.connect(GUEST), Slow()
-    sending = in_background(guest.remote, older, "model", 1, HOST, supersede=True)
-    assert older.has_begun.wait(60)
+    class Slow:
+        def __reduce__(self):
+            sleep(2)
+            return set, ()
+
+    guest = job.connect(GUEST)
+    sending = in_background(guest.remote, Slow(), "model", 1, HOST, supersede=True)
+    sleep(1)
     guest.remote(noise(3 * MIB), "model", 2, HOST, supersede=True)
-    older.may_go_on.set()
+    assert not sending.done()
     sending.result(60)
     host = job.connect(HOST)
     guest.flush()
