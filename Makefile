@@ -21,7 +21,7 @@ demo: .venv/product
 	$(BIN)/fedbus demo
 
 test: .venv/ready
-	$(BIN)/pytest --numprocesses 4 --dist loadgroup --ignore tests/integrations --ignore tests/hosts $(ARGS)
+	$(BIN)/pytest --numprocesses 6 --dist loadgroup --ignore tests/integrations --ignore tests/hosts $(ARGS)
 
 test-hosts: .venv/ready
 	$(BIN)/pytest tests/hosts $(ARGS)

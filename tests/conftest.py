@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs four workers. Tests that need the same server go to one, so that it is started once."""
+    """`make test` runs six workers. Tests that need the same server go to one, so that it is started once."""
     for item in items:
         for server in [name for name in SERVERS if name in item.nodeid][:1]:
             item.add_marker(pytest.mark.xdist_group(server))
