@@ -10,4 +10,4 @@ FROM party AS tests
 USER root
 RUN pip install --no-cache-dir '.[dev]'
 USER fedbus
-CMD ["pytest", "-k", "local and not first_release"]
+CMD ["pytest", "-k", "local and not first_release and not stored_data"]

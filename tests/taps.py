@@ -8,7 +8,7 @@ from federation.party import as_party
 from federation.runtime.addressing import Topics
 from federation.runtime.system import System
 from federation.wire.envelope import Envelopes
-from federation.wire.frames import Lane, Patch, ValueFrame
+from federation.wire.frames import Lane, Patch, Small, ValueFrame
 from federation.wire.notices import is_notice
 from federation.wire.sharing import is_shared
 
@@ -45,7 +45,8 @@ class Tapped:
     @property
     def values(self):
         """How many values it carries, in whole or in part."""
-        return len({frame.attempt for frame in self.frames if isinstance(frame, ValueFrame | Patch)})
+        frames = [frame.header if isinstance(frame, Small) else frame for frame in self.frames]
+        return len({frame.attempt for frame in frames if isinstance(frame, ValueFrame | Patch)})
 
 
 def unaltered(message):

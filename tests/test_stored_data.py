@@ -1,16 +1,16 @@
-"""What the first release's own code left in brokers, staging folders and logs still opens. tests/golden has samples."""
+"""What earlier releases left in brokers, staging folders and logs still opens. tests/golden has samples."""
 
 import numpy as np
 import pytest
 
-from federation import DuplicateTransferError, PeerAbortedError, Table
+from federation import ConfigError, DuplicateTransferError, PeerAbortedError, Table
 from federation.audit.reconciliation import reconcile
 from federation.audit.verification import verify
 from federation.config.key_file import rotate_key_file
 from tests.audit.test_audit_log import log_of
 from tests.deployments import on
-from tests.first_release import run_both_old, run_old
-from tests.jobs import GUEST, HOST, KIB, MIB, noise
+from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
+from tests.releases import run_both_old, run_old
 
 SIZES = [8, 100 * KIB, 6 * MIB]
 SEND = f"""
@@ -86,3 +86,38 @@ def test_the_first_release_asks_for_an_upgrade_when_given_newer_files(job):
     run_old(job, HOST, version=2, egress=[], fails_with="reads party files up to version 1; upgrade it")
     rotate_key_file(job.key_file(HOST))
     run_old(job, HOST, fails_with="reads version 1 keys only; upgrade it")
+
+
+@on("local")
+def test_values_that_version_1_of_the_wire_signed_together_arrive_from_the_broker(job):
+    """They share a signature only while the receiver answers, so it is stopped halfway."""
+    stops = "fed.get('go', 0, HOST); fed.remote(0, 'gone', 0, HOST); fed.flush(); os._exit(0)"
+    waits = "fed.remote(0, 'go', 0, GUEST); fed.get('gone', 0, GUEST); import time; time.sleep(1)"
+    job.config(GUEST)
+    guest = in_background(run_old, job, GUEST, stops, release="0.2")
+    run_old(job, HOST, waits, SEND, "fed.abort('done')", release="0.2")
+    guest.result()
+    receive(job.connect(GUEST))
+    assert any(entry.batch for entry in verify(log_of(job, GUEST)).entries)
+
+
+@on("local")
+def test_a_value_that_the_last_release_superseded_is_not_sent_again_by_a_resumed_job(job):
+    send = "for tag in 1, 2: fed.remote(tag, 'model', tag, HOST, supersede=True)"
+    run_old(job, GUEST, send, "os._exit(0)", release="0.2")
+    job.deployment.servers[0].purge(job.session)
+    guest, host = job.connect(GUEST, resume=True), job.connect(HOST)
+    guest.remote(1, "model", 1, HOST, supersede=True)
+    assert host.latest("model", GUEST) == ("2", 2)
+    with pytest.raises(PeerAbortedError, match="superseded"):
+        host.get("model", 1, GUEST)
+
+
+@on("local")
+def test_a_live_peer_on_the_last_release_is_told_apart_and_must_upgrade(job):
+    job.shared["timeouts"] |= {"join": 20, "peer": 20}
+    guest, waits = job.connect(GUEST), "fed.get('never', 0, GUEST)"
+    old = in_background(run_old, job, HOST, waits, release="0.2", fails_with="its wire format is version 2")
+    with pytest.raises(ConfigError, match="version 1, and ours is 2, so the peer must upgrade"):
+        guest.get("never", 0, HOST)
+    old.result()

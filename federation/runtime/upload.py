@@ -69,7 +69,9 @@ class Upload:
                 span = telemetry.SendSpan(driver.config, call.name, call.tag, attempt, begun.receivers)
             is_table = Table in type(value).__mro__  # Quicker than asking its abstract base.
             dtype, partitions = (Dtype.TABLE, value._known_partitions) if is_table else (Dtype.OBJECT, 0)
-            self._header = Header(attempt, call.name, call.tag, dtype, partitions, 0, begun.serial, span.ids if span else b"")
+            self._header = Header(
+                attempt, call.name, call.tag, dtype, partitions, 0, begun.serial, span.ids if span else b""
+            )
             if begun.receivers:
                 self._encode(value, barred)
         except NobodyLeftError:

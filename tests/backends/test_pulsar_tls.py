@@ -14,8 +14,8 @@ from testbed.pulsar import SecurePulsarNode
 from testbed.servers import free_port, wait_until
 from tests.backends.test_pulsar_replication import exchange
 from tests.deployments import Deployment, Replicated
-from tests.first_release import run_old
 from tests.jobs import GUEST, HOST
+from tests.releases import run_old
 
 
 @pytest.fixture(scope="module")

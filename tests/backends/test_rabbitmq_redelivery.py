@@ -12,8 +12,8 @@ from testbed.servers import wait_until
 from tests.backends.test_conformance import new_topic, read, send
 from tests.backends.test_rabbitmq import exchange
 from tests.deployments import Replicated, on
-from tests.first_release import run_old
 from tests.jobs import GUEST, HOST, processes
+from tests.releases import run_old
 
 QUORUM = {"queue_type": "quorum"}
 MESSAGES = [b"%d" % number for number in range(5)]

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from federation import Files, PolicyError, Table
-from testbed.first_release import first_release
+from testbed.releases import first_release
 from tests.audit.test_audit_log import audit, entries_of, log_of
 from tests.cli.helpers import fedbus, party_file
 from tests.deployments import on

@@ -17,8 +17,8 @@ from tests.audit.test_audit_log import audit, entries_of, log_of, rechained, rew
 from tests.cli.helpers import fedbus
 from tests.consortium.test_members import assert_talk, edit, public_key
 from tests.deployments import on
-from tests.first_release import run_both_old
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
+from tests.releases import run_both_old
 
 local = on("local")
 

@@ -93,9 +93,9 @@ def test_a_newer_file_is_refused(sample, upgrade):
 
 def test_a_newer_message_is_reported_with_its_version(sample):
     for message in sample.glob("bus/*/*.msg"):
-        replace_in(message, b"FB\x01", b"FB\x63")
+        message.write_bytes(re.sub(rb"\AFB.", b"FB\x63", message.read_bytes()))
     with (
         connect(sample, "host", timeouts={"join": 1, "peer": 1}) as host,
-        pytest.raises(FederationError, match="is version 99"),
+        pytest.raises(FederationError, match="is version 99, .* we must upgrade"),
     ):
         host.get("in the broker", 0, GUEST)

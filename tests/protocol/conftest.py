@@ -7,7 +7,7 @@ from inspect import signature
 import pytest
 
 from federation import Federation
-from federation.protocol import arrival
+from federation.protocol.receive import arrivals
 from tests.jobs import GUEST, HOST, HOST2
 from tests.protocol.pair import JobInMemory
 
@@ -33,7 +33,7 @@ def three(job):
 
 @pytest.fixture
 def limit_arrivals(monkeypatch):
-    return partial(monkeypatch.setattr, arrival, "MOST_ARRIVALS")
+    return partial(monkeypatch.setattr, arrivals, "MOST_ARRIVALS")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -127,6 +127,10 @@ class JobInMemory(Job):
 
         return Federation(read(), None, system, read)
 
+    def start_in(self, party, function):
+        """As a task of the party's latest process, which ends with it."""
+        self._processes[party][-1].spawn(function)
+
     def kill(self, party):
         for process in self._processes[party]:
             process.kill()
@@ -149,7 +153,7 @@ class JobInMemory(Job):
         """What waits in the broker."""
         return [message for message, _ in self._broker.queues.get(self._topic(party, lane), ())]
 
-    def inject(self, party, message, lane=Lane.DTYPE):
+    def inject(self, party, message, lane=Lane.CONTROL):
         self._broker.put(self._topic(party, lane), message, keep=True)
 
     @contextmanager

@@ -20,11 +20,11 @@ def leave_values(job, count):
             guest.remote(value(tag), "value", tag, HOST)
 
 
-@pytest.mark.parametrize("late_lane", [Lane.DTYPE, Lane.DATA], ids=["control", "data"])
+@pytest.mark.parametrize("late_lane", [Lane.CONTROL, Lane.DATA], ids=["control", "data"])
 def test_all_arrive_though_one_topic_is_read_far_ahead_of_the_other(job, late_lane):
     leave_values(job, 2000)
     with job.not_reading(HOST, [late_lane]):
-        host, early = job.connect(HOST), Lane.DATA if late_lane is Lane.DTYPE else Lane.DTYPE
+        host, early = job.connect(HOST), Lane.DATA if late_lane is Lane.CONTROL else Lane.CONTROL
         wait_until(lambda: not job.queue(HOST, early), "one topic to be read")
         assert len(job.queue(HOST, late_lane)) >= 2000
     assert all(host.get("value", tag, GUEST) == [value(tag)] for tag in range(2000))

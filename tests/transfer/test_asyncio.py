@@ -12,6 +12,7 @@ import pytest
 import federation
 from federation import ConfigError, PeerAbortedError, Table, TransferTimeoutError
 from federation.party import as_party
+from mq_backends.local import LocalBackend
 from tests.deployments import SHARED, on
 from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
 
@@ -169,3 +170,27 @@ def test_a_cancel_ends_the_wait_for_an_absent_peer_and_loses_nothing(job, ending
     assert isinstance(in_background(asyncio.run, main()).exception(120), asyncio.CancelledError)
     job.connect(GUEST)
     assert (job.connect(HOST).get("v", 0, GUEST)[0] == noise(3 * MIB)).all()
+
+
+@on("local")
+def test_a_call_that_asks_the_broker_why_it_timed_out_holds_up_no_other(job, monkeypatch):
+    is_asked, may_answer = threading.Event(), threading.Event()
+
+    def diagnose(backend, topic):
+        is_asked.set()
+        assert may_answer.wait(100)
+        return "its link is down"
+
+    async def main():
+        async with federation.connect_async(job.config(HOST)) as host:
+            late = asyncio.create_task(host.get("never", 0, GUEST, timeout=0))
+            await asyncio.to_thread(is_asked.wait)
+            assert await host.get("value", 0, GUEST) == [1]
+            may_answer.set()
+            with pytest.raises(TransferTimeoutError, match="its link is down"):
+                await late
+
+    monkeypatch.setattr(LocalBackend, "diagnose", diagnose)
+    monkeypatch.setattr("federation.runtime.calls._DIAGNOSIS_SECONDS", 100)
+    job.connect(GUEST).remote(1, "value", 0, HOST)
+    asyncio.run(main())

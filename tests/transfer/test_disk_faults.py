@@ -52,6 +52,9 @@ def test_a_small_value_that_was_changed_in_the_journal_is_an_error(job):
     guest, host = job.connect(GUEST), job.connect(HOST)
     guest.remote(noise(KIB), "value", 0, HOST)
     guest.flush()
+    for tag in range(70):  # The latest few megabytes are still in memory, where no damage reaches them.
+        guest.remote(noise(62 * KIB, tag + 1), "later", tag, HOST)
+    guest.flush()
     flip(state_of(job, "host") / "journal", noise(KIB).tobytes())
     with pytest.raises(CorruptDataError, match="staged value was damaged"):
         host.get("value", 0, GUEST)

@@ -27,7 +27,7 @@ def inject(job, victim, *messages):
     config = load_config(job.config(victim))
     with closing(open_any(nodes_of(config))) as backend:
         for message in messages:
-            backend.publish(Topics(job.session)[config.party, Lane.DTYPE], message, keep=True)
+            backend.publish(Topics(job.session)[config.party, Lane.CONTROL], message, keep=True)
         assert backend.flush(60)
 
 

@@ -1,4 +1,4 @@
-"""The first release's own code, from this repository's history, which writes the data that later ones must open."""
+"""Earlier releases' own code, from this repository's history, which writes the data that later ones must open."""
 
 import io
 import subprocess
@@ -7,14 +7,14 @@ from pathlib import Path
 
 from testbed.programs import installing
 
-COMMIT = "0a6a07d"
+COMMITS = {"0.1": "0a6a07d", "0.2": "3092fe6"}
 
 
-def first_release() -> Path:
+def code_of(release: str) -> Path:
     """A folder for `PYTHONPATH`. Its dependencies are among ours."""
-    with installing(f"release-{COMMIT}") as (folder, is_missing):
+    with installing(f"release-{COMMITS[release]}") as (folder, is_missing):
         if is_missing:
-            command = ["git", "archive", COMMIT, "federation", "mq_backends"]
+            command = ["git", "archive", COMMITS[release], "federation", "mq_backends"]
             archive = subprocess.run(
                 command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, check=True
             ).stdout

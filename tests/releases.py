@@ -1,4 +1,4 @@
-"""Runs a party on the first release's own code, for what it leaves behind."""
+"""Runs a party on an earlier release's own code, for what it leaves behind."""
 
 import json
 import os
@@ -6,24 +6,24 @@ import subprocess
 import sys
 import textwrap
 
-from testbed.first_release import first_release
+from testbed.releases import code_of
 from tests.jobs import GUEST, HOST, MIB, in_background
 
 PRELUDE = f"""
 import json, os, sys, numpy as np, federation
 from federation import Table
-import federation.transfer  # Only the first release has it.
+assert federation.__file__.startswith(os.environ["PYTHONPATH"])
 GUEST, HOST, MIB = {GUEST!r}, {HOST!r}, {MIB}
 noise = lambda size, seed=0: np.random.default_rng(seed).integers(0, 1 << 64, size // 8, dtype=np.uint64)
 fed = federation.connect(json.loads(sys.argv[1]))
 """
 
 
-def run_old(job, party, *parts, fails_with=None, **overrides):
+def run_old(job, party, *parts, release="0.1", fails_with=None, **overrides):
     """The program's `parts` find its connection in `fed`."""
     program = "\n".join([PRELUDE, *map(textwrap.dedent, parts)])
     command = [sys.executable, "-c", program, json.dumps(job.config(party, **overrides), default=str)]
-    environment = os.environ | {"PYTHONPATH": str(first_release())}
+    environment = os.environ | {"PYTHONPATH": str(code_of(release))}
     run = subprocess.run(command, cwd=job.folder, env=environment, stderr=subprocess.PIPE, text=True, timeout=200)
     assert fails_with in run.stderr if fails_with else run.returncode == 0, run.stderr
 
