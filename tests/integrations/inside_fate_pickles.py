@@ -14,12 +14,13 @@ import torch
 from fate.arch.dataframe.manager.block_manager import BlockType
 from fate.arch.dataframe.manager.schema_manager import Schema
 from fate.arch.federation.api import TableRemotePersistentUnpickler
+from fate.arch.protocol.phe import paillier
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from federation import CorruptDataError, UnsafePayloadError
 from federation.integrations.fate.names import uses_of
-from federation.integrations.fate.pickles import check_pickle
+from federation.integrations.fate.pickles import _opcodes, check_pickle
 
 NOTHING = frozenset()
 NEW_ARRAY, ARRAY_ARGUMENTS, _ = np.empty(0).__reduce__()
@@ -56,6 +57,7 @@ SCHEMA = name(Schema.__module__, "Schema")
 HONEST = [
     [None, True, 1, -(1 << 70), 0.5, "é", b"b", (), (1,), (1, 2, 3, 4), {1: {2}}, frozenset([3]), slice(1, 2)],
     [list(range(40_000)), bytes(100_000), "the pickle has several frames"],
+    [list(bytes(range(256)) * 400), tuple(range(256)) * 400, [75, 10, 46, 300, 75], {1: 2, 3: 4}],
     [np.ones((2, 3), ">f4").T, np.array(["text"]), np.array([True]), np.array([[1, "a"]], object)],
     [pd.Index(["a"]), pd.Series([0.5], index=["a"])],
     [torch.ones(300), torch.ones(70_000).long(), torch.ones(0).bool(), torch.Size([1]), torch.device("cpu")],
@@ -80,6 +82,8 @@ REFUSED = {
     "INST": (b"(ios\ngetcwd\n.", "os.getcwd"),
     "EXT": (program(b"\x82\x01"), "EXT1"),
     "PUT": (program(b"Nq\x05"), "BINPUT"),
+    "a name after small numbers": (program(b"(", b"KK" * 1001, name("os", "getcwd"), b"t"), "os.getcwd"),
+    "a function among small numbers": ([1, 2, LOAD_STORAGE, 3], "_load_from_bytes"),
     "a persistent id": (program(b"NQ"), "BINPERSID"),
     "a dotted name": (program(name(Schema.__module__, "pd.read_pickle")), "pd.read_pickle"),
     "an attribute of a class": (program(name(Schema.__module__, "Schema.__class__")), "__class__"),
@@ -119,6 +123,10 @@ MALFORMED = {
     "a computed name": program(text("os"), name("builtins", "slice"), b"N\x85R\x93"),
     "an unknown memo entry": program(b"h\0"),
     "a frame that ends in an opcode": program(frame(3), text("secret")),
+    "a frame that ends in a run of numbers": program(frame(6), b"(K\1K\2K\3t"),
+    "a frame that ends in a lone number": program(frame(1), b"K\1"),
+    "a run of numbers that is cut short": b"\x80\x04(K\1K\2K",
+    "a number too many": program(b"K\1K\2"),
     "a frame in a frame": program(frame(11), frame(2), b"N"),
     "a frame past the end": program(frame(99), b"N"),
 }
@@ -128,6 +136,18 @@ MALFORMED = {
 def test_a_malformed_pickle_is_corrupt(data):
     with pytest.raises(CorruptDataError, match="^the value's pickle is malformed$"):
         check_pickle(data, NOTHING)
+
+
+def test_a_run_of_numbers_may_cross_the_end_of_a_frame():
+    check_pickle(data := program(frame(5), b"(K\1K\2K\3t"), NOTHING)
+    assert pickle.loads(data) == (1, 2, 3)
+
+
+def test_a_ciphertext_is_not_followed_byte_by_byte():
+    _, public_key, coder = paillier.keygen(1024)
+    data = pickle.dumps(public_key.encrypt_encoded(coder.encode_tensor(torch.ones(100)), obfuscate=True))
+    check_pickle(data, NOTHING)
+    assert len(list(_opcodes(data))) < len(data) / 100
 
 
 @pytest.mark.parametrize(
@@ -149,7 +169,7 @@ PIECES = [
     *(text(word) for word in ("builtins", "slice", "os", "getcwd")),
     *(name(*pair) for pair in [("builtins", "slice"), ("os", "getcwd")]),
     *(frame(size) for size in (0, 1, 2, 9, 12)),
-    *(b"h\0", b"h\1", b"C\x01", b"C\x0d"),
+    *(b"h\0", b"h\1", b"C\x01", b"C\x0d", b"K", b"KK", b"K\1K\2"),
     *(bytes([code]) for code in b"\x93\x94\x85\x86()01NRt]ae"),
 ]
 

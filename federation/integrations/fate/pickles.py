@@ -4,7 +4,9 @@ It keeps the unpickler's stack and memo, with stand-ins for names and for what t
 what the pickle does with it. It takes only the opcodes of protocol 4, and refuses what it cannot be sure of.
 """
 
+import io
 import pickletools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +21,7 @@ def _each(words: str) -> frozenset[str]:
 
 
 _LITERALS = _each(
-    "BININT BININT1 BININT2 LONG1 LONG4 BINFLOAT NONE SHORT_BINUNICODE BINUNICODE BINUNICODE8 "
+    "BININT BININT2 LONG1 LONG4 BINFLOAT NONE SHORT_BINUNICODE BINUNICODE BINUNICODE8 "
     "SHORT_BINBYTES BINBYTES BINBYTES8 BYTEARRAY8"
 )
 _CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -30,6 +32,8 @@ _EMPTIES = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
 _CLASS_ARGUMENTS = {(NEW_ARRAY, ARRAY), (NEW_INDEX, INDEX)}
 """A function, and the class that it takes first."""
 _FRAME_HEADER_BYTES = 9
+_BYTE_RUN = re.compile(rb"(?:K.){1,1000}", re.DOTALL)
+"""`fate_utils` pickles a ciphertext with a BININT1 for each of its bytes, which are too many to follow one by one."""
 _DATA = Made("data", Use(0))
 
 
@@ -50,9 +54,12 @@ def check_pickle(data: bytes, allow: frozenset[str], *, is_object: bool = False)
 
 
 def _opcodes(data: bytes) -> Iterator[tuple[str, Any]]:
-    """Unpicklers disagree on what follows a frame that ends inside an opcode, so there must be none."""
-    frame_end = 0
-    for opcode, argument, position in pickletools.genops(data):
+    """A run of BININT1 comes as one, with its numbers as bytes.
+
+    Unpicklers disagree on what follows a frame that ends inside an opcode, so there must be none.
+    """
+    file, frame_end = io.BytesIO(data), 0
+    for opcode, argument, position in pickletools.genops(file):
         assert position is not None
         if position == frame_end:
             frame_end = 0
@@ -60,6 +67,11 @@ def _opcodes(data: bytes) -> Iterator[tuple[str, Any]]:
             raise ValueError
         if opcode.name == "FRAME":
             frame_end = position + _FRAME_HEADER_BYTES + int(argument or 0)
+        elif opcode.name == "BININT1":
+            if not (run := _BYTE_RUN.match(data, position, frame_end or len(data))):
+                raise ValueError
+            file.seek(run.end())
+            yield opcode.name, run[0][1::2]
         elif opcode.name == "STOP" and (position + 1 != len(data) or frame_end not in (0, len(data))):
             raise ValueError
         elif (opcode.name, position) != ("PROTO", 0):
@@ -75,6 +87,8 @@ def _follow(data: bytes, allow: frozenset[str], is_object: bool) -> None:
     for opcode, argument in _opcodes(data):
         if opcode in _LITERALS:
             stack.append(argument)
+        elif opcode == "BININT1":
+            stack.extend(argument)
         elif opcode == "MEMOIZE":
             memo.append(stack[-1])
         elif opcode == "STOP":
@@ -118,7 +132,8 @@ def _gather(opcode: str, items: list[Any], stack: list[Any]) -> None:
     is_tuple = opcode.startswith("TUPLE")
     # A tuple may begin with a class if it is a call's arguments, which shows only once it is used.
     for item in items[1:] if is_tuple and items and type(items[0]) is _Name else items:
-        _check_kept(item)
+        if type(item) is not int:
+            _check_kept(item)
     if is_tuple:
         stack.append(tuple(items))
     elif opcode == "FROZENSET":
