@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +27,7 @@ from federation import (
     UnsafePayloadError,
 )
 from federation.integrations.fate import open_federation
+from federation.integrations.fate.partition_files import write_partition
 from federation.integrations.fate.tables import export_table
 from testbed.memory import PeakGrowth
 from testbed.servers import wait_until
@@ -139,6 +142,52 @@ def byte_rows(keys=(b"k",), partitions=1, **more):
     return Table.from_arrow(pa.table(columns | more), partitions)
 
 
+@pytest.mark.parametrize("sizes", [[7], [0, 3, 0, 4, 0], [0, 0]])
+def test_a_table_that_an_earlier_release_read_from_its_files_is_imported(job, join, tmp_path, sizes):
+    parts = [[(pickle.dumps((index, row)), pickle.dumps(row)) for row in range(n)] for index, n in enumerate(sizes)]
+    files = [tmp_path / f"{index}.arrow" for index in range(len(parts))]
+    for index, rows in enumerate(parts):
+        write_partition(files, index, rows)
+    rows = Table.read(files, partitions=1 if len(files) == 1 else None)
+    job.connect(GUEST).remote({"types": TYPES, "rows": rows}, "table", "1", HOST)
+    (received,) = join(HOST).federation.pull_table("table", "1", [FATE_GUEST])
+    assert layout(received) == (TYPES, len(parts), dict(enumerate(parts)))
+
+
+def test_a_batch_may_span_partitions(job, join):
+    cells = [pickle.dumps(number) for number in range(7)]
+    rows = byte_rows(cells, 3, value=pa.array(cells, pa.large_binary()))
+    job.connect(GUEST).remote({"types": TYPES, "rows": rows}, "table", "1", HOST)
+    (received,) = join(HOST).federation.pull_table("table", "1", [FATE_GUEST])
+    pairs = list(zip(cells, cells, strict=True))
+    assert layout(received)[2] == {0: pairs[:3], 1: pairs[3:5], 2: pairs[5:]}
+
+
+def test_an_exported_table_holds_no_file_open_and_ends_its_mappings(join, computing, tmp_path):
+    with export_table(computing.parallelize(enumerate("abcdef"), partition=3)) as value:
+        assert (value["rows"].count(), value["rows"].partitions) == (6, 3)
+        assert not [file for file in open_files(os.getpid()) if file.suffix == ".arrow"]
+    assert str(tmp_path / "scratch") not in Path("/proc/self/maps").read_text()
+
+
+MOVE_A_TABLE = """
+import sys
+from fate.arch.computing.backends.standalone import CSession
+from federation.integrations.fate.tables import export_table, import_table
+
+computing = CSession(data_dir=sys.argv[1], options={"task_cores": 1})
+with export_table(computing.parallelize([("a", 1)])) as value:
+    assert import_table(value, computing, frozenset()).count() == 1
+computing.destroy()
+print(*sys.modules)
+"""
+
+
+def test_moving_a_table_imports_no_file_formats(job):
+    loaded = subprocess.check_output([sys.executable, "-c", MOVE_A_TABLE, job.folder], text=True).split()
+    assert "federation.tables.files" not in loaded
+
+
 def test_a_malformed_table_is_refused_by_name(job, join):
     guest, host = job.connect(GUEST), join(HOST).federation
     cases = [
@@ -153,6 +202,7 @@ def test_a_malformed_table_is_refused_by_name(job, join):
         ({"types": TYPES, "rows": byte_rows(partitions=10_001)}, LimitError, "10,001 partitions"),
         ({"types": TYPES, "rows": byte_rows(keys=[None])}, CorruptDataError, "not FATE's pairs"),
         ({"types": TYPES, "rows": byte_rows(secret=[1])}, CorruptDataError, "not FATE's pairs"),
+        ({"types": TYPES, "rows": Table.from_pairs([(b"k", b"secret")])}, CorruptDataError, "not FATE's pairs"),
         ({"types": TYPES, "rows": Table.from_pairs([(1, "secret"), ("a", 2j)])}, CorruptDataError, "not FATE's pairs"),
     ]
     for tag, (value, kind, problem) in enumerate(cases):

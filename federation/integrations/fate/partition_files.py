@@ -1,4 +1,7 @@
-"""One partition of serialized rows as an Arrow file. FATE's workers run `write_partition` and `read_partition`."""
+"""One partition of serialized rows as an Arrow file. FATE's workers run `write_partition` and `read_partition`.
+
+`Table.read` and `Table.write` would import every format that they know, which takes longer than moving a small table.
+"""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +14,7 @@ from federation import FederationError
 Row = tuple[bytes, bytes]
 RowCheck = Callable[[bytes, bytes], None]
 
-_SCHEMA = pa.schema({"key": pa.large_binary(), "value": pa.large_binary()})
+SCHEMA = pa.schema({"key": pa.large_binary(), "value": pa.large_binary()})
 _REFUSAL = ".refusal"
 _BATCH_BYTES = 1 << 20
 _OFFSET_BYTES_PER_ROW = 16
@@ -19,9 +22,8 @@ _OFFSET_BYTES_PER_ROW = 16
 
 def write_partition(files: Sequence[Path], index: int, rows: Iterable[Row]) -> list[Row]:
     """Returns no rows, since FATE makes a table of whatever a task returns."""
-    with pa.OSFile(str(files[index]), "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
-        for batch in _batches(rows):
-            writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=_SCHEMA))
+    columns = (list(zip(*batch, strict=True)) for batch in _batches(rows))
+    write_file(files[index], (pa.record_batch(each, schema=SCHEMA) for each in columns))
     return []
 
 
@@ -42,20 +44,23 @@ def raise_refusal(files: Sequence[Path]) -> None:
             raise pickle.loads(refusal.read_bytes())  # Our own worker wrote it, in a private folder.
 
 
+def write_file(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+
+
+def map_file(path: Path) -> pa.Table:
+    """The rows stay on disk, and the file is closed."""
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_file(file).read_all()
+
+
 def _rows(path: Path) -> Iterator[Row]:
-    with pa.memory_map(str(path)) as file:
-        for keys, values in _columns(pa.ipc.open_file(file)):
-            yield from zip(keys.to_pylist(), values.to_pylist(), strict=True)
-
-
-def holds_byte_pairs(path: Path) -> bool:
-    with pa.memory_map(str(path)) as file:
-        reader = pa.ipc.open_file(file)
-        return reader.schema == _SCHEMA and not any(each.null_count for pair in _columns(reader) for each in pair)
-
-
-def _columns(reader: pa.RecordBatchFileReader) -> Iterator[list[pa.Array]]:
-    return (reader.get_batch(number).columns for number in range(reader.num_record_batches))
+    """One at a time, since the peer chose the size of a batch."""
+    for batch in map_file(path).to_batches():
+        for key, value in zip(*batch.columns, strict=True):
+            yield key.as_py(), value.as_py()
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
