@@ -28,6 +28,7 @@ WEIGHT_TOLERANCE = 1e-6
 _TIME_LIMIT_SECONDS = 300
 _PROGRAM = ("benchmarks.fate_parties",)
 _BASELINE = "FATE's transport, RabbitMQ"
+_CLOCKS = {"seconds": "Once the federation is open", "seconds_with_opening": "With importing and opening it"}
 
 ByRole = dict[str, dict[str, Any]]
 
@@ -116,18 +117,19 @@ def _agree(one: ByRole, other: ByRole) -> bool:
     )
 
 
-def _seconds(result: ByRole) -> float:
-    """The slowest party's, from opening its federation until it has its model."""
-    return float(max(party["seconds"] for party in result.values()))
+def _seconds(result: ByRole, clock: str = "seconds") -> float:
+    """The slowest party's, until it has its model."""
+    return float(max(party[clock] for party in result.values()))
 
 
 def _report(results: Mapping[str, list[ByRole]]) -> None:
-    seconds = {contender: list(map(_seconds, runs)) for contender, runs in results.items()}
-    click.echo("| Transport | Median | Range | Share of FATE's time |\n|---|---|---|---|")
-    for contender, runs in seconds.items():
-        median = statistics.median(runs)
-        share = median / statistics.median(seconds[_BASELINE])
-        click.echo(f"| {contender} | {median:.1f} s | {min(runs):.1f} to {max(runs):.1f} s | {share:.0%} |")
+    for clock, title in _CLOCKS.items():
+        seconds = {contender: [_seconds(result, clock) for result in runs] for contender, runs in results.items()}
+        click.echo(f"\n| {title} | Median | Range | Share of FATE's time |\n|---|---|---|---|")
+        for contender, runs in seconds.items():
+            median = statistics.median(runs)
+            share = median / statistics.median(seconds[_BASELINE])
+            click.echo(f"| {contender} | {median:.1f} s | {min(runs):.1f} to {max(runs):.1f} s | {share:.0%} |")
 
 
 if __name__ == "__main__":

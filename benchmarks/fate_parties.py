@@ -3,6 +3,9 @@
 Runs in the environment of `testbed.fate`, with a process per party. It takes a transport and each party's settings
 for it as JSON, and prints each role's result as JSON. The data is scikit-learn's copy of UCI's Breast Cancer
 Wisconsin (Diagnostic) set.
+
+Each party imports FATE and its own transport after the fork, as on a machine of its own. Imports are half of this job,
+so a transport that was imported for both contenders would hide what it costs, and lend the other its libraries.
 """
 
 import json
@@ -16,12 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from fate.arch import Context
-from fate.arch.computing.backends.standalone import CSession
-from fate.arch.federation.backends.rabbitmq import RabbitmqFederation
 from sklearn.datasets import load_breast_cancer  # type: ignore[import-not-found, import-untyped, unused-ignore]
-
-from federation.integrations.fate import open_federation
 
 _TRAINING = {
     "epochs": 3,
@@ -35,7 +33,7 @@ Job = Callable[[Any], dict[str, Any]]
 
 
 def main(transport: str, settings: dict[str, Any], job: Job) -> None:
-    processes = multiprocessing.get_context("fork")  # FATE takes seconds to import.
+    processes = multiprocessing.get_context("fork")
     everyone_done = processes.Barrier(len(settings))
     with tempfile.TemporaryDirectory() as folder:
         folders = {role: Path(folder, role) for role in settings}
@@ -58,14 +56,20 @@ def main(transport: str, settings: dict[str, Any], job: Job) -> None:
 
 
 def _play(job: Job, transport: str, settings: Any, folder: Path, everyone_done: Any) -> None:
+    from fate.arch import Context
+    from fate.arch.computing.backends.standalone import CSession
+
     folder.mkdir()
     computing = CSession(folder.name, data_dir=str(folder), options={"task_cores": 2})
     try:
-        start = time.perf_counter()
-        opener = open_federation if transport == "fedbus" else _open_fates_own
+        opening = time.perf_counter()
+        opener = _open_fedbus if transport == "fedbus" else _open_fates_own
         context = Context(computing=computing, federation=opener(settings, computing))
+        start = time.perf_counter()
         result = job(context)
-        (folder / "result.json").write_text(json.dumps({**result, "seconds": time.perf_counter() - start}))
+        end = time.perf_counter()
+        times = {"seconds": end - start, "seconds_with_opening": end - opening}
+        (folder / "result.json").write_text(json.dumps(result | times))
         if transport == "fate":
             everyone_done.wait()  # Its `destroy` also removes what peers have yet to read.
         context.federation.destroy()
@@ -73,7 +77,15 @@ def _play(job: Job, transport: str, settings: Any, folder: Path, everyone_done: 
         computing.destroy()
 
 
+def _open_fedbus(settings: Any, computing: Any) -> Any:
+    from federation.integrations.fate import open_federation
+
+    return open_federation(settings, computing)
+
+
 def _open_fates_own(settings: Any, computing: Any) -> Any:
+    from fate.arch.federation.backends.rabbitmq import RabbitmqFederation
+
     party, parties = tuple(settings["party"].split(":")), [tuple(each.split(":")) for each in settings["parties"]]
     broker = "127.0.0.1", settings["port"], settings["admin_port"], "guest", "guest"
     return RabbitmqFederation.from_conf(settings["session"], computing, party, parties, {}, *broker, "client", 1 << 20)
