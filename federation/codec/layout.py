@@ -102,16 +102,17 @@ class StreamWriter:
         return start, self.position - start
 
     def finish(self, manifest: Manifest) -> None:
-        encoded = msgspec.msgpack.encode((manifest.root.shortened(), list(map(_shortened, manifest.tables))))
-        if len(encoded) > MAX_MANIFEST_BYTES:
-            raise LimitError(
-                "the value has so many buffers or batches that its manifest is larger than 64 MiB; split it"
-            )
-        self.sink.write(encoded + len(encoded).to_bytes(_FOOTER_BYTES, "little"))
-        self.position += len(encoded) + _FOOTER_BYTES
+        self.write(ending_of(manifest.root.shortened(), list(map(_shortened, manifest.tables))))
 
 
-_decoder = msgspec.msgpack.Decoder(Manifest)
+_encode, _decoder = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Manifest)
+
+
+def ending_of(root: object, tables: object) -> bytes:
+    """The manifest with these fields, and its length."""
+    if len(encoded := _encode((root, tables))) > MAX_MANIFEST_BYTES:
+        raise LimitError("the value has so many buffers or batches that its manifest is larger than 64 MiB; split it")
+    return encoded + len(encoded).to_bytes(_FOOTER_BYTES, "little")
 
 
 def _shortened(entry: TableEntry) -> TableEntry:

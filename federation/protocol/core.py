@@ -69,7 +69,7 @@ from federation.protocol.waits.fetching import Fetch
 from federation.protocol.waits.judge import Judge
 from federation.protocol.waits.waiting import Wait, Waits
 from federation.wire.envelope import Message, message_capacity
-from federation.wire.frames import Abort, Lane, NoBase, as_reason
+from federation.wire.frames import Abort, Closing, Lane, NoBase, as_reason
 from federation.wire.keyring import Succession
 from federation.wire.statement import Proof
 
@@ -186,8 +186,22 @@ class Core:
         send = self._sending[attempt]
         return delivering.DiskRoom(self._waits, self._windows, deadline, send, self._ledger, error, since)
 
-    def commit_of(self, attempt: bytes, deadline: float) -> Ticket[None]:
-        return delivering.Stored(self._waits, deadline, self._sending[attempt])
+    def commit_of(self, attempt: bytes, deadline: float) -> Ticket[None] | None:
+        """None if another thread has seen to it."""
+        return delivering.Stored(self._waits, deadline, self._sending[attempt]) if attempt in self._sending else None
+
+    def send_at_once(
+        self,
+        name: str,
+        tag: str,
+        parties: list[Party],
+        supersedes: bool,
+        closing: Closing,
+        stored: StoredSlice,
+        body: bytes,
+    ) -> bool:
+        is_open = self._life is Life.OPEN and not self._failure and bool(parties)
+        return is_open and self._sending.send_at_once(name, tag, parties, supersedes, closing, stored, body)
 
     def lend(self, attempt: bytes, size: int, extent: int) -> Loan:
         return Loan(self._sending.lend(self._sending[attempt], size, extent), size, self._broker.generation)
@@ -215,8 +229,11 @@ class Core:
     # Fetching
 
     def fetch(self, request: Request, parties: Sequence[Party]) -> Ticket[Answers]:
-        parts = self._waits, self._config, self._ledger, self._broker, self._inbox, self._space
-        return Fetch(*parts, request, map(self._peers.__getitem__, parties))
+        if self._failure or self._life is Life.CLOSED:
+            self.check_open()
+        fetch = Fetch(self._waits, self._config, self._ledger, self._broker, self._inbox, self._space, request)
+        fetch.start(map(self._peers.__getitem__, parties))
+        return fetch
 
     def fail_answer(self, fetch: Ticket[Answers], party: Party, error: FederationError) -> None:
         cast(Fetch, fetch).fail(party, error)

@@ -57,6 +57,9 @@ class Commit(Struct, frozen=True):
 class Ticket(Generic[Result]):
     """Stands for a wait, which the driver polls until it has the result."""
 
+    result: Result | None = None
+    """If this is set, the wait is over, and need not be polled."""
+
 
 class Pause(Struct, frozen=True):
     """A wait is not over. Unless it is woken sooner, it is to be polled at that time."""

@@ -48,6 +48,8 @@ class Waiter:
         self._lock = driver.system.lock()
 
     def wait(self, ticket: Ticket[Result], call: Call | None = None) -> Result:
+        if ticket.result is not None:
+            return ticket.result
         driver, core, system = self.driver, self.driver.core, self.driver.system
         signal, reports = system.signal(), call is not None and call.callback is not None
         try:
@@ -59,6 +61,8 @@ class Waiter:
                 if call and reports and call.is_report_due(system.now()):
                     call.report(driver.apply(core.progress, ticket))
                 signal.sleep(min(outcome.until - system.now(), _REPORT_SECONDS if reports else math.inf))
+                if ticket.result is not None:
+                    return ticket.result
         except BaseException as error:
             driver.apply(core.end_wait, ticket, error)
             if isinstance(error, PeerLostError | TransferTimeoutError):

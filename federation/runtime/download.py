@@ -1,5 +1,6 @@
 """`get`: waits until values are staged whole, decodes them, and only then counts them as fetched."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -41,11 +42,11 @@ class Downloads:
         """Waits until each peer has answered or failed. If this raises, no value counts as fetched."""
         driver, core, caller = self._driver, self._core, self._driver.system.caller()
         is_sure = not (caller.can_be_cancelled or call.callback or engine)
-        fetch = driver.apply(
-            core.fetch, Request(call.name, call.tag, call.began, call.deadline, at_least, is_sure), parties
-        )
+        request = Request(call.name, call.tag, call.began, call.deadline, at_least, is_sure)
+        fetch = driver.apply(core.fetch, request, parties)
         try:
-            values, summaries = [], dict[str, Summary | None]()
+            values: list[Fetched] = []
+            summaries: dict[str, Summary | None] = {}
             for party, row in self._waiter.wait(fetch, call):
                 outer = decoded.set(contents := Contents())
                 try:
@@ -75,7 +76,7 @@ class Downloads:
             raise
         finally:
             # If this fails, the values are still good. It is tried again before anything made of them can be sent.
-            if not core.is_committed:
+            if not core.is_committed or core.due_at < math.inf:
                 self._waiter.settle()
         return values
 

@@ -26,6 +26,7 @@ from federation.runtime.link import Link
 from federation.runtime.packing import Packer
 from federation.runtime.publisher import Publisher
 from federation.runtime.reader import Reader
+from federation.runtime.shortcut import Shortcut
 from federation.runtime.system import System
 from federation.staging.area import StagingArea
 from federation.staging.disk import typed_errors
@@ -67,7 +68,7 @@ class Endpoint:
             self._background = Background(driver, self.link, self._publisher)
             self.reader = Reader(driver, envelopes, self._background.dispatch)
             self.waiter = Waiter(driver, self._background.dispatch, self.link.diagnose)
-            self.downloads = Downloads(self.waiter, self.reader.wake)
+            self.downloads, self.shortcut = Downloads(self.waiter, self.reader.wake), Shortcut(self.waiter)
             self.reader.finish_checks()
             if not driver.commit():
                 raise driver.fault

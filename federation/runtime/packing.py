@@ -67,7 +67,7 @@ class Packer:
 
     def _frames(self, publish: Publish, slice_frames: list[Buffer] | None, stats: Stats) -> list[Buffer]:
         chunks: list[Buffer] = list(map(encode_frame, publish.control))
-        keyring, forms = self._envelopes.keyring, list[bytes]()
+        keyring, forms = self._envelopes.keyring, []
         for parcel, statement in publish.parcels:
             body, lead = slice_frames or [], parcel.lead
             if parcel.slice and not slice_frames:

@@ -107,7 +107,7 @@ class Reader:
                     self._envelopes.check_notice(message)
                     return []
             message = self._envelopes.unwrap(message)
-        if message.frames and isinstance(message.frames[0][0], Shared | Fragment):
+        if message.frames and type(message.frames[0][0]) in (Shared, Fragment):
             return [] if self._announcements[lane].hold(message) else [self._joiners[lane].join(message)]
         return [message]
 
@@ -118,7 +118,7 @@ class Reader:
             proof = Proof(last.signature, bytes(batch))
         has_patch = False
         for frame, payload in message.frames:
-            has_patch |= isinstance(frame, Patch)
+            has_patch |= type(frame) is Patch
             if isinstance(frame, Small) and isinstance(payload, memoryview):
                 whole = check_small(
                     self._session, self._name_of(message.sender), self._me, frame, bytes(payload), proof

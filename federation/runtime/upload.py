@@ -6,7 +6,7 @@ A value is first written into a buffer. One that ends there goes to the core in 
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -39,6 +39,12 @@ _HEADER_BYTES = 768
 """More than the frames of a small value take, but for its name and tag."""
 
 
+@cache
+def small_room(capacity: int) -> int:
+    """What a value's stream, name and tag may take, to be sure to go as one small frame."""
+    return min(INLINE_BYTES, capacity // 2) - _HEADER_BYTES
+
+
 class Upload:
     """One try at sending one value. It is the codec's sink."""
 
@@ -49,7 +55,7 @@ class Upload:
         self.attempt, self._caller = driver.system.random_bytes(16), driver.system.caller()
         self._capacity = message_capacity(driver.config.max_message_size)
         self._buffer: bytearray | None = bytearray()
-        self._room = min(INLINE_BYTES, self._capacity // 2 - _HEADER_BYTES - 4 * len(call.name + call.tag))
+        self._room = small_room(self._capacity) - 4 * len(call.name + call.tag)
         self._cleanup: ExitStack | None = None
         self._is_open = self._is_encoded = False
         self._rules: tuple[Rule, ...] | None = None
@@ -122,8 +128,7 @@ class Upload:
             self._waiter.wait(wait)
         if is_announced and not self._permit:
             self.driver.apply(self._core.announce, self.attempt)
-            if not self.driver.commit():
-                self._waiter.wait(self.driver.apply(self._core.commit_of, self.attempt, self._call.deadline))
+            self._await_commit()
 
     def open(self) -> None:
         """The value is more than one message."""
@@ -152,7 +157,7 @@ class Upload:
             (last, closing, is_whole), header, stride = self.slicer.finish(rows), self.slicer.header, self.slicer.stride
         else:
             size, stride, is_whole = len(stream), stride_for(self._capacity), True
-            last = Slice(self.attempt, 1, stride, size), compress(memoryview(stream)) if config.compress else stream
+            last = Slice(self.attempt, 1, stride, size), compress(stream) if config.compress else stream
             closing = Closing(self.attempt, 2, size, rows, blake3(blake3(stream).digest()).digest())
             header = replace(self._header, at_least=size)
         if driver.config.egress is not None:
@@ -171,10 +176,15 @@ class Upload:
                 self._put(*last, is_last=True)
             driver.apply(self._core.finish_send, ending, None)
         self._is_encoded = True
-        if not driver.commit():
-            self._waiter.wait(driver.apply(self._core.commit_of, self.attempt, self._call.deadline))
+        self._await_commit()
         if self._call.callback:
             self._report(closing.size, closing.size)
+
+    def _await_commit(self) -> None:
+        if not self.driver.commit() and (
+            wait := self.driver.apply(self._core.commit_of, self.attempt, self._call.deadline)
+        ):
+            self._waiter.wait(wait)
 
     def _withdraw(self, error: BaseException) -> None:
         # When the caller is likely to try again, the receiver is left waiting rather than failed.

@@ -10,7 +10,7 @@ _SAMPLES = 4
 _WORTHWHILE_RATIO = 0.75  # Random floats reach about 0.9, for more time than a fast link saves.
 
 
-def compress(data: memoryview) -> Buffer:
+def compress(data: Buffer) -> Buffer:
     """`data` itself, or something shorter."""
     if len(data) < _SAMPLE_BYTES:
         return data

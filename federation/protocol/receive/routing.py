@@ -54,17 +54,20 @@ class Router:
         self, message: Message, lane: Lane, proof: Proof, wholes: Sequence[Whole], stuck: set[bytes] | None
     ) -> Intake:
         """A message that was `stuck` is offered again, for those attempts."""
-        peer, found = self._peers[message.sender], list[Next | Task]()
+        peer = self._peers[message.sender]
+        found: list[Next | Task] = []
         intake = Intake(peer.party, lane, message, [], set(), stuck is not None)
         if not (peer.is_listed and (intake.is_retry or self._admit(peer, message))):
             return self._go_on(peer, intake, found)
         attempts: dict[bytes, list[tuple[ValueFrame, Payload]]] = {}
         is_proof = bool(wholes)
         for frame, payload in message.frames:
+            if type(frame) is frames.Small or type(frame) is frames.Signature:
+                continue
             if isinstance(frame, ValueFrame):
                 if stuck is None or frame.attempt in stuck:
                     attempts.setdefault(frame.attempt, []).append((frame, payload))
-            elif intake.is_retry or isinstance(frame, frames.Small | frames.Signature):
+            elif intake.is_retry:
                 continue
             elif isinstance(frame, Receipt):
                 is_proof = True
@@ -92,7 +95,8 @@ class Router:
         return self._go_on(peer, intake, found)
 
     def on_performed(self, intake: Intake, outcomes: Sequence[Outcome]) -> Intake:
-        peer, found, has_progressed = self._peers[intake.sender], list[Next | Task](), False
+        peer, has_progressed = self._peers[intake.sender], False
+        found: list[Next | Task] = []
         for task, outcome in zip(intake.tasks, outcomes, strict=True):
             if isinstance(task, Write):
                 found.append(self._inbox.on_written(peer, task, outcome))

@@ -157,7 +157,8 @@ class Scheduler:
 
     def take_receipts(self, peer: str, room: int, most: int, *, is_urgent: bool) -> tuple[list[Owed], int]:
         """With the room that is left."""
-        queue, taken = self._queues[peer], list[Owed]()
+        queue = self._queues[peer]
+        taken: list[Owed] = []
         if is_urgent or self._clock.now - queue.owed_since >= _RIPE_SECONDS:
             while queue.receipts and len(taken) < most:
                 receipt = next(iter(queue.receipts.values()))[0]

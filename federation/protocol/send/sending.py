@@ -30,7 +30,7 @@ from federation.protocol.rows import Label, SendState, Sent, StoredSlice
 from federation.protocol.send.bases import Bases
 from federation.protocol.send.outbox import Outbox, final_parcel, header_parcel, slice_parcel
 from federation.protocol.send.window import Delivery, Windows
-from federation.wire.frames import Dtype, Header
+from federation.wire.frames import Closing, Dtype, Header
 from federation.wire.slicing import CLOSING_BYTES, SLICE_FRAME_BYTES
 
 _MOST_REPEATABLE = 4096
@@ -58,10 +58,10 @@ class Send(Struct, eq=False):
     serial: int
     supersedes: bool
     phase: Phase = Phase.NEW
-    asked: list[str] = []
-    claimed: list[Label] = []
     peers: list[Peer] = []
     """A receiver that fails is left behind, in `errors`, and the others still get the value."""
+    asked: list[str] = []
+    claimed: list[Label] = []
     errors: list[FederationError] = []
     deliveries: dict[Peer, Delivery] = {}
     parcels: list[Parcel] = []
@@ -123,6 +123,34 @@ class Sending(dict[bytes, Send]):
         self[attempt] = send
         self._claimed.update(send.claimed)
         return Begun(send.serial, receivers, repeats)
+
+    def send_at_once(
+        self,
+        name: str,
+        tag: str,
+        parties: list[Party],
+        supersedes: bool,
+        closing: Closing,
+        stored: StoredSlice,
+        body: bytes,
+    ) -> bool:
+        """`begin`, `finish_small` and `end` in one. If any has more to do than usual, it does nothing, and says so."""
+        peers, size = list(map(self._peers.__getitem__, parties)), SLICE_FRAME_BYTES + len(body) + CLOSING_BYTES
+        for peer in peers:
+            if not (peer.is_listed and peer.met_at is not None and self._windows[peer].has_room(size)):
+                return False
+            if (label := (peer.name, name, tag)) in self._claimed or self._outbox.sent_under(label):
+                return False
+        send = Send(closing.attempt, name, tag, self._clock.now, next(self._serials), supersedes, Phase.STORING, peers)
+        if supersedes:
+            self._supersede(send, peers)
+        header = Header(send.attempt, name, tag, Dtype.OBJECT, 0, closing.size, send.serial)
+        send.deliveries = self._outbox.add_small(
+            Ending(header, stored.frame.stride, closing, None), stored, body, peers, send.began
+        )
+        self[send.attempt] = send
+        self._ledger.then(partial(self._on_stored, send, ends=True))
+        return True
 
     def note_different_repeat(self, row: Sent, digest: bytes | None) -> None:
         """`digest` is that of the value that was not sent, if it could be worked out."""
@@ -227,7 +255,7 @@ class Sending(dict[bytes, Send]):
         return 0
 
     def withdraw(self, attempt: bytes, cause: str, fails_receiver: bool) -> None:
-        if (send := self[attempt]).phase not in (Phase.MADE, Phase.WITHDRAWN):
+        if (send := self.get(attempt)) and send.phase not in (Phase.MADE, Phase.WITHDRAWN):
             self._drop_refusers(send)
             self._bases.drop(send.attempt)
             for peer in list(send.peers):
@@ -251,7 +279,8 @@ class Sending(dict[bytes, Send]):
 
     def end(self, attempt: bytes) -> list[FederationError]:
         """Why some receivers did not get it."""
-        send = self.pop(attempt)
+        if (send := self.pop(attempt, None)) is None:
+            return []
         self._claimed.difference_update(send.claimed)
         if send.errors:
             self.allow_repeat(send.name, send.tag, set(send.asked) - {str(error.peer) for error in send.errors})
@@ -282,13 +311,15 @@ class Sending(dict[bytes, Send]):
         for peer in peers if send.supersedes else ():
             self._outbox.supersede(peer, send.name, send.tag, send.serial)
 
-    def _on_stored(self, send: Send) -> None:
+    def _on_stored(self, send: Send, ends: bool = False) -> None:
         if send.phase is Phase.STORING:
             if send.parcels:  # Some of it may have left.
                 self._drop_refusers(send)
             send.phase = Phase.MADE
             for peer, delivery in send.deliveries.items():
                 self._windows[peer].release(delivery)
+            if ends:
+                del self[send.attempt]
 
     def _drop_refusers(self, send: Send) -> None:
         """An attempt that is settled before it is made has failed, and the call itself says so."""

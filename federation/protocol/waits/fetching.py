@@ -55,20 +55,33 @@ class Fetch(Wait[Answers]):
         inbox: Inbox,
         space: Space,
         request: Request,
-        peers: Iterable[Peer],
     ) -> None:
         super().__init__(waits, request.name, request.tag, request.deadline)
         self._config, self._ledger, self._broker, self._inbox, self._space = config, ledger, broker, inbox, space
-        self._request, self._asked = request, dict[Label, Peer]()
-        for peer in peers:
-            self._asked[peer.name, request.name, request.tag] = peer
-        self._dispensable = len(self._asked) - (request.at_least or 0)
+        self._request, self._dispensable = request, 0
+        self._asked: dict[Label, Peer] = {}
         self._answers: dict[Label, tuple[Received, float]] = {}
         """With the time at which each was found."""
         self._failures: dict[Label, FederationError] = {}
         self._pending: dict[Label, Peer] = {}
-        self._unlooked: list[Label] | None = None
+        self._unlooked: list[Label] = []
         self._claimed: list[Label] = []
+
+    def start(self, peers: Iterable[Peer]) -> None:
+        request = self._request
+        for peer in peers:
+            self._asked[peer.name, request.name, request.tag] = peer
+        self._dispensable = len(self._asked) - (request.at_least or 0)
+        if self._waits.scheduler.bursts:
+            self._waits.scheduler.end_batching()
+        try:
+            self._look_for_all()
+        except FederationError as error:
+            self.give_up(error)
+            self.abandon()
+            raise
+        if not self._pending:
+            self.result = self._result()
 
     def progress(self) -> list[Progress]:
         news = [
@@ -115,9 +128,6 @@ class Fetch(Wait[Answers]):
         self._claimed = []
 
     def _advance(self) -> bool:
-        if self._unlooked is None:
-            self._unlooked = []
-            self._start()
         while self._unlooked:
             self._look_for(self._unlooked.pop())
         if not (self._pending and (self._answers or self._dispensable) and self._is_over()):
@@ -142,7 +152,7 @@ class Fetch(Wait[Answers]):
             answers += [(peer.party, self._answers[label][0])] if label in self._answers else []
         return answers
 
-    def _start(self) -> None:
+    def _look_for_all(self) -> None:
         if takes := self._request.at_least is not None:
             for label, peer in self._asked.items():
                 if label in self._space.claimed:
@@ -172,13 +182,15 @@ class Fetch(Wait[Answers]):
             self._answers[label] = row, self._clock.now
 
     def _on_staged(self, label: Label) -> None:
-        assert self._unlooked is not None
         self._release(self._asked[label])
         if row := self._space.values.get(label):
             self._answers[label] = row, self._clock.now
         else:  # It was late, and released at once.
             self._unlooked.append(label)
-        if self._unlooked or not self._pending or self._is_over():
+        if not (self._unlooked or self._pending):
+            self.result = self._result()
+            self._wake(ends=True)
+        elif self._unlooked or self._is_over():
             self._wake()
 
     def _release(self, peer: Peer) -> None:

@@ -40,6 +40,7 @@ class Wait(Ticket[Result]):
     is_brisk = False
     """Whether it is polled at each tick."""
     outlives_failure = False
+    _pause, _reports = _FIRST_PAUSE_SECONDS / 2, 0
 
     def __init__(self, waits: Waits, name: str | None, tag: str | None, deadline: float = math.inf) -> None:
         self._waits, self._clock, self._listeners = waits, waits.clock, waits.listeners
@@ -47,8 +48,6 @@ class Wait(Ticket[Result]):
         self.began = self._since = self._polled_at = self._judged_at = waits.clock.now
         self.peers: dict[Peer, float] = {}
         """Those waited for, and since when."""
-        self._pause = _FIRST_PAUSE_SECONDS / 2
-        self._report_after = min(_FIRST_REPORT_SECONDS, waits.clock.patience)
         self._standing: dict[object, tuple[object, float]] = {}
 
     def poll(self, wake: Wake) -> Result | Pause:
@@ -69,8 +68,8 @@ class Wait(Ticket[Result]):
         if is_over or now >= self._deadline:
             self.end()
             return self._result()
-        if now - self.began >= self._report_after:
-            self._report_after *= 2
+        if now - self.began >= min(_FIRST_REPORT_SECONDS, self._clock.patience) * 2**self._reports:
+            self._reports += 1
             report = self._explained(FederationError, f"{now - self.began:.0f} s so far")
         longest = self._clock.tick if self.is_brisk else self._clock.idle_tick
         self._pause = min(2 * self._pause, max(longest, _FIRST_PAUSE_SECONDS))
@@ -95,8 +94,10 @@ class Wait(Ticket[Result]):
     def _result(self) -> Result:
         return None  # type: ignore[return-value]
 
-    def _wake(self, topic: object = None) -> None:
-        self._waits.emit(self._waits[self])
+    def _wake(self, topic: object = None, *, ends: bool = False) -> None:
+        """With `ends`, it waits for no peer any more, and has its `result`."""
+        if wake := self._waits.pop(self, None) if ends else self._waits.get(self):
+            self._waits.emit(wake)
 
     def _judge(self) -> None:
         for peer in list(self.peers):
