@@ -3,6 +3,7 @@
 import atexit
 import logging
 import math
+import operator
 import os
 import sys
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any
 
 from federation.arguments import Parties, Tag, as_label, as_parties, as_text, check_waiting
@@ -31,7 +32,7 @@ from federation.runtime.upload import Upload
 __all__ = ["Federation", "connect"]
 
 _BARRIER = "fedbus.barrier"
-_is_owned = methodcaller("_is_owned")
+_value_of = attrgetter("value")
 log = logging.getLogger(__name__)
 
 
@@ -114,7 +115,7 @@ class Federation(FederationBase):
         if gc is not None:
             for table in [table for each in fetched for table in each.tables]:
                 gc.add_gc_action(call.tag, table, "release", {})
-        return list(map(attrgetter("value"), fetched))
+        return list(map(_value_of, fetched))
 
     def gather(
         self,
@@ -269,7 +270,7 @@ class Federation(FederationBase):
         """A signal's handler may have stopped its thread within a step. Then the ending follows that step."""
         if os.getpid() != self._pid:
             return False
-        if is_at_work := any(map(_is_owned, self._endpoint.locks)):
+        if is_at_work := any(map(operator.call, self._endpoint.step_tests)):
             threading.Thread(target=end, name="fedbus-ending", daemon=False).start()
         return not is_at_work
 
@@ -282,7 +283,7 @@ class Federation(FederationBase):
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:
             raise FederationError("a connection does not survive a fork; use it in the process that opened it")
-        if any(map(_is_owned, self._endpoint.locks)):
+        if any(map(operator.call, self._endpoint.step_tests)):
             raise FederationError("a signal's handler has stopped a call halfway, and may only close or abort")
         if self._endpoint.driver.is_interrupted:
             self._recover()

@@ -9,16 +9,19 @@ import base64
 import hashlib
 import re
 from datetime import datetime
+from typing import Literal
 
 import msgspec
 
 from federation.codec.contents import FileSummary, TableSummary
 from federation.errors import CorruptDataError
-from federation.protocol.notes import Kind
+from federation.protocol.notes import Note
 from federation.wire.keyring import Succession
 from federation.wire.keys import PrivateKey, PublicKey
 from federation.wire.statement import Statement
 
+_OfValues = Literal["begin", "incomplete", "send", "receipt", "receive", "fetch", "repeat", "refusal"]
+Kind = Literal["connect", "keys", "close", "abort", _OfValues]
 VERSION = 2
 FIRST_PREVIOUS = ""
 SIGNED_KINDS = "connect", "keys", "close"
@@ -73,7 +76,7 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def encode_entry(entry: Entry, checkpoint_key: PrivateKey | None = None) -> bytes:
+def encode_entry(entry: Entry | Note, checkpoint_key: PrivateKey | None = None) -> bytes:
     record = msgspec.json.encode(entry)
     if checkpoint_key is None:
         return record

@@ -7,20 +7,18 @@ from hashlib import sha256
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import force_setattr, replace
 
 from federation.audit.entries import (
     FIRST_PREVIOUS,
-    SIGNED_KINDS,
     VERSION,
-    Entry,
     decode_entry,
     encode_entry,
     link_to,
 )
 from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
-from federation.protocol.notes import Connect, Keys, Note
+from federation.protocol.notes import Close, Connect, Keys, Note, Signed
 from federation.staging.appending import AppendFile
 from federation.staging.disk import Disk, disk_error
 from federation.wire.envelope import party_slug
@@ -29,17 +27,13 @@ from federation.wire.keys import PrivateKey
 
 _CHECKPOINT_EVERY_RECORDS = 100
 _CHECKPOINT_EVERY_SECONDS = 10
+_ALWAYS_SIGNED = Connect, Keys, Close
+_encode = msgspec.json.Encoder().encode
 
 
-class _Chain(msgspec.Struct, frozen=True):
-    """Replaced as a whole, so that an interrupted write leaves it as it was."""
-
-    end: int = 0
-    number: int = 0
-    previous: str = FIRST_PREVIOUS
-    signed_at: float = 0
-    shared_signature: bytes = b""
-    """The latest whose batch is in the log."""
+_Chain = tuple[int, int, str, float, bytes | None]
+"""The log's end, the next number, the last record's digest, when it was last signed, and the latest signature whose
+batch is in it. It is replaced as a whole, so that an interrupted write leaves it as it was."""
 
 
 def log_path(config: Config) -> Path:
@@ -52,7 +46,7 @@ class AuditLog:
         self._config, self._disk, self._path = config, disk, log_path(config)
         self._key: PrivateKey | None = None
         self._log: AppendFile | None = None
-        self._chain = _Chain()
+        self._chain: _Chain = 0, 0, FIRST_PREVIOUS, 0, None
 
     def open(self, keyring: Keyring | None, now: float) -> None:
         if not (config := self._config).audit:
@@ -63,7 +57,7 @@ class AuditLog:
                 self._disk.sync_folder(str(config.state_dir))
             log = self._log = AppendFile(self._disk, str(self._path), fsync=config.staging.fsync)
             if last := deque(log.replay(), 1):
-                self._chain = _Chain(log.end, decode_entry(last[0][1]).number + 1, link_to(last[0][1]))
+                self._chain = log.end, decode_entry(last[0][1]).number + 1, link_to(last[0][1]), 0, None
             torn_bytes = log.file.size() - log.end
         except OSError as error:
             raise disk_error(error, f"write the audit log {self._path}") from None
@@ -88,23 +82,22 @@ class AuditLog:
         """All are in the file on return, or none."""
         if self._log is None:
             return
-        end, number, previous, signed_at, shared = astuple(self._chain)
+        end, number, previous, signed_at, shared = self._chain
         records, skew = [], self._wall_clock() - now
         for moment, note in notes:
-            kind, facts = note.kind, asdict(note)
-            if summary := facts.pop("summary", None):
-                facts |= asdict(summary)
-            if proof := facts.pop("proof", None):
-                facts["peer_signature"] = proof.signature or None
-                if proof.batch:
-                    facts["batch"], shared = b"" if proof.signature == shared else proof.batch, proof.signature
             time = datetime.fromtimestamp(moment + skew, UTC)
-            entry = Entry(version=VERSION, number=number, previous=previous, time=time, kind=kind, **facts)
+            note = replace(note, version=VERSION, number=number, previous=previous, time=time)
+            if seconds := getattr(note, "seconds", None):
+                force_setattr(note, "seconds", (seconds * 1e6 + 0.5) // 1 / 1e6)  # Quicker than `round`.
+            if isinstance(note, Signed) and note.batch:
+                if note.peer_signature == shared:
+                    force_setattr(note, "batch", b"")
+                shared = note.peer_signature
             is_due = number % _CHECKPOINT_EVERY_RECORDS == 0 or now - signed_at > _CHECKPOINT_EVERY_SECONDS
-            if is_due or kind in SIGNED_KINDS:
-                record, signed_at = encode_entry(entry, self._key), now
+            if is_due or type(note) in _ALWAYS_SIGNED:
+                record, signed_at = encode_entry(note, self._key), now
             else:
-                record = msgspec.json.encode(entry)
+                record = _encode(note)
             records.append(record)
             number, previous = number + 1, sha256(record).hexdigest()
         try:
@@ -112,7 +105,7 @@ class AuditLog:
             self._log.append(records)
         except OSError as error:
             raise disk_error(error, f"write the audit log {self._path}") from None
-        self._chain = _Chain(self._log.end, number, previous, signed_at, shared)
+        self._chain = self._log.end, number, previous, signed_at, shared
 
     def look_for_deletion(self) -> None:
         if log := self._log:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Container
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 import msgspec
 
@@ -41,7 +41,7 @@ class FileSummary(msgspec.Struct, frozen=True):
     sha256: str
 
 
-class Summary(msgspec.Struct, frozen=True):
+class Summary(TypedDict, total=False):
     """What the audit log says of a value's contents."""
 
     tables: list[TableSummary] | None
@@ -86,15 +86,16 @@ class Contents(msgspec.Struct, eq=False):
         self.globals |= other.globals
         self.labels |= other.labels
 
-    def summary(self, public_columns: Container[str]) -> Summary | None:
+    def summary(self, public_columns: Container[str]) -> Summary:
         """Bounded, since a peer chooses some of it."""
         if not (self.tables or self.files):
-            return None
+            return {}
         tables = []
         for columns, totals in list(self.tables.items())[:_LISTED_TABLES]:
             named = tuple(name for name in columns if name in public_columns)[:_LISTED_COLUMNS]
             tables.append(TableSummary(named, *totals, len(columns) - len(named), digest_of_columns(columns)))
-        return Summary(tables or None, len(self.tables) - len(tables), self.files[:_LISTED_FILES] or None)
+        more = len(self.tables) - len(tables)
+        return Summary(tables=tables or None, more_tables=more, files=self.files[:_LISTED_FILES] or None)
 
 
 decoded: ContextVar[Contents | None] = ContextVar("decoded", default=None)

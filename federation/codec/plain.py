@@ -1,11 +1,14 @@
-"""A quick way to encode a small value of Python's own types. Its stream is the one that `values.encode` writes."""
+"""A quick way for a small value of Python's own types, to and from the very stream that `values` uses."""
 
 import pickle
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from federation.codec.layout import ending_of
+from federation.codec.opcodes import check_opcodes
 
 _TYPES = {type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset}
+NOT_PLAIN = object()
 
 
 def encode_plain(value: Any, room: int) -> bytes | None:
@@ -18,7 +21,26 @@ def encode_plain(value: Any, room: int) -> bytes | None:
         _Pickler(stream, 5, buffer_callback=_refuse).dump(value)
     except (_NotPlainError, RecursionError):
         return None
-    return bytes(stream) + ending_of(((0, len(stream)), ()), ())
+    return bytes(stream) + _ending(len(stream))
+
+
+def decode_plain(stream: bytes) -> Any:
+    """`NOT_PLAIN` if it may be anything else, or is damaged. `values.decode` then deals with it."""
+    size = len(stream) - 8 - stream[-8] if len(stream) > 8 else 0
+    # Of the opcodes that pass the check, only this one names anything. So without it, nothing can be called.
+    if size <= 0 or stream[size:] != _ending(size) or pickle.STACK_GLOBAL in (data := stream[:size]):
+        return NOT_PLAIN
+    try:
+        check_opcodes(memoryview(data))
+        return pickle.loads(data)
+    except Exception:
+        return NOT_PLAIN
+
+
+@lru_cache(1024)
+def _ending(size: int) -> bytes:
+    """What follows a pickle of that size which has neither buffers nor tables."""
+    return ending_of(((0, size), ()), ())
 
 
 class _NotPlainError(Exception):

@@ -238,7 +238,7 @@ class Core:
     def fail_answer(self, fetch: Ticket[Answers], party: Party, error: FederationError) -> None:
         cast(Fetch, fetch).fail(party, error)
 
-    def finish_fetch(self, fetch: Ticket[Answers], summaries: Mapping[str, Summary | None], on_room: Wake) -> None:
+    def finish_fetch(self, fetch: Ticket[Answers], summaries: Mapping[str, Summary], on_room: Wake) -> None:
         if self._failure or self._life is Life.CLOSED:
             self.check_open()
         assert isinstance(fetch, Fetch)
@@ -318,8 +318,9 @@ class Core:
         if self._life >= Life.SILENT or not self._broker.is_connected:
             return None
         self._broker.on_confirms(unconfirmed)
+        is_awaited = PUBLISHED in self._listeners and bool(self._scheduler.urgent or self._scheduler.turns)
         message = self._messages.next(small_only)
-        if PUBLISHED in self._listeners and self._scheduler.due_at == math.inf:
+        if is_awaited and self._scheduler.due_at == math.inf:
             self._listeners.notify(PUBLISHED)
         return message
 
@@ -371,7 +372,7 @@ class Core:
         if self._scheduler.has_read_again():
             self._ledger.clear_fault("outbox")
         self._inbox.tick()
-        self._ledger.tick()
+        self._ledger.hurry_notes()
         self._space.trim()
         return self._broker.tick(min((wait.began for wait in self._waits), default=now))
 

@@ -85,7 +85,7 @@ class Ending(Struct, frozen=True):
     header: Header
     stride: int
     closing: Closing
-    summary: Summary | None
+    summary: Summary
 
 
 class NobodyLeftError(FederationError):

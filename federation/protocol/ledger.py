@@ -35,9 +35,10 @@ class Ledger:
 
     def finish(self, row: Row) -> None:
         """For one that is only ever looked up from now on."""
-        self._pending.rows[row.key], self.is_committed = row, False
-        self._pending.bodies.pop(row.key, None)
-        self._unwritten |= dict.fromkeys(row.names(), row)
+        self._pending.rows[key := row.key], self.is_committed = row, False
+        self._pending.bodies.pop(key, None)
+        for name in row.names():
+            self._unwritten[name] = row
 
     def drop(self, row: Row) -> None:
         self._pending.rows[row.key], self.is_committed = None, False
@@ -60,8 +61,10 @@ class Ledger:
         self.is_committed = False
 
     def note(self, note: Note, then: Callable[[], None] | None = None) -> None:
-        self._pending.audit.extend([*self._unhurried, (self._clock.now, note)])
-        self._unhurried, self.is_committed = [], False
+        if self._unhurried:
+            self.hurry_notes()
+        self._pending.audit.append((self._clock.now, note))
+        self.is_committed = False
         if then:
             self._actions.append(then)
 
@@ -69,7 +72,7 @@ class Ledger:
         """For one on which nothing depends. It goes with the next, or at the next tick."""
         self._unhurried.append((self._clock.now, note))
 
-    def tick(self) -> None:
+    def hurry_notes(self) -> None:
         if self._unhurried:
             self._pending.audit.extend(self._unhurried)
             self._unhurried, self.is_committed = [], False

@@ -1,103 +1,104 @@
-"""What the audit log is told. `audit.entries` says what the fields mean."""
+"""What the audit log is told. Each becomes one record, and `audit.entries` says what the fields mean."""
 
-from typing import ClassVar, Literal
+from datetime import datetime
 
 import msgspec
 
-from federation.codec.contents import Summary
+from federation.codec.contents import FileSummary, TableSummary
 from federation.wire.keyring import Succession
-from federation.wire.statement import Proof, Statement
+from federation.wire.statement import Statement
 
-_OfValues = Literal["begin", "incomplete", "send", "receipt", "receive", "fetch", "repeat", "refusal"]
-Kind = Literal["connect", "keys", "close", "abort", _OfValues]
 UNLOGGED_BYTES = 4 << 20
 """A value that ends within this size needs no record of its beginning."""
 
 
-class Note(msgspec.Struct, frozen=True, gc=False):
-    kind: ClassVar[Kind]
+class Note(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, kw_only=True, tag_field="kind", tag=str.lower):
+    """The log fills these in."""
+
+    version: int | None = None
+    number: int | None = None
+    previous: str | None = None
+    time: datetime | None = None
+
+
+class Close(Note, frozen=True):
+    pass
+
+
+class Abort(Note, frozen=True):
+    reason: str
     peer: str | None = None
 
 
-class Keys(Note, frozen=True, kw_only=True):
-    kind: ClassVar[Kind] = "keys"
+class Keys(Note, frozen=True):
+    peer: str | None = None
     public_keys: dict[str, str] | None = None
     successions: dict[str, list[Succession]] | None = None
     parties: list[str] | None = None
 
 
 class Connect(Keys, frozen=True, kw_only=True):
-    kind = "connect"
     session: str
     party: str
-    torn_bytes: int
-
-
-class Close(Note, frozen=True):
-    kind = "close"
-
-
-class Abort(Note, frozen=True, kw_only=True):
-    kind = "abort"
-    reason: str
+    torn_bytes: int = 0
 
 
 class _Named(Note, frozen=True):
+    peer: str | None = None
     name: str | None = None
     tag: str | None = None
 
 
 class Begin(_Named, frozen=True, kw_only=True):
-    kind: ClassVar[Kind] = "begin"
     sender: str
     attempt: str
 
 
 class Incomplete(Begin, frozen=True, kw_only=True):
-    kind = "incomplete"
-    size: int | None
     reason: str
-
-
-class Send(Note, frozen=True, kw_only=True):
-    kind = "send"
-    transfer: Statement
-    seconds: float
-    slice_size: int | None = None
-    summary: Summary | None
-
-
-class Receipt(Note, frozen=True, kw_only=True):
-    kind = "receipt"
-    transfer: Statement
-    proof: Proof
-    seconds: float | None
-    resent: int
-
-
-class Receive(Note, frozen=True, kw_only=True):
-    kind = "receive"
-    transfer: Statement
-    proof: Proof
-    seconds: float
-    slice_size: int | None
-
-
-class Fetch(_Named, frozen=True, kw_only=True):
-    kind = "fetch"
-    seconds: float
-    reason: str | None = None
-    summary: Summary | None = None
+    size: int | None = None
 
 
 class Repeat(_Named, frozen=True, kw_only=True):
-    kind = "repeat"
     attempt: str
-    digest: str | None
     reason: str
+    digest: str | None = None
 
 
 class Refusal(_Named, frozen=True, kw_only=True):
-    kind = "refusal"
     reason: str
     repeats: int = 0
+
+
+class Fetch(_Named, frozen=True):
+    seconds: float | None = None
+    reason: str | None = None
+    tables: list[TableSummary] | None = None
+    more_tables: int = 0
+    files: list[FileSummary] | None = None
+
+
+class _Transfer(Note, frozen=True):
+    peer: str
+    transfer: Statement
+    seconds: float | None = None
+
+
+class Send(_Transfer, frozen=True):
+    slice_size: int | None = None
+    tables: list[TableSummary] | None = None
+    more_tables: int = 0
+    files: list[FileSummary] | None = None
+
+
+class Signed(_Transfer, frozen=True):
+    peer_signature: bytes | None = None
+    batch: bytes | None = None
+
+
+class Receipt(Signed, frozen=True):
+    resent: int = 0
+
+
+class Receive(Signed, frozen=True):
+    slice_size: int | None = None

@@ -10,13 +10,14 @@ from typing import Any
 from msgspec import Struct
 
 from federation.codec.contents import Contents, Summary, decoded
+from federation.codec.plain import NOT_PLAIN, decode_plain
 from federation.codec.policy import Policy
 from federation.codec.values import decode
 from federation.engines import Receiving
 from federation.errors import CorruptDataError, DuplicateTransferError, FederationError, LimitError, UnsafePayloadError
 from federation.party import Party
 from federation.protocol.effects import Request
-from federation.protocol.rows import Received
+from federation.protocol.rows import INLINE_BYTES, Received
 from federation.runtime import telemetry
 from federation.runtime.calls import Call, Waiter
 from federation.staging.disk import disk_error, typed_errors
@@ -46,21 +47,14 @@ class Downloads:
         fetch = driver.apply(core.fetch, request, parties)
         try:
             values: list[Fetched] = []
-            summaries: dict[str, Summary | None] = {}
+            summaries: dict[str, Summary] = {}
             for party, row in self._waiter.wait(fetch, call):
-                outer = decoded.set(contents := Contents())
                 try:
-                    values.append(fetched := self._decode(party, row, engine))
-                    for table in fetched.tables:
-                        table._add_to(contents)
-                    if contents.tables:
-                        summaries[row.peer] = contents.summary(driver.config.public_columns)
+                    values.append(self._decode(party, row, engine, summaries))
                 except FederationError as error:
                     if error._about(party, call.name, call.tag)._may_pass:
                         raise
                     driver.apply(core.fail_answer, fetch, party, error)
-                finally:
-                    decoded.reset(outer)
             if telemetry.API in sys.modules:
                 telemetry.note_fetched(driver.config, [each.row for each in values], driver.system.now() - call.began)
             if call.callback:
@@ -119,7 +113,7 @@ class Downloads:
             return self.fetch(Call(call.began, *row.label[1:]), [party], at_least=1)[0]
         return None
 
-    def _decode(self, party: Party, row: Received, engine: Any) -> Fetched:
+    def _decode(self, party: Party, row: Received, engine: Any, summaries: dict[str, Summary]) -> Fetched:
         values = self._driver.area.values
         if not row.is_inline:
             with typed_errors("put the staged value together"):
@@ -127,18 +121,30 @@ class Downloads:
                     if self.receiving:
                         self.receiving.assemble(assembly)
                     assembly.place(assembly.pieces())
-        policy = Policy(self._allow, row.peer in self._trusted, partial(self._on_decoding_error, party, row))
         try:
+            if (
+                row.is_inline
+                and row.extent <= INLINE_BYTES
+                and (value := decode_plain(values.read_small(row))) is not NOT_PLAIN
+            ):
+                return Fetched(party, row, value, [])
             views = values.open(row)
         except CorruptDataError as error:
             self._driver.apply(self._core.on_undecodable, row, error, True)
             raise
+        policy = Policy(self._allow, row.peer in self._trusted, partial(self._on_decoding_error, party, row))
+        outer = decoded.set(contents := Contents())
         try:
             value, tables = decode(views, policy, open_received)
             if engine is not None and self.receiving:
                 self.receiving.attach(tables, engine, views.readable if row.is_inline else assembly.file)
+            for table in tables:
+                table._add_to(contents)
         except OSError as error:
             raise disk_error(error, "read the staged value") from None
+        finally:
+            decoded.reset(outer)
+        summaries[row.peer] = contents.summary(self._driver.config.public_columns)
         return Fetched(party, row, value, tables)
 
     def _on_decoding_error(self, party: Party, row: Received, error: FederationError) -> None:

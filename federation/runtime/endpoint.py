@@ -63,8 +63,8 @@ class Endpoint:
             self.link = undo.enter_context(closing(Link(config, system)))
             self._packer = Packer(driver, envelopes)
             self._publisher = Publisher(driver, self.link, self._packer)
-            self.locks = driver.lock, driver.committing, self._publisher.lock
-            """A thread that holds one is in the middle of a step, as it can be when a signal's handler runs."""
+            self.step_tests = driver.lock._is_owned, driver.committing._is_owned, self._publisher.lock._is_owned
+            """Each says whether this very thread is in the middle of a step, as when a signal's handler runs."""
             self._background = Background(driver, self.link, self._publisher)
             self.reader = Reader(driver, envelopes, self._background.dispatch)
             self.waiter = Waiter(driver, self._background.dispatch, self.link.diagnose)

@@ -220,8 +220,8 @@ class Reader:
     def _check_signature(self, sender: Party, claim: Claim, statement: Statement, proof: Proof) -> str | None:
         if (keyring := self._envelopes.keyring) is None:
             return None
-        former = self._former_keys.get(sender, ()) if self._former_keys else ()
-        for key in reversed([*former, *keyring.accepted(sender)]):
+        keys = keyring.accepted(sender)
+        for key in reversed([*self._former_keys.get(sender, ()), *keys] if self._former_keys else keys):
             if is_proven(key, claim, statement, proof):
                 return None
         return f"{sender} did not sign for what it {claim}"

@@ -162,7 +162,7 @@ class Upload:
             header = replace(self._header, at_least=size)
         if driver.config.egress is not None:
             self._check_egress(closing.size)
-        summary = contents.summary(config.public_columns) if contents.tables or contents.files else None
+        summary = contents.summary(config.public_columns)
         ending = Ending(header, stride, closing, summary)
         if last and is_whole and len(last[1]) <= INLINE_BYTES:
             stored = StoredSlice(last[0], len(body := bytes(last[1])), crc32c(body), True)

@@ -26,9 +26,9 @@ class Archive:
     def __init__(self, disk: Disk, path: str, size: int, buckets: int, *, fsync: bool) -> None:
         """The journal vouches for the first `size` bytes, and still has the rows that lie beyond."""
         self._log, self._buckets = AppendFile(disk, path, fsync=fsync), buckets
-        self._newest = array("Q")
+        self._newest = array("Q", bytes(8 * buckets if size else 0))
         for offset, record in self._log.replay() if size else ():
-            self._link(_LINK.unpack_from(record)[1] % buckets, offset)
+            self._newest[_LINK.unpack_from(record)[1] % buckets] = offset
             if self._log.end >= size:
                 break
         if self._log.end != size:
@@ -40,15 +40,19 @@ class Archive:
 
     def add(self, rows: Mapping[Key, Row]) -> None:
         records, offset, newest = [], self._log.end + HEAD_BYTES, dict[int, int]()
+        last, encoded = None, b""
         for key, row in rows.items():
             bucket = (hashed := crc32c(name := _encode(key))) % self._buckets
             before = newest.get(bucket) or (self._newest[bucket] if self._newest else 0)
-            records.append(_LINK.pack(before, hashed) + name + _encode(row))
+            if row is not last:  # A row's names come one after the other.
+                last, encoded = row, _encode(row)
+            records.append(record := _LINK.pack(before, hashed) + name + encoded)
             newest[bucket] = offset
-            offset += FRAMING_BYTES + len(records[-1])
+            offset += FRAMING_BYTES + len(record)
         self._log.append(records)
+        self._newest = self._newest or array("Q", bytes(8 * self._buckets))
         for bucket, offset in newest.items():
-            self._link(bucket, offset)
+            self._newest[bucket] = offset
 
     def find(self, key: Key) -> Row | None:
         if not self._newest:
@@ -63,8 +67,3 @@ class Archive:
 
     def close(self) -> None:
         self._log.file.close()
-
-    def _link(self, bucket: int, offset: int) -> None:
-        if not self._newest:
-            self._newest = array("Q", bytes(8 * self._buckets))
-        self._newest[bucket] = offset

@@ -53,9 +53,11 @@ class File:
         return os.pread(self._descriptor, size, offset)
 
     def write(self, offset: int, *chunks: Buffer) -> None:
-        written, size = os.pwritev(self._descriptor, chunks, offset), sum(map(len, chunks))
-        while written < size:
-            written += os.pwrite(self._descriptor, memoryview(b"".join(chunks))[written:], offset + written)
+        for chunk in chunks:
+            written = os.pwrite(self._descriptor, chunk, offset)
+            while written < len(chunk):
+                written += os.pwrite(self._descriptor, memoryview(chunk)[written:], offset + written)
+            offset += written
 
     def view(self, *, writable: bool) -> memoryview:
         """It outlasts the file, and writes to it never reach the file."""

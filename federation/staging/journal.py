@@ -91,7 +91,8 @@ class _Contents:
         dropped = list(changes.dropped)
         for row in changes.rows:
             if getattr(row, "state", None) in row.finished_in:
-                self.recent |= dict.fromkeys(row.names(), row)
+                for name in row.names():
+                    self.recent[name] = row
                 dropped.append(row.key)
             else:
                 self.live[row.key] = row

@@ -6,6 +6,7 @@ plain (VisualDL):    u64 length | data
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import BinaryIO
 
 from crc32c import crc32c
@@ -77,11 +78,15 @@ def _is_blank(crc: bytes, expected: bytes, rest: BinaryIO) -> bool:
 def frame_records(records: Iterable[bytes], checked: bool = True) -> bytes:
     parts: list[bytes] = []
     for record in records:
-        for part in len(record).to_bytes(_LENGTH_BYTES, "little"), record:
-            crc = crc32c(part)  # As in `masked_crc`, whose call would cost as much again.
-            masked = (((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF).to_bytes(_CRC_BYTES, "little")
-            parts += part, masked if checked else b""
+        crc = crc32c(record)  # It is masked as in `masked_crc`, whose call would cost as much again.
+        tail = (((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF).to_bytes(_CRC_BYTES, "little")
+        parts += (_head(len(record)), record, tail) if checked else (_head(len(record))[:_LENGTH_BYTES], record)
     return b"".join(parts)
+
+
+@lru_cache(4096)
+def _head(size: int) -> bytes:
+    return (length := size.to_bytes(_LENGTH_BYTES, "little")) + masked_crc(length)
 
 
 def check_size(record: bytes) -> None:

@@ -19,6 +19,8 @@ from federation.wire.compression import decompress
 from federation.wire.envelope import fingerprint
 from federation.wire.frames import Buffer, Slice
 
+_DAMAGED = "the staged value was damaged in state_dir after it had arrived"
+
 
 class InMemory(Struct, frozen=True):
     readable: memoryview
@@ -103,24 +105,29 @@ class Values:
                 checksum = add_checksum(checksum, position, crc32c(data))
         return digest.digest(), checksum
 
+    def read_small(self, row: Received) -> bytes:
+        """The stream of a received value that has no file."""
+        try:
+            body = self._journal.read_body(row.key)
+        except OSError as error:
+            raise disk_error(error, "read the staged value") from None
+        if crc32c(body) != row.checksum:
+            raise CorruptDataError(_DAMAGED)
+        return body if len(body) == row.extent else bytes(decompress(memoryview(body), row.extent))
+
     def open(self, row: Received) -> Views:
         """A received value's stream. One that has pieces must have been put together."""
+        if row.is_inline:
+            return InMemory(view := memoryview(bytearray(self.read_small(row))), view)
         try:
-            if row.is_inline:
-                if crc32c(body := self._journal.read_body(row.key)) == row.checksum:
-                    view = memoryview(
-                        bytearray(body if len(body) == row.extent else decompress(memoryview(body), row.extent))
-                    )
-                    return InMemory(view, view)
-            else:
-                views = value_file(self.inbox, row.peer, row.attempt).map()
-                if len(views.readable) == row.extent and checksum_of(views.readable, row.stride) == row.checksum:
-                    return views
+            views = value_file(self.inbox, row.peer, row.attempt).map()
+            if len(views.readable) == row.extent and checksum_of(views.readable, row.stride) == row.checksum:
+                return views
         except FileNotFoundError:
             raise CorruptDataError("the staged value was deleted from state_dir") from None
         except OSError as error:
             raise disk_error(error, "read the staged value") from None
-        raise CorruptDataError("the staged value was damaged in state_dir after it had arrived")
+        raise CorruptDataError(_DAMAGED)
 
     def remove(self, rows: Iterable[StoredSlice | Received]) -> None:
         for row in rows:

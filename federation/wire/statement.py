@@ -10,6 +10,7 @@ from hashlib import sha256
 from typing import Literal
 
 import msgspec
+from msgspec.structs import astuple
 
 from federation.wire.frames import Closing, Header
 from federation.wire.keys import PrivateKey, PublicKey
@@ -18,7 +19,9 @@ Claim = Literal["sent", "received"]
 
 MAX_BATCH_CLAIMS = 1024
 _BATCH_LABEL = b"fedbus batch 1\0"
+_CLAIM_LABELS = {"sent": "fedbus sent 1", "received": "fedbus received 1"}
 _DIGEST_BYTES = 32
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class Statement(msgspec.Struct, frozen=True, gc=False):
@@ -46,7 +49,7 @@ class Proof(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 def signed_form(claim: Claim, statement: Statement) -> bytes:
-    return msgspec.msgpack.encode((f"fedbus {claim} 1", *msgspec.structs.astuple(statement)))
+    return _encode((_CLAIM_LABELS[claim], *astuple(statement)))
 
 
 def sign(key: PrivateKey, forms: Sequence[bytes]) -> Proof:

@@ -260,8 +260,8 @@ class Inbox:
     def _complete(
         self, peer: Peer, label: Label, row: Received, body: bytes | None, signed: Statement, proof: Proof, began: float
     ) -> None:
-        seconds, slice_size = round(self._clock.now - began, 6), row.stride if row.extent > row.stride else None
-        note = notes.Receive(peer.name, transfer=signed, proof=proof, seconds=seconds, slice_size=slice_size)
+        seconds, slice_size = self._clock.now - began, row.stride if row.extent > row.stride else None
+        note = notes.Receive(peer.name, signed, seconds, proof.signature or None, proof.batch or None, slice_size)
         self._ledger.note(
             note, partial(self._on_stored, peer, label, row.attempt, signed, len(body or b"") or row.extent)
         )

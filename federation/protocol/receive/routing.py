@@ -176,7 +176,7 @@ class Router:
         elif isinstance(frame, Pong):
             self._broker.on_read(0, is_proof=True)
         elif isinstance(frame, Abort):
-            self._ledger.note(notes.Abort(peer.name, reason=as_reason(frame.reason)))
+            self._ledger.note(notes.Abort(as_reason(frame.reason), peer.name))
         is_first = not peer.answered or peer.incarnation != incarnation
         if peer.on_presence(frame, incarnation, lacks_receipts=window.used > 0):
             window.on_pong(is_first=is_first)

@@ -109,11 +109,11 @@ class Outbox:
     ) -> dict[Peer, Delivery]:
         """A value that is one parcel, with its records. It has no file, and is nobody's base."""
         ledger, header, closing, deliveries = self._ledger, ending.header, ending.closing, {}
-        parcel, seconds = final_parcel(header, closing, stored), round(self._clock.now - began, 6)
+        parcel, seconds = final_parcel(header, closing, stored), self._clock.now - began
         for peer in peers:
             statement = Statement.of(self._session, self._me, peer.name, header, closing)
             ledger.put(row := Sent(peer.name, header, SendState.COMPLETE, ledger.run, ending.stride, closing, True))
-            ledger.note(notes.Send(peer.name, transfer=statement, seconds=seconds, summary=ending.summary))
+            ledger.note(notes.Send(peer.name, statement, seconds, **ending.summary))
             deliveries[peer] = self._complete[row.label] = self._windows[peer].add_small(row, statement, began, parcel)
         ledger.put(stored, body)
         self._holders[parcel] = len(peers)
@@ -221,12 +221,9 @@ class Outbox:
         self.forget(peer, delivery, is_acknowledged=not problem)
         if problem:
             return self._fail(peer, delivery.row, CorruptDataError(problem))
-        seconds = None if delivery.began is None else round(self._clock.now - delivery.began, 6)
-        self._ledger.note(
-            notes.Receipt(
-                peer.name, transfer=check.statement, proof=check.proof, seconds=seconds, resent=delivery.resent
-            )
-        )
+        seconds = None if delivery.began is None else self._clock.now - delivery.began
+        proof = check.proof.signature or None, check.proof.batch or None
+        self._ledger.note(notes.Receipt(peer.name, check.statement, seconds, *proof, delivery.resent))
         if not delivery.is_small:
             self._bases.on_acknowledged(peer, check.attempt)
         if delivery.row.state is SendState.CANCELLED:  # The value got there before its cancellation.

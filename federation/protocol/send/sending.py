@@ -146,7 +146,7 @@ class Sending(dict[bytes, Send]):
             self._supersede(send, peers)
         header = Header(send.attempt, name, tag, Dtype.OBJECT, 0, closing.size, send.serial)
         send.deliveries = self._outbox.add_small(
-            Ending(header, stored.frame.stride, closing, None), stored, body, peers, send.began
+            Ending(header, stored.frame.stride, closing, {}), stored, body, peers, send.began
         )
         self[send.attempt] = send
         self._ledger.then(partial(self._on_stored, send, ends=True))
@@ -226,16 +226,14 @@ class Sending(dict[bytes, Send]):
         elif whole:
             ledger.remove_file(whole)
         self._check(send)
-        seconds, slice_size = round(self._clock.now - send.began, 6), stride if closing.size > stride else None
+        seconds, slice_size = self._clock.now - send.began, stride if closing.size > stride else None
         self._supersede(send, send.peers)
         for peer in send.peers:
             ledger.put(row := Sent(peer.name, header, SendState.COMPLETE, ledger.run, stride, closing, bool(whole)))
             if whole:
                 send.deliveries[peer] = self._windows[peer].open(row, False)
             signed = self._outbox.complete(peer, send.deliveries[peer], row, send.began)
-            ledger.note(
-                notes.Send(peer.name, transfer=signed, seconds=seconds, slice_size=slice_size, summary=ending.summary)
-            )
+            ledger.note(notes.Send(peer.name, signed, seconds, slice_size, **ending.summary))
         self._outbox.hold(final := final_parcel(header, closing, whole), send.deliveries)
         self._outbox.record([*send.parcels, final])
         send.phase = Phase.STORING

@@ -107,10 +107,9 @@ class Fetch(Wait[Answers]):
         self._release(self._asked[label])
         self._failures[label] = error
 
-    def finish(self, summaries: Mapping[str, Summary | None]) -> None:
+    def finish(self, summaries: Mapping[str, Summary]) -> None:
         for label, (_, found_at) in self._answers.items():
-            seconds = round(found_at - self._request.began, 6)
-            self._ledger.note_soon(notes.Fetch(*label, seconds=seconds, summary=summaries.get(label[0])))
+            self._ledger.note_soon(notes.Fetch(*label, found_at - self._request.began, **summaries.get(label[0], {})))
             self._space.note_fetched(label)
         for label, error in self._failures.items():
             self._ledger.log(f"going on without an answer: {error}")
@@ -215,7 +214,7 @@ class Fetch(Wait[Answers]):
             self.fail(peer.party, error)
 
     def _note_failure(self, peer: str, error: FederationError) -> None:
-        seconds = round(self._clock.now - self._request.began, 6)
+        seconds = self._clock.now - self._request.began
         self._ledger.note_soon(notes.Fetch(peer, self.name, self.tag, seconds=seconds, reason=type(error).__name__))
 
     def _why_not_again(self, row: Received) -> str | None:
