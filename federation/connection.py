@@ -33,7 +33,7 @@ __all__ = ["Federation", "connect"]
 
 _BARRIER = "fedbus.barrier"
 _value_of = attrgetter("value")
-log = logging.getLogger(__name__)
+log = logging.getLogger("federation.base")  # As the docs name it.
 
 
 class _Ending(Enum):

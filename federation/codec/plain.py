@@ -19,16 +19,22 @@ def encode_plain(value: Any, room: int) -> bytes | None:
     stream.room = room
     try:
         _Pickler(stream, 5, buffer_callback=_refuse).dump(value)
-    except (_NotPlainError, RecursionError):
+    except Exception:  # If it is no refusal of ours, the general way names it.
         return None
     return bytes(stream) + _ending(len(stream))
 
 
+def plain_pickle(stream: bytes) -> bytes | None:
+    """The stream's pickle, if it has nothing else, and that names no class or function."""
+    size = len(stream) - 8 - stream[-8] if len(stream) > 8 else 0
+    # Of the opcodes that pass `check_opcodes`, only this one names anything. So without it, nothing can be called.
+    is_plain = size > 0 and stream[size:] == _ending(size) and pickle.STACK_GLOBAL not in (data := stream[:size])
+    return data if is_plain else None
+
+
 def decode_plain(stream: bytes) -> Any:
     """`NOT_PLAIN` if it may be anything else, or is damaged. `values.decode` then deals with it."""
-    size = len(stream) - 8 - stream[-8] if len(stream) > 8 else 0
-    # Of the opcodes that pass the check, only this one names anything. So without it, nothing can be called.
-    if size <= 0 or stream[size:] != _ending(size) or pickle.STACK_GLOBAL in (data := stream[:size]):
+    if (data := plain_pickle(stream)) is None:
         return NOT_PLAIN
     try:
         check_opcodes(memoryview(data))

@@ -137,6 +137,7 @@ class Core:
         self.is_acknowledged, self.on_succession = outbox.is_acknowledged, membership.on_succession
         self.take_failure, self.is_settled = outbox.failures.take, outbox.is_settled
         self.on_performed, self.on_dropped = self._router.on_performed, self._router.on_dropped
+        self.recorded_ahead = space.recorded_ahead
         self.on_stalled, self.on_packed = broker.on_stalled, self._messages.on_packed
 
     # Glances
@@ -228,12 +229,15 @@ class Core:
 
     # Fetching
 
-    def fetch(self, request: Request, parties: Sequence[Party]) -> Ticket[Answers]:
+    def new_fetch(self, request: Request) -> Ticket[Answers]:
+        """No event, since it changes nothing. So the driver holds the ticket before there is anything to abandon."""
+        return Fetch(self._waits, self._config, self._ledger, self._broker, self._inbox, self._space, request)
+
+    def start_fetch(self, fetch: Ticket[Answers], parties: Sequence[Party]) -> None:
         if self._failure or self._life is Life.CLOSED:
             self.check_open()
-        fetch = Fetch(self._waits, self._config, self._ledger, self._broker, self._inbox, self._space, request)
+        assert isinstance(fetch, Fetch)
         fetch.start(map(self._peers.__getitem__, parties))
-        return fetch
 
     def fail_answer(self, fetch: Ticket[Answers], party: Party, error: FederationError) -> None:
         cast(Fetch, fetch).fail(party, error)
@@ -322,6 +326,8 @@ class Core:
         message = self._messages.next(small_only)
         if is_awaited and self._scheduler.due_at == math.inf:
             self._listeners.notify(PUBLISHED)
+        if small_only and self._broker.flushed < self._broker.flush_wanted:  # That is for the background thread.
+            self._scheduler.rouse()
         return message
 
     def confirms_awaited(self) -> int | None:
@@ -387,6 +393,8 @@ class Core:
             raise FederationError(f"the connection failed: {type(self._failure).__name__}") from self._failure
 
     def reload(self, config: Config, successions: list[Succession]) -> None:
+        self._config = config
+        self._space.on_reloaded(config.staging)
         self._membership.on_reloaded(config, successions)
         self._waits.wake_all()
 

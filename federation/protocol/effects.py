@@ -213,6 +213,8 @@ class Whole(Struct, frozen=True):
     statement: Statement
     proof: Proof
     problem: str | None
+    is_plain: bool
+    """Whether decoding it takes next to no time."""
 
 
 class Intake(Struct, frozen=True):

@@ -1,7 +1,5 @@
 """What the audit log is told. Each becomes one record, and `audit.entries` says what the fields mean."""
 
-from datetime import datetime
-
 import msgspec
 
 from federation.codec.contents import FileSummary, TableSummary
@@ -18,7 +16,7 @@ class Note(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, kw_only=Tr
     version: int | None = None
     number: int | None = None
     previous: str | None = None
-    time: datetime | None = None
+    time: object = None
 
 
 class Close(Note, frozen=True):

@@ -85,7 +85,7 @@ class Background:
         apply, began = self._driver.apply, self._system.now()
         with self._publisher.lock:
             pause = apply(self._core.on_fault, str(fault))
-            self._link.note_fault(None)
+            self._link.fault = None
         self._link.disconnect()
         if isinstance(fault, RefusedError):
             raise fault

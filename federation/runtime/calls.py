@@ -86,7 +86,7 @@ class Waiter:
         return _with(error, found[0] if found else None)
 
     def _ask(self, error: FederationError, then: Callable[[str | None], None]) -> None:
-        """On another thread, since an admin API may take long, and under asyncio many calls share this one."""
+        """An admin API may take long. Under asyncio many calls share this thread, so another one asks."""
 
         def ask() -> None:
             diagnosis = self._diagnose(error.peer)
@@ -97,6 +97,8 @@ class Waiter:
 
         if error.peer is None:
             return then(None)
+        if not self.driver.system.caller().can_be_cancelled:
+            return then(self._diagnose(error.peer))
         with self._lock:
             if error.peer not in self._asking:
                 self.driver.system.spawn("fedbus-diagnosis", ask)

@@ -43,9 +43,9 @@ class Downloads:
         """Waits until each peer has answered or failed. If this raises, no value counts as fetched."""
         driver, core, caller = self._driver, self._core, self._driver.system.caller()
         is_sure = not (caller.can_be_cancelled or call.callback or engine)
-        request = Request(call.name, call.tag, call.began, call.deadline, at_least, is_sure)
-        fetch = driver.apply(core.fetch, request, parties)
+        fetch = core.new_fetch(Request(call.name, call.tag, call.began, call.deadline, at_least, is_sure))
         try:
+            driver.apply(core.start_fetch, fetch, parties)
             values: list[Fetched] = []
             summaries: dict[str, Summary] = {}
             for party, row in self._waiter.wait(fetch, call):
@@ -77,7 +77,8 @@ class Downloads:
     def fetch_each(self, call: Call, parties: list[Party]) -> Iterator[Fetched]:
         pending, request = dict.fromkeys(parties), Request(call.name, call.tag, call.began, call.deadline, None)
         while pending:
-            answers = self._waiter.wait(self._driver.apply(self._core.fetch, request, list(pending)), call)
+            self._driver.apply(self._core.start_fetch, watch := self._core.new_fetch(request), list(pending))
+            answers = self._waiter.wait(watch, call)
             for party, _ in sorted(answers, key=lambda answer: answer[1].order):
                 del pending[party]
                 yield from self.fetch(call, [party], at_least=1)

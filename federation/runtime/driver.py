@@ -13,6 +13,7 @@ from federation.protocol import notes
 from federation.protocol.clock import Clock
 from federation.protocol.core import Core, Life
 from federation.protocol.effects import Log, Wake
+from federation.protocol.rows import Received
 from federation.runtime import log
 from federation.runtime.system import System
 from federation.staging.area import StagingArea
@@ -44,6 +45,8 @@ class Driver:
         self.core = Core(config, self.clock, self._emitted.append, area.journal, *own, is_same_run)
         self.lock, self.committing = system.lock(), system.lock()
         self._may_commit, self._tidies_at, self._erases_at = True, -math.inf, -math.inf
+        self._unfetched: list[Received] = []
+        """What the journal may show as fetched, by calls that have since failed along with the core."""
         self.is_interrupted, self._on_interrupted = False, on_interrupted
         self.fault = FederationError("the connection is closed")
         """Why the latest commit that failed did so."""
@@ -71,7 +74,8 @@ class Driver:
 
     def distrust_core(self, error: BaseException) -> None:
         """An event stopped halfway. What is on disk is sound, so a new core can go on from it."""
-        self._may_commit = False
+        if self._may_commit:
+            self._may_commit, self._unfetched = False, self.core.recorded_ahead()
         self.core.enter(Life.LEAVING)
         if isinstance(error, Exception):
             self.core.fail(error)
@@ -139,6 +143,9 @@ class Driver:
         try:
             if not self._may_commit:
                 with self.committing, suppress(FederationError):
+                    stored = {row.key for row in self.area.journal.rows()}
+                    if rows := {row.key: row for row in self._unfetched if row.key in stored}:
+                        self.area.journal.append(rows, {})
                     self._audit.write([(self.clock.now, notes.Close())], self.system.now())
             elif not self.commit():
                 return self.fault

@@ -93,7 +93,7 @@ class Endpoint:
             self._envelopes.update(config.everyone, keyring)
             self.driver.apply(self._core.reload, config, keyring.own_successions if keyring else [])
             if has_new_links:
-                self.link.note_fault(BackendError("its links have changed"))
+                self.link.fault = BackendError("its links have changed")
         self.driver.commit()
         self._background.dispatch()
 

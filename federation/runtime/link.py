@@ -97,9 +97,6 @@ class Link:
         if self._is_closed:
             self.disconnect()
 
-    def note_fault(self, fault: BackendError | None) -> None:
-        self.fault = fault
-
     def disconnect(self) -> None:
         backend, self.backend, self._newest = self.backend, None, None
         if backend:

@@ -25,9 +25,7 @@ class Publisher:
         except BaseException as error:
             if self.lock._is_owned():  # Ctrl-C may have come just as it was taken.
                 self.lock.release()
-            self._link.note_fault(
-                error if isinstance(error, BackendError) else BackendError("a publish was interrupted")
-            )
+            self._link.fault = error if isinstance(error, BackendError) else BackendError("a publish was interrupted")
             if not isinstance(error, BackendError):
                 raise
 

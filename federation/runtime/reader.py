@@ -7,6 +7,7 @@ from blake3 import blake3
 from crc32c import crc32c
 from msgspec.structs import replace
 
+from federation.codec.plain import plain_pickle
 from federation.errors import ConfigError, CorruptDataError, FederationError
 from federation.party import Party
 from federation.protocol.core import Life
@@ -238,4 +239,4 @@ def check_small(session: str, sender: str, me: str, frame: Small, body: bytes, p
     except CorruptDataError as error:
         problem = str(error)
     statement = Statement.of(session, sender, me, frame.header, closing)
-    return Whole(frame, closing, body, crc32c(body), statement, proof, problem)
+    return Whole(frame, closing, body, crc32c(body), statement, proof, problem, plain_pickle(body) is not None)

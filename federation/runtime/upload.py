@@ -66,8 +66,8 @@ class Upload:
         # The value is encoded once, so its code goes to all the receivers or to none.
         barred = barred_from_code(driver.config, call.name, parties)
         self._contents, span, failure = Contents(Consent(not barred, as_is)), None, None
-        begun = driver.apply(core.begin_send, attempt, call.name, call.tag, parties, self._is_barrier, supersede)
         try:
+            begun = driver.apply(core.begin_send, attempt, call.name, call.tag, parties, self._is_barrier, supersede)
             if self._caller.can_be_cancelled:
                 names = list(map(str, parties))
                 self._caller.if_cancelled(partial(driver.apply, core.allow_repeat, call.name, call.tag, names))

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from federation import Files, PolicyError, Table
-from testbed.releases import first_release
+from testbed.releases import code_of
 from tests.audit.test_audit_log import audit, entries_of, log_of
 from tests.cli.helpers import fedbus, party_file
 from tests.deployments import on
@@ -34,7 +34,7 @@ def matches(file, copy):
 def test_a_copy_of_a_raw_file_matches_on_both_sides(job, release, message_size, size):
     job.shared["max_message_size"] = message_size
     (sent := job.folder / "scan.bin").write_bytes(content := noise(size).tobytes())
-    environment = os.environ | ({"PYTHONPATH": str(first_release())} if release == "first_release" else {})
+    environment = os.environ | ({"PYTHONPATH": str(code_of("0.1"))} if release == "first_release" else {})
     command = [sys.executable, "-m", "federation.cli", "send", party_file(job, GUEST), sent, "--raw", "--to", HOST]
     subprocess.run([*command, "--name", "scan"], env=environment, cwd=job.folder, check=True)
     with job.connect(HOST) as host, job.connect(GUEST) as guest:

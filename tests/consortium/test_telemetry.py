@@ -72,10 +72,11 @@ def test_prometheus_scrapes_them_and_an_alert_fires(job, prometheus):
     def values(name):
         return {each["metric"].get("peer"): float(each["value"][1]) for each in ask(f"query?query={name}")["result"]}
 
-    server.wait_until(lambda: ask("alerts")["alerts"] and values("fedbus_backlog_bytes").get(HOST) == 0, 90)
-    assert [(each["labels"]["alertname"], each["labels"]["peer"]) for each in ask("alerts")["alerts"]] == [
-        ("FedbusPeerSilent", HOST2)
-    ]
+    def firing():
+        return [each["labels"] for each in ask("alerts")["alerts"] if each["state"] == "firing"]
+
+    server.wait_until(lambda: firing() and values("fedbus_backlog_bytes").get(HOST) == 0, 90)
+    assert [(each["alertname"], each["peer"]) for each in firing()] == [("FedbusPeerSilent", HOST2)]
     assert values("fedbus_peer_up") == {HOST: 1, HOST2: 0}
     assert values("fedbus_backlog_bytes")[HOST2] // MIB == values("fedbus_sent_bytes_total")[HOST] // MIB == 2
     assert values("fedbus_received_bytes_total")[HOST] // MIB == values("fedbus_staging_used_bytes")[None] // MIB == 1

@@ -88,3 +88,14 @@ def test_closing_takes_no_more_sends_while_it_waits_and_delivers_those_it_took(j
         assert not closing.done()
     closing.result()
     assert [host.get("value", tag, GUEST)[0] for tag in range(2)] == [0, 1]
+
+
+@pytest.mark.parametrize("ending", ["close", "destroy"])
+def test_an_ending_waits_for_no_timer(job, ending):
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    guest.remote(1, "value", 0, HOST)
+    host.get("value", 0, GUEST)
+    sleep(5.1)
+    ended = in_background(getattr(guest, ending))
+    sleep(0.08)
+    assert ended.done()

@@ -83,3 +83,15 @@ def test_what_a_party_delivered_outlasts_its_removal_between_processes(job):
     assert guest.get("last", 0, HOST2) == ["in time"]
     with pytest.raises(PeerLostError, match="removed"):
         guest.get("last", 1, HOST2)
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, {"keep_for": "7d"}), ({"keep_for": "7d"}, {"keep_for": 0})])
+def test_a_reload_takes_keep_for(job, before, after):
+    job.shared["staging"] = before
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    guest.remote(1, "value", 0, HOST)
+    host.get("value", 0, GUEST)
+    job.shared["staging"] = after
+    host.reload()
+    host.close()
+    assert bool(job.staged_bytes(HOST, "in")) == bool(after["keep_for"])

@@ -5,13 +5,14 @@ from collections import Counter
 
 import pytest
 
-from federation import DuplicateTransferError, LimitError, TransferTimeoutError, UnsafePayloadError
+from federation import BrokerError, DuplicateTransferError, LimitError, TransferTimeoutError, UnsafePayloadError
 from federation.audit.verification import verify
 from federation.protocol.receive import space
 from federation.wire.frames import Signature, Slice, Small
 from tests.faults import Failing, FaultyDisk
 from tests.jobs import GUEST, HOST, HOST2, KIB, MIB, noise
 from tests.protocol.pair import in_background, sleep
+from tests.taps import dropping
 
 
 class NotAllowed:
@@ -145,6 +146,34 @@ def test_the_number_of_unfetched_values_is_bounded_and_none_is_lost(job, monkeyp
         guest.remote(tag, "value", tag, HOST)
     with pytest.raises(LimitError, match="full of 20 values that were not fetched"):
         host.get("value", 49, GUEST)
-    assert host.stats()[guest.party].slices_received == 1 + 20
-    assert [host.get("value", tag, GUEST)[0] for tag in range(50)] == list(range(50))
+    assert host.get("value", 0, GUEST) == [0]
+    sleep(20)
+    assert host.stats()[guest.party].slices_received == 1 + 20 + 1
+    assert [host.get("value", tag, GUEST)[0] for tag in range(1, 50)] == list(range(1, 50))
     guest.flush()
+
+
+def test_an_awaited_value_that_may_take_long_to_decode_is_not_yet_recorded_as_fetched(job):
+    states = []
+
+    def note_state(operation, path):
+        if operation == "written" and path.endswith("journal"):
+            states.extend(row.state.name for row in job.rows(HOST) if getattr(row, "name", None) == "value")
+
+    guest, host = job.connect(GUEST), job.connect(HOST, disk=(disk := FaultyDisk(lambda *_: None)))
+    get, disk.before = awaited(host), note_state
+    guest.remote(noise(KIB), "value", 0, HOST)
+    get.result()
+    assert (states[0], states[-1]) == ("READY", "FETCHED")
+
+
+def test_a_commit_that_fails_once_does_not_leave_the_receiver_deaf(job):
+    guest, host = greeted(job, disk=(disk := Failing("write", "journal")))
+    disk.error = errno.EIO
+    guest.remote(1, "value", 0, HOST)
+    sleep(0.1)
+    disk.error = None
+    sleep(1)
+    job.tap.alter = dropping(lambda message: True)
+    with pytest.raises(BrokerError):
+        host.get("never", 0, GUEST)

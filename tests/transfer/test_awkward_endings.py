@@ -5,6 +5,9 @@ import threading
 import pytest
 
 from federation import FederationError
+from federation.codec.plain import decode_plain
+from federation.config import load_config
+from federation.runtime.status import read_status
 from testbed.servers import wait_until
 from tests.deployments import on
 from tests.faults import FaultyDisk
@@ -47,3 +50,33 @@ def test_a_file_systems_hidden_files_in_staging_are_ignored(job):
     (next(job.folder.glob("state/staging/*/out")) / ".nfs0001").touch()
     job.connect(GUEST)
     assert job.connect(HOST).get("value", 0, GUEST) == [1]
+
+
+@on("local")
+def test_ctrl_c_in_another_threads_step_does_not_take_a_value_whose_get_must_be_repeated(job, monkeypatch):
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    has_come, may_go_on = threading.Event(), threading.Event()
+
+    def decode_slowly(stream):
+        has_come.set()
+        assert may_go_on.wait(60)
+        return decode_plain(stream)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    host.remote(0, "hello", 0, GUEST)
+    monkeypatch.setattr("federation.runtime.download.decode_plain", decode_slowly)
+    get = in_background(host.get, "value", 0, GUEST)
+    wait_until(lambda: read_status(load_config(job.config(HOST))).waits, "the get")
+    guest.remote(42, "value", 0, HOST)
+    assert has_come.wait(60)
+    with monkeypatch.context() as patch:
+        patch.setattr("federation.protocol.send.sending.Sending.send_at_once", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            host.remote(1, "other", 0, GUEST)
+    host.stats()  # The connection is opened again by now.
+    may_go_on.set()
+    with pytest.raises(FederationError):
+        get.result()
+    assert host.get("value", 0, GUEST) == [42]

@@ -132,7 +132,7 @@ class Inbox:
             peer.on_new_slice()
         facts = header, whole.closing, whole.frame.stride, whole.frame.size, size, whole.checksum, True
         row = Received(peer.name, header.attempt, ReceiveState.READY, header.name, header.tag, *facts)
-        return self._complete(peer, label, row, whole.body, whole.statement, whole.proof, began)
+        return self._complete(peer, row, whole, began)
 
     def on_frames(self, peer: Peer, frames: Frames, proof: Proof) -> Next:
         """Of one attempt."""
@@ -184,7 +184,7 @@ class Inbox:
         checksum = arrival.checksum if outcome.checksum is None else outcome.checksum
         row = replace(arrival.row(), state=ReceiveState.READY, checksum=checksum, staged=(), proof=None)
         self.arrivals.remove(arrival, keeps_room=True)
-        return self._complete(peer, row.label, row, None, check.statement, check.proof, arrival.began)
+        return self._complete(peer, row, check, arrival.began)
 
     def on_query(self, peer: Peer, query: Query) -> None:
         (self.unblocked.discard if query.is_blocked else self.unblocked.add)(peer)
@@ -257,9 +257,9 @@ class Inbox:
         arrival.on_checking(True)
         return check
 
-    def _complete(
-        self, peer: Peer, label: Label, row: Received, body: bytes | None, signed: Statement, proof: Proof, began: float
-    ) -> None:
+    def _complete(self, peer: Peer, row: Received, checked: Whole | Check, began: float) -> None:
+        label, signed, proof = row.label, checked.statement, checked.proof
+        body, is_plain = (checked.body, checked.is_plain) if isinstance(checked, Whole) else (None, False)
         seconds, slice_size = self._clock.now - began, row.stride if row.extent > row.stride else None
         note = notes.Receive(peer.name, signed, seconds, proof.signature or None, proof.batch or None, slice_size)
         self._ledger.note(
@@ -268,14 +268,12 @@ class Inbox:
         for replaced in list(self.arrivals.named.get(label, ())):
             self._refuse(peer, replaced, RefusalError(Status.CANCELLED, ""))
         self.uncommitted.add(label)
-        self._space.add(
-            row, body, is_omitted=label not in self._listeners and self._ledger.find(OMITTED, label) is not None
-        )
+        is_omitted = label not in self._listeners and self._ledger.find(OMITTED, label) is not None
+        self._space.add(row, body, is_omitted=is_omitted, is_plain=is_plain)
 
     def _on_stored(self, peer: Peer, label: Label, attempt: bytes, statement: Statement, size: int) -> None:
         self.uncommitted.discard(label)
-        if peer.is_listed:
-            self._scheduler.owe(peer.name, Receipt(attempt, Status.COMPLETE), statement, size)
+        self._owe(peer, Receipt(attempt, Status.COMPLETE), statement, size)
         for topic in label, STAGED:
             if topic in self._listeners:
                 self._listeners.notify(topic)
@@ -348,8 +346,7 @@ class Inbox:
         self._acknowledge(peer, row)
 
     def _settled(self, peer: Peer, attempt: bytes) -> Received | None:
-        label = self._space.labels.get((peer.name, attempt))
-        return self._space.values[label] if label else self._ledger.find(SETTLED, (peer.name, attempt))
+        return self._space.find(peer.name, attempt) or self._ledger.find(SETTLED, (peer.name, attempt))
 
     def _acknowledge(self, peer: Peer, row: Received, query: Query | None = None, size: int = 0) -> None:
         if row.name is None:  # A refusal waits for the header, or the `get` that is to fail could not be found.

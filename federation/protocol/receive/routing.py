@@ -138,10 +138,13 @@ class Router:
                 self._broker.on_stalled(intake.lane, True)
             elif intake.message:
                 stuck = set()
-                self._ledger.then(partial(self._seen.add, intake.message))
-                if self._broker.stalled:
-                    self._ledger.then(partial(self._broker.on_stalled, intake.lane, False))
+                self._ledger.then(partial(self._on_taken, intake.message, intake.lane))
         return Intake(intake.sender, intake.lane, intake.message, tasks, stuck, intake.is_retry)
+
+    def _on_taken(self, message: Message, lane: Lane) -> None:
+        self._seen.add(message)
+        if self._broker.stalled:
+            self._broker.on_stalled(lane, False)
 
     def _admit(self, peer: Peer, message: Message) -> bool:
         """Whether it is news from the peer's connection."""

@@ -30,10 +30,11 @@ class Space:
         self._staging, self._clock, self._ledger = staging, clock, ledger
         self.limit, self.used = staging.limit, 0
         self.most_unfetched = max(LEAST_UNFETCHED, self.limit // _LIMIT_PER_UNFETCHED)
+        self._reservations = 0
         self._free = self._unwritten = 0
         """On the disk, as the driver last said, and how much of that is reserved."""
         self.values: dict[Label, Received] = {}
-        self.labels: dict[tuple[str, bytes], Label] = {}
+        self._labels: dict[tuple[str, bytes], Label] = {}
         """Of those values, by peer and attempt."""
         self._spared: set[Label] = set()
         self.claimed: dict[Label, bool] = {}
@@ -63,6 +64,9 @@ class Space:
                 self._fetched_before[row.label] = None
         self.trim()
 
+    def on_reloaded(self, staging: Staging) -> None:
+        self._staging = staging
+
     # Accounts
 
     def on_measured(self, free_disk: int) -> None:
@@ -73,11 +77,11 @@ class Space:
         return min(self.limit, self.used - self._unwritten + self._free)
 
     def is_crowded(self) -> bool:
-        return len(self._unfetched) >= self.most_unfetched
+        return len(self._unfetched) + self._reservations >= self.most_unfetched
 
     def take(self, size: int, held: int = 0) -> bool:
         """For a value that has `held` bytes already. It releases late and fetched values if need be, oldest first."""
-        if not held and len(self._unfetched) >= self.most_unfetched:
+        if not held and self.is_crowded():
             return False
         while self.used + size > self.limit or size + self._unwritten > self._free:
             if held + size > self.capacity() or not self._release_oldest():
@@ -90,12 +94,13 @@ class Space:
         if size > reservation.size:
             if not self.take(size - reservation.size, reservation.size):
                 return False
+            self._reservations += not reservation.size
             self._change(reservation, size, reservation.written)
         return True
 
     def reserve_again(self, reservation: Reservation, size: int, written: int) -> None:
         """What an earlier process had."""
-        self.used += size
+        self.used, self._reservations = self.used + size, self._reservations + bool(size)
         self._change(reservation, size, written)
 
     def on_written(self, reservation: Reservation, size: int) -> None:
@@ -103,16 +108,17 @@ class Space:
 
     def settle(self, reservation: Reservation, *, is_kept: bool) -> None:
         self.used -= 0 if is_kept else reservation.size
+        self._reservations -= bool(reservation.size)
         self._change(reservation, reservation.size, reservation.size)
 
     # Complete values
 
-    def add(self, row: Received, body: bytes | None, *, is_omitted: bool) -> None:
+    def add(self, row: Received, body: bytes | None, *, is_omitted: bool, is_plain: bool) -> None:
         """A value that is on disk, or about to be, in the space that it took."""
         if is_late := is_omitted or (bool(self._newest) and self.is_outdated(row.peer, row.header)):
             stored = row = self._entering(row, ReceiveState.LATE)
-        elif body is not None and self.claimed.get(row.label):
-            # A `get` is about to return it, and so needs no commit of its own. If it fails, `unclaim` undoes this.
+        elif is_plain and self.claimed.get(row.label):
+            # A `get` is a few steps from returning it, and so needs no commit of its own. `unclaim` undoes this.
             stored = self._recorded_ahead[row.label] = self._entering(row, ReceiveState.FETCHED)
             row = replace(row, order=stored.order)
         else:
@@ -134,12 +140,16 @@ class Space:
             if self._recorded_ahead.pop(label, None):
                 self._ledger.put(self.values[label])
 
+    def recorded_ahead(self) -> list[Received]:
+        """The values whose rows say that they were fetched, as they really are."""
+        return [replace(row, state=ReceiveState.READY, run=0, kept_since=0) for row in self._recorded_ahead.values()]
+
     def spare(self, labels: Iterable[Label]) -> None:
         """Closing keeps these, since an error has advised coming back for them."""
         self._spared.update(labels)
 
     def find(self, peer: str, attempt: bytes) -> Received | None:
-        label = self.labels.get((peer, attempt))
+        label = self._labels.get((peer, attempt))
         return self.values[label] if label else None
 
     def unfetched(self) -> Iterator[Received]:
@@ -168,9 +178,10 @@ class Space:
     def note_fetched(self, label: Label) -> None:
         self._unlist(label)
         self.claimed.pop(label, None)
-        if (row := self._recorded_ahead.pop(label, None)) is None:
+        if (row := self._recorded_ahead.get(label)) is None:
             self._ledger.put(row := self._entering(self.values[label], ReceiveState.FETCHED))
         self._hold(row)
+        self._recorded_ahead.pop(label, None)  # Last, so that it is still undone if Ctrl-C lands here.
 
     def note_late(self, label: Label, damage: str = "") -> None:
         """A damaged one stays while there is room, in case its file can be restored."""
@@ -212,7 +223,7 @@ class Space:
         return replace(row, state=state, run=run, order=self._order, kept_since=since)
 
     def _hold(self, row: Received, *, is_new: bool = False) -> None:
-        label = self.labels[row.peer, row.attempt] = row.label
+        label = self._labels[row.peer, row.attempt] = row.label
         self.values[label] = row
         if is_new and not row.is_inline:
             self._latest_files.setdefault(row.peer, deque(maxlen=2)).append(label)
@@ -247,7 +258,7 @@ class Space:
     def _release(self, label: Label) -> None:
         self._unlist(label)
         row = self.values.pop(label)
-        del self.labels[row.peer, row.attempt]
+        del self._labels[row.peer, row.attempt]
         self._ledger.finish(replace(row, state=ReceiveState.RELEASED))
         self.used -= row.space
         if not row.is_inline:

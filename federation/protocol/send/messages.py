@@ -41,7 +41,7 @@ class Messages:
 
     def next(self, small_only: bool) -> Publish | None:
         """With `small_only`, none that takes time to read and seal."""
-        has_room = self._broker.pace.used < self._broker.pace.limit
+        has_room = self._broker.pace.has_room()
         while turn := self._scheduler.next_turn(has_room=has_room, small_only=small_only):
             peer, is_small = self._peers.by_name[turn[0]], turn[1]
             if is_small is None:

@@ -136,6 +136,8 @@ class Sending(dict[bytes, Send]):
     ) -> bool:
         """`begin`, `finish_small` and `end` in one. If any has more to do than usual, it does nothing, and says so."""
         peers, size = list(map(self._peers.__getitem__, parties)), SLICE_FRAME_BYTES + len(body) + CLOSING_BYTES
+        if (name, tag) in self._repeatable:
+            return False
         for peer in peers:
             if not (peer.is_listed and peer.met_at is not None and self._windows[peer].has_room(size)):
                 return False
@@ -288,7 +290,8 @@ class Sending(dict[bytes, Send]):
 
     def allow_repeat(self, name: str, tag: str, peers: Iterable[str]) -> None:
         """Also for a caller that never learnt whether its send was made."""
-        self._repeatable.setdefault((name, tag), set()).update(peers)
+        for peer in peers:
+            self._repeatable.setdefault((name, tag), set()).add(peer)
         if len(self._repeatable) > _MOST_REPEATABLE:
             del self._repeatable[next(iter(self._repeatable))]
 

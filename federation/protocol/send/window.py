@@ -152,6 +152,7 @@ class Window:
         """For one that an earlier process made. The slices that it lacks were acknowledged."""
         assert delivery.row.closing is not None
         delivery.is_held, delivery.is_handed_over = True, is_handed_over
+        self.slices -= sum(slot.parcel.slice is not None for slot in delivery.slots.values())
         if not delivery.slots[last := delivery.row.closing.position].parcel.slice:
             delivery.freed = Ranges()
             for position in sorted(set(range(1, last)) - delivery.slots.keys()):
@@ -440,9 +441,7 @@ class Window:
         slot.state, slot.sent_before, slot.is_kept = SlotState.FLYING, self._queries.serial, keep
         self._flying += parcel.size + OVERHEAD_BYTES
         if parcel.slice:
-            delivery.sent_bytes = max(
-                delivery.sent_bytes, (frame := parcel.slice.frame).stride * (frame.position - 1) + frame.size
-            )
+            delivery.sent_bytes = max(delivery.sent_bytes, parcel.slice.frame.offset + parcel.slice.frame.size)
         if is_paced := is_paced and parcel.slice is not None:
             slot.sent_at, slot.paced_bytes, slot.delivered_before = self._clock.now, parcel.size, self.speed.delivered
             self._pace.add(parcel.size)

@@ -69,6 +69,7 @@ class Fetch(Wait[Answers]):
 
     def start(self, peers: Iterable[Peer]) -> None:
         request = self._request
+        self.began = self._since = self._polled_at = self._judged_at = self._clock.now
         for peer in peers:
             self._asked[peer.name, request.name, request.tag] = peer
         self._dispensable = len(self._asked) - (request.at_least or 0)
@@ -78,7 +79,6 @@ class Fetch(Wait[Answers]):
             self._look_for_all()
         except FederationError as error:
             self.give_up(error)
-            self.abandon()
             raise
         if not self._pending:
             self.result = self._result()
@@ -123,6 +123,7 @@ class Fetch(Wait[Answers]):
             self._space.trim()
 
     def abandon(self) -> None:
+        self.end()
         self._space.unclaim(self._claimed)
         self._claimed = []
 

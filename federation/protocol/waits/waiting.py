@@ -124,6 +124,8 @@ class Wait(Ticket[Result]):
         if peer.met_at is None:
             peer.meet()
         peer.ping_if_unsure()
+        if peer.farewell or not peer.is_listed:  # Otherwise nothing can be amiss so soon.
+            self._judged_at = NEVER
 
     def _release(self, peer: Peer) -> None:
         self._waits.seconds[peer] += self._clock.now - self.peers.pop(peer, self._clock.now)
