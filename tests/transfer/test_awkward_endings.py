@@ -52,7 +52,6 @@ def test_a_file_systems_hidden_files_in_staging_are_ignored(job):
     assert job.connect(HOST).get("value", 0, GUEST) == [1]
 
 
-@on("local")
 def test_ctrl_c_in_another_threads_step_does_not_take_a_value_whose_get_must_be_repeated(job, monkeypatch):
     guest, host = job.connect(GUEST), job.connect(HOST)
     has_come, may_go_on = threading.Event(), threading.Event()
