@@ -1,7 +1,8 @@
 """Values to bytes and back.
 
 `values` lays a whole value out as one stream, described by the manifest in `layout`; `rows` and `columns`
-hold the two kinds of table. `pickling` writes objects and `unpickling` reads them: `opcodes` limits what a
+hold the two kinds of table, and `plain` is a quick way for the simplest values.
+`pickling` writes objects and `unpickling` reads them: `opcodes` limits what a
 pickle can do, and `allowlist` and `policy` what it can name.
 `nesting` limits its depth, `presets` and `risks` know the entries of `serialization.allow`, and `survey` lists all
 that a value names, for a refusal and for `needs`. `libraries` has the constructors for data,

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import repeat
 from typing import Any, Protocol, TypeVar
 
 from federation.codec.contents import EVERYTHING, Contents
@@ -54,27 +53,22 @@ def encode(value: Any, sink: Sink, *, is_own: bool = False, contents: Contents |
         return table_at, (len(tables) - 1, obj._opener()) if is_own else (len(tables) - 1,)
 
     root = write_object(value, stream, set_table_aside)
-    entries, rows = [], 0
-    for table in tables:
-        entries.append(entry := table._write_to(stream))
-        rows += sum(entry.partition_rows)
+    entries = [table._write_to(stream) for table in tables]
     stream.finish(Manifest(root, entries))
-    return rows
+    return sum(sum(entry.partition_rows) for entry in entries)
 
 
 def decode(views: Views, policy: Policy, open_table: Opener[_Table]) -> tuple[Any, list[_Table]]:
     """Returns the value, and the tables in it."""
-    try:
-        manifest = read_manifest(stream := views.readable)
-        policy = Policy(policy.allow, policy.trust_code, partial(_explain, stream, manifest, policy))
-        tables = list(map(open_table, manifest.tables, repeat(stream), repeat(policy)))
-        buffers = list(map(partial(section, views.writable), manifest.root.buffers)) if manifest.root.buffers else []
+    with reported(policy):
+        stream = views.readable
+        manifest = read_manifest(stream)
+    policy = Policy(policy.allow, policy.trust_code, partial(_explain, stream, manifest, policy))
+    with reported(policy):
+        tables = [open_table(entry, stream, policy) for entry in manifest.tables]
+        buffers = [section(views.writable, span) for span in manifest.root.buffers]
         provided = {(__name__, table_at.__name__): tables.__getitem__}
-        start, size = manifest.root.pickle
-        return read_object(stream[start : start + size], buffers, policy, provided), tables
-    except FederationError as error:
-        policy.on_error(error)
-        raise
+        return read_object(section(stream, manifest.root.pickle), buffers, policy, provided), tables
 
 
 def _explain(stream: memoryview, manifest: Manifest, policy: Policy, error: FederationError) -> None:

@@ -482,15 +482,11 @@ class Core:
         for party in self._config.everyone if names else ():
             if str(party) in names:
                 self._peers[party].meet(greet=False)
-        sent, slices = (
-            [row for row in rows if isinstance(row, Sent)],
-            [row for row in rows if isinstance(row, StoredSlice)],
-        )
+        sent = [row for row in rows if isinstance(row, Sent)]
+        slices = [row for row in rows if isinstance(row, StoredSlice)]
         self._outbox.restore(sent, slices, self._peers.by_name, is_handed_over=last.is_handed_over)
-        received, newest = (
-            [row for row in rows if isinstance(row, Received)],
-            [row for row in rows if isinstance(row, Newest)],
-        )
+        received = [row for row in rows if isinstance(row, Received)]
+        newest = [row for row in rows if isinstance(row, Newest)]
         self._space.restore([row for row in received if row.state is not ReceiveState.PARTIAL], newest)
         self._inbox.restore([row for row in received if row.state is ReceiveState.PARTIAL], was_closed=last.is_closed)
         self._former_members = self._membership.former_members(peer for peer, _, _ in self._space.values)

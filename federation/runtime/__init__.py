@@ -1,6 +1,6 @@
 """Performs the protocol's effects, with threads, a clock, a disk and a broker. It decides nothing itself.
 
-    remote: upload -> driver -> publisher -> link -> broker
+    remote: shortcut or upload -> driver -> publisher -> link -> broker
     get:    broker -> link -> reader -> driver -> download
 
 `endpoint` puts these together and takes them apart. `driver` holds the one lock, under which only the core runs:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from msgspec import Struct
 
@@ -11,7 +12,6 @@ from federation.progress import Progress, ProgressCallback
 from federation.protocol.effects import Pause, Result, Ticket
 from federation.runtime import log
 from federation.runtime.driver import Driver
-from federation.runtime.system import Signal
 
 _REPORT_SECONDS = 0.1
 _DIAGNOSIS_SECONDS = 3.0
@@ -57,7 +57,7 @@ class Waiter:
                 if not core.is_committed or core.due_at < math.inf:
                     self.settle()
                 if report := outcome.report:
-                    self._ask(report, lambda found, report=report: log.warning("%s", _with(report, found)))  # type: ignore[misc]
+                    self._ask(report, partial(_warn, report))
                 if call and reports and call.is_report_due(system.now()):
                     call.report(driver.apply(core.progress, ticket))
                 signal.sleep(min(outcome.until - system.now(), _REPORT_SECONDS if reports else math.inf))
@@ -78,9 +78,13 @@ class Waiter:
     def diagnosed(self, error: FederationError) -> FederationError:
         """With what the broker says of the way to the error's peer, if it says so in time."""
         system, found = self.driver.system, list[str | None]()
-        signal: Signal = system.signal()
-        until = system.now() + _DIAGNOSIS_SECONDS
-        self._ask(error, lambda diagnosis: (found.append(diagnosis), signal.set())[1])  # type: ignore[func-returns-value]
+        signal, until = system.signal(), system.now() + _DIAGNOSIS_SECONDS
+
+        def on_answer(diagnosis: str | None) -> None:
+            found.append(diagnosis)
+            signal.set()
+
+        self._ask(error, on_answer)
         while not found and (left := until - system.now()) > 0:
             signal.sleep(left)
         return _with(error, found[0] if found else None)
@@ -103,6 +107,10 @@ class Waiter:
             if error.peer not in self._asking:
                 self.driver.system.spawn("fedbus-diagnosis", ask)
             self._asking.setdefault(error.peer, []).append(then)
+
+
+def _warn(report: FederationError, diagnosis: str | None) -> None:
+    log.warning("%s", _with(report, diagnosis))
 
 
 def _with(error: FederationError, diagnosis: str | None) -> FederationError:

@@ -9,21 +9,23 @@ from crc32c import crc32c
 
 from federation.codec.plain import encode_plain
 from federation.party import Party
-from federation.protocol.rows import StoredSlice
+from federation.protocol.rows import INLINE_BYTES, StoredSlice
 from federation.runtime import telemetry
 from federation.runtime.calls import Call, Waiter
-from federation.runtime.upload import small_room
 from federation.wire.compression import compress
 from federation.wire.envelope import message_capacity
 from federation.wire.frames import Closing, Slice
 from federation.wire.slicing import stride_for
+
+_FRAME_BYTES = 768
+"""More than a small frame and its signature take, but for the name and tag."""
 
 
 class Shortcut:
     def __init__(self, waiter: Waiter) -> None:
         self._waiter, self._driver, self._core = waiter, waiter.driver, waiter.driver.core
         capacity = message_capacity(waiter.driver.config.max_message_size)
-        self._room, self._stride = small_room(capacity), stride_for(capacity)
+        self._room, self._stride = min(INLINE_BYTES, capacity // 2) - _FRAME_BYTES, stride_for(capacity)
 
     def send(self, value: Any, call: Call, parties: list[Party], supersede: bool) -> bool:
         """False if it takes an `Upload`. Nothing has happened then."""

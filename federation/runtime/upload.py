@@ -1,18 +1,13 @@
-"""`remote`: encodes a value once, into the outbox, as fast as its receivers' windows allow.
-
-A value is first written into a buffer. One that ends there goes to the core in one event, and the others are sliced.
-"""
+"""`remote`: encodes a value once, into the outbox, as fast as its receivers' windows allow."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cache, cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from blake3 import blake3
 from crc32c import crc32c
-from msgspec.structs import replace
 
 from federation.codec.contents import Consent, Contents
 from federation.codec.values import encode
@@ -29,20 +24,11 @@ from federation.runtime.egress import Breach, Permit, barred_from_code, code_bre
 from federation.runtime.system import CallCancelled
 from federation.staging.disk import typed_errors
 from federation.tables import Table
-from federation.wire.compression import compress
 from federation.wire.envelope import message_capacity
-from federation.wire.frames import Buffer, Closing, Dtype, Header, Slice
-from federation.wire.slicing import CLOSING_BYTES, SLICE_FRAME_BYTES, Slicer, StreamDigest, stride_for
+from federation.wire.frames import Buffer, Dtype, Header, Slice
+from federation.wire.slicing import CLOSING_BYTES, SLICE_FRAME_BYTES, Slicer, StreamDigest
 
 _LIKELY_RETRIED = BrokerError | EncodingError | LimitError | PolicyError | KeyboardInterrupt | CallCancelled
-_HEADER_BYTES = 768
-"""More than the frames of a small value take, but for its name and tag."""
-
-
-@cache
-def small_room(capacity: int) -> int:
-    """What a value's stream, name and tag may take, to be sure to go as one small frame."""
-    return min(INLINE_BYTES, capacity // 2) - _HEADER_BYTES
 
 
 class Upload:
@@ -53,9 +39,6 @@ class Upload:
         driver = self.driver = waiter.driver
         self._waiter, self._call, self._core, self._is_barrier = waiter, call, driver.core, is_barrier
         self.attempt, self._caller = driver.system.random_bytes(16), driver.system.caller()
-        self._capacity = message_capacity(driver.config.max_message_size)
-        self._buffer: bytearray | None = bytearray()
-        self._room = small_room(self._capacity) - 4 * len(call.name + call.tag)
         self._cleanup: ExitStack | None = None
         self._is_open = self._is_encoded = False
         self._rules: tuple[Rule, ...] | None = None
@@ -73,13 +56,11 @@ class Upload:
                 self._caller.if_cancelled(partial(driver.apply, core.allow_repeat, call.name, call.tag, names))
             if telemetry.API in sys.modules:
                 span = telemetry.SendSpan(driver.config, call.name, call.tag, attempt, begun.receivers)
-            is_table = Table in type(value).__mro__  # Quicker than asking its abstract base.
+            is_table = isinstance(value, Table)
             dtype, partitions = (Dtype.TABLE, value._known_partitions) if is_table else (Dtype.OBJECT, 0)
-            self._header = Header(
-                attempt, call.name, call.tag, dtype, partitions, 0, begun.serial, span.ids if span else b""
-            )
+            header = Header(attempt, call.name, call.tag, dtype, partitions, 0, begun.serial, span.ids if span else b"")
             if begun.receivers:
-                self._encode(value, barred)
+                self._encode(value, header, barred)
         except NobodyLeftError:
             pass
         except BaseException as error:
@@ -99,23 +80,11 @@ class Upload:
             driver.commit()
             raise self._waiter.diagnosed(errors[0]) if isinstance(errors[0], PeerLostError) else errors[0]
 
-    @cached_property
-    def slicer(self) -> Slicer:
-        """The first use ends the short way."""
-        slicer = Slicer(self._header, self._capacity, self._put, compresses=self.driver.config.compress)
-        buffered, self._buffer = self._buffer or b"", None
-        slicer.write(buffered)
-        return slicer
-
     def expect(self, size: int) -> None:
-        if self._buffer is None or len(self._buffer) + size > self._room:
-            self.slicer.expect(size)
+        self.slicer.expect(size)
 
     def write(self, data: Buffer) -> None:
-        if self._buffer is None or len(self._buffer) + len(data) > self._room:
-            self.slicer.write(data)
-        else:
-            self._buffer += data
+        self.slicer.write(data)
 
     def scratch_folder(self) -> Path:
         return self._exits().enter_context(self.driver.area.scratch_folder())
@@ -141,8 +110,9 @@ class Upload:
             done, expected = self.slicer.slices * self.slicer.stride, self.slicer.header.at_least
             self._report(done, expected if expected > done else None)
 
-    def _encode(self, value: Any, barred: list[Party]) -> None:
+    def _encode(self, value: Any, header: Header, barred: list[Party]) -> None:
         driver, config, contents = self.driver, self.driver.config, self._contents
+        self.slicer = Slicer(header, message_capacity(config.max_message_size), self._put, compresses=config.compress)
         if config.egress is not None and not self._is_barrier:
             self._check_egress(0)
             self.await_room(0)
@@ -153,17 +123,9 @@ class Upload:
             if error.peer or not barred:
                 raise
             self._refuse([code_breach(config, party, error.args[0]) for party in barred])
-        if (stream := self._buffer) is None:
-            (last, closing, is_whole), header, stride = self.slicer.finish(rows), self.slicer.header, self.slicer.stride
-        else:
-            size, stride, is_whole = len(stream), stride_for(self._capacity), True
-            last = Slice(self.attempt, 1, stride, size), compress(stream) if config.compress else stream
-            closing = Closing(self.attempt, 2, size, rows, blake3(blake3(stream).digest()).digest())
-            header = replace(self._header, at_least=size)
-        if driver.config.egress is not None:
-            self._check_egress(closing.size)
-        summary = contents.summary(config.public_columns)
-        ending = Ending(header, stride, closing, summary)
+        last, closing, is_whole = self.slicer.finish(rows)
+        self._check_egress(closing.size)
+        ending = Ending(self.slicer.header, self.slicer.stride, closing, contents.summary(config.public_columns))
         if last and is_whole and len(last[1]) <= INLINE_BYTES:
             stored = StoredSlice(last[0], len(body := bytes(last[1])), crc32c(body), True)
             while wait := driver.apply(self._core.send_small, ending, stored, body, self._call.deadline):

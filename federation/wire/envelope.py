@@ -13,7 +13,7 @@ import struct
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import count
 
 import msgspec
@@ -44,7 +44,6 @@ def fingerprint(*texts: str) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(texts)).digest()
 
 
-@cache
 def message_capacity(max_message_size: int) -> int:
     """The bytes of frames that one message can carry."""
     return min(max_message_size, MAX_MESSAGE_BYTES) - OVERHEAD_BYTES

@@ -1,7 +1,6 @@
 """Cuts a byte stream of unknown length into slices of bounded size, and hashes it."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -27,7 +26,6 @@ class Ending(NamedTuple):
     """Whether all of the value's frames fit one message."""
 
 
-@cache
 def stride_for(capacity: int) -> int:
     """A round size, since a file takes aligned writes a third faster. It gives up a sixteenth at most."""
     room = capacity - SLICE_FIELDS_BYTES

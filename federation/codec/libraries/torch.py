@@ -78,9 +78,8 @@ def build_sparse_tensor(
     require(all(type(part) is torch.Tensor and part.layout == torch.strided for part in [*indices, values]), "tensor")
     if type(layout) is np.str_:  # As in values that were staged under version 1 of the wire.
         layout = "coalesced"
-    build = {"coo": torch.sparse_coo_tensor, "coalesced": torch.sparse_coo_tensor, "csr": torch.sparse_csr_tensor}[
-        layout
-    ]
+    require(layout in ("coo", "coalesced", "csr"), "tensor")
+    build = torch.sparse_csr_tensor if layout == "csr" else torch.sparse_coo_tensor
     # Copied, so that no other tensor in the value can change them once they are checked.
     own = [index.clone(memory_format=torch.contiguous_format) for index in indices]
     options = {"is_coalesced": True} if layout == "coalesced" else {}

@@ -147,9 +147,8 @@ class Sending(dict[bytes, Send]):
         if supersedes:
             self._supersede(send, peers)
         header = Header(send.attempt, name, tag, Dtype.OBJECT, 0, closing.size, send.serial)
-        send.deliveries = self._outbox.add_small(
-            Ending(header, stored.frame.stride, closing, {}), stored, body, peers, send.began
-        )
+        ending = Ending(header, stored.frame.stride, closing, {})
+        send.deliveries = self._outbox.add_small(ending, stored, body, peers, send.began)
         self[send.attempt] = send
         self._ledger.then(partial(self._on_stored, send, ends=True))
         return True
@@ -245,12 +244,9 @@ class Sending(dict[bytes, Send]):
         """Returns 0, or else the room that it must first wait for."""
         if self.blockers(send := self[ending.header.attempt], size := SLICE_FRAME_BYTES + len(body) + CLOSING_BYTES):
             return size
-        if send.supersedes:
-            self._supersede(send, send.peers)
-        send.deliveries, send.phase = (
-            self._outbox.add_small(ending, stored, body, send.peers, send.began),
-            Phase.STORING,
-        )
+        self._supersede(send, send.peers)
+        send.deliveries = self._outbox.add_small(ending, stored, body, send.peers, send.began)
+        send.phase = Phase.STORING
         self._ledger.then(partial(self._on_stored, send))
         return 0
 
