@@ -20,8 +20,10 @@ endif
 demo: .venv/product
 	$(BIN)/fedbus demo
 
+# Each of the tests' many processes would start a thread for every core, which spins for a while.
+test: export OPENBLAS_NUM_THREADS = 1
 test: .venv/ready
-	$(BIN)/pytest --numprocesses 6 --dist loadgroup --ignore tests/integrations --ignore tests/hosts $(ARGS)
+	$(BIN)/pytest --numprocesses 5 --dist loadgroup --ignore tests/integrations --ignore tests/hosts $(ARGS)
 
 test-hosts: .venv/ready
 	$(BIN)/pytest tests/hosts $(ARGS)

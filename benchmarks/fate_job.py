@@ -38,7 +38,7 @@ ByRole = dict[str, dict[str, Any]]
 def main(runs: int) -> None:
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
-        node = RabbitNode(folder / "rabbitmq")
+        node = RabbitNode(folder / "rabbitmq", frugal=False)
         stack.callback(node.kill)
         node.start()
         contenders: dict[str, Callable[[], ByRole]] = {

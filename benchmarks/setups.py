@@ -35,7 +35,7 @@ def _shared(make: Callable[[Path], Node], folder: Path, stack: ExitStack) -> Bro
 
 def _distant(folder: Path, stack: ExitStack) -> Brokers:
     """The broker is beside the guest, and the host is a round trip of 50 ms away."""
-    brokers = _shared(RabbitNode, folder, stack)
+    brokers = _shared(_rabbit, folder, stack)
     near = brokers["host"]["broker"]
     proxy = stack.enter_context(closing(Proxy(near["url"], delay=0.025)))
     brokers["host"]["broker"] = near | {"url": proxy.url}
@@ -71,11 +71,11 @@ def _link_for_bare_client(role: str, nodes: Mapping[str, Node]) -> dict[str, str
     return {"reads": f"bare-{role}", "writes": f"to-{theirs}"}
 
 
-_pulsar = partial(PulsarNode, frugal=False)
+_rabbit, _pulsar = partial(RabbitNode, frugal=False), partial(PulsarNode, frugal=False)
 
 SETUPS: dict[str, Callable[[Path, ExitStack], Brokers]] = {
-    "rabbitmq": partial(_shared, RabbitNode),
-    "rabbitmq-replicated": partial(_replicated, RabbitNode),
+    "rabbitmq": partial(_shared, _rabbit),
+    "rabbitmq-replicated": partial(_replicated, _rabbit),
     "rabbitmq-50ms": _distant,
     "pulsar": partial(_shared, _pulsar),
     "pulsar-replicated": partial(_replicated, _pulsar),

@@ -32,6 +32,7 @@ _OPENED_PACKAGES = [
 ]
 _FRUGAL = [
     "-Xmx768m",
+    "-Xmn200m",
     "-XX:+UseSerialGC",
     "-XX:TieredStopAtLevel=1",
     "-XX:+UnlockDiagnosticVMOptions",

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from mq_backends.settings import Tls
 from testbed.certificates import Authority
@@ -17,6 +18,9 @@ from testbed.programs import conda_forge
 from testbed.servers import Server, free_port, is_listening, wait_until
 
 _LOOPBACK = "-kernel inet_dist_use_interface {127,0,0,1}"
+_NO_BUSY_WAIT = "+sbwt none +sbwtdcpu none +sbwtdio none"
+"""Schedulers that spin would starve the other servers on a small machine."""
+_ONE_CORE = "+S 1:1 +SDcpu 1:1"
 
 
 @cache
@@ -31,16 +35,15 @@ def programs(version: str | None = None) -> str:
 
 
 class RabbitNode:
-    def __init__(self, folder: Path, extra_config: str = "", version: str | None = None) -> None:
+    def __init__(self, folder: Path, version: str | None = None, *, frugal: bool = True) -> None:
+        """`frugal` takes less processor time, on one core; turn it off to measure speed."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.port, self.admin_port = folder, free_port(), free_port()
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}"
         self.route = self.url
         self.admin_url = f"http://127.0.0.1:{self.admin_port}"
         (folder / "plugins").write_text("[rabbitmq_management,rabbitmq_shovel,rabbitmq_shovel_management].\n")
-        (folder / "rabbitmq.conf").write_text(
-            f"{self._listeners()}\ncollect_statistics_interval = 250\n{extra_config}\n"
-        )
+        (folder / "rabbitmq.conf").write_text(f"{self._listeners()}\n")
         self.name = f"fedbus{self.port}@localhost"
         self.environment = {
             "PATH": programs(version),
@@ -54,9 +57,8 @@ class RabbitNode:
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(folder / "data"),
             "RABBITMQ_LOG_BASE": str(folder / "log"),
-            # Busy-waiting schedulers would starve the other servers on a small machine.
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"+sbwt none +sbwtdcpu none +sbwtdio none {_LOOPBACK}",
-            "RABBITMQ_CTL_ERL_ARGS": _LOOPBACK,
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{_NO_BUSY_WAIT} {_ONE_CORE if frugal else ''} {_LOOPBACK}",
+            "RABBITMQ_CTL_ERL_ARGS": f"{_NO_BUSY_WAIT} {_ONE_CORE} {_LOOPBACK}",
         }
         self._servers: list[Server] = []
 
@@ -108,6 +110,11 @@ class RabbitNode:
         for queue in self.topics():
             if session in queue:
                 self.admin("DELETE", f"queues/%2F/{queue}")
+
+    def delete_shovels(self) -> None:
+        """One whose far broker is gone would try again every second, for as long as this node runs."""
+        for shovel in self.admin("GET", "parameters/shovel"):
+            self.admin("DELETE", f"parameters/shovel/{quote(shovel['vhost'], safe='')}/{shovel['name']}")
 
     def bytes_received(self, session: str) -> int:
         """From other brokers' shovels that feed this session's queues. The statistics lag by a moment."""

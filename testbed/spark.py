@@ -14,6 +14,8 @@ EXECUTORS = 2
 
 _PROJECT = Path(__file__).parent.parent
 _SMALL_JVM = "-XX:+UseSerialGC -XX:-UsePerfData"
+FRUGAL = "-XX:TieredStopAtLevel=1 -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote -Xmn128m"
+"""Options of the JVM with which it starts sooner, and runs slower."""
 
 
 @contextmanager

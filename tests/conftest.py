@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -9,16 +11,16 @@ from tests.jobs import Job
 
 pytest_plugins = ["tests.deployments", "tests.pulsar_deployments"]
 
-SERVERS = [
-    "test_pulsar.py",
-    "test_pulsar_tls.py",
-    "test_pulsar_cluster.py",
-    "test_rabbitmq_cluster.py",
-    "pulsar",
-    "spark",
-    "rabbitmq",
-]
-"""The files start brokers of their own, so they need not wait for the longest queue."""
+GROUPS = {
+    r"test_pulsar\.py": "own-pulsar",
+    r"test_pulsar_tls\.py": "pulsar-tls",
+    r"test_pulsar_cluster\.py": "pulsar-cluster",
+    r"test_rabbitmq_(cluster|tls|oldest|redelivery)\.py": "own-rabbitmq",
+    "pulsar": "pulsar",
+    "spark": "spark",
+    "rabbit": "rabbitmq",
+}
+"""By a test's id and fixtures. The files start brokers of their own, so they need not wait in the longest queues."""
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -26,10 +28,16 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs six workers. Tests that need the same server go to one, so that it is started once."""
+    """`make test` runs several workers. Tests that need the same server go to one, so that it is started once."""
     for item in items:
-        for server in [name for name in SERVERS if name in item.nodeid][:1]:
-            item.add_marker(pytest.mark.xdist_group(server))
+        needs = " ".join([item.nodeid, *item.fixturenames])
+        if group := next((group for pattern, group in GROUPS.items() if re.search(pattern, needs)), None):
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection would walk through all the libraries that the tests import."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -103,8 +103,15 @@ def rabbitmq(request):
 
 
 @pytest.fixture(scope="session")
-def rabbitmq_replicated(rabbit_node, start_server):
-    return Replicated([rabbit_node, start_server(RabbitNode)])
+def far_rabbit_node(start_server):
+    return start_server(RabbitNode)
+
+
+@pytest.fixture
+def rabbitmq_replicated(rabbit_node, far_rabbit_node):
+    yield Replicated([rabbit_node, far_rabbit_node])
+    rabbit_node.delete_shovels()
+    far_rabbit_node.delete_shovels()
 
 
 SHARED = ["local", "rabbitmq", "pulsar"]

@@ -95,8 +95,8 @@ def test_a_late_receiver_does_not_wait_out_the_replicators_back_off(job):
     guest, log = job.connect(GUEST), job.deployment.servers[0].folder / "output.log"
     guest.remote("early", "value", 0, HOST)
 
-    long_pause = re.compile(rf"{job.session}-host\S*-dtype \|.*retrying in [4-6]\d")
-    wait_until(lambda: long_pause.search(log.read_text(errors="replace")), "a back-off of over 40 s", pause=0.2)
+    long_pause = re.compile(rf"{job.session}-host\S*-dtype \|.*retrying in [2-6]\d")
+    wait_until(lambda: long_pause.search(log.read_text(errors="replace")), "a back-off of over 20 s", pause=0.2)
     assert job.connect(HOST).get("value", 0, GUEST, timeout=6) == ["early"]
 
 

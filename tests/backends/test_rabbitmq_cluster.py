@@ -45,6 +45,8 @@ def test_links_to_and_from_a_cluster_outlive_a_node(job, cluster, rabbit_node, v
     other = {"queue_type": "quorum", "routes": {"10000": job.deployment.url}}
     job.deployment = Replicated([rabbit_node, cluster.nodes[0]])
     assert_survives(job, cluster.nodes[victim].kill, guest={"broker": other}, host={"broker": own})
+    job.end()
+    rabbit_node.delete_shovels()
 
 
 def test_a_second_process_is_kept_out_before_and_after_a_node_returns(job, cluster):

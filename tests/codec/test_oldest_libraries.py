@@ -31,6 +31,7 @@ def run_there(*arguments, stdin=b""):
 def test_the_codec_tests_pass_there():
     options = ["-q", "-p", "no:cacheprovider", "--noconftest", "--ignore", __file__]
     options += ["--ignore", "tests/codec/test_models.py"]  # FATE's environment lacks those libraries.
+    options += ["--ignore", "tests/codec/test_plain.py"]  # Its subject is Python's own types.
     assert b"skipped" not in run_there("-m", "pytest", *options, "tests/codec").splitlines()[-1]
 
 

@@ -25,7 +25,7 @@ from federation.integrations.spark import publishing, receiving
 from federation.staging.area import StagingArea
 from federation.tables.columnar import EncodedColumns
 from testbed.servers import wait_until
-from testbed.spark import local_cluster
+from testbed.spark import FRUGAL, local_cluster
 from tests.cli.helpers import party_file
 from tests.consortium.test_keys import has_learnt, rotate
 from tests.consortium.test_members import edit, public_key
@@ -49,7 +49,7 @@ def spark(tmp_path_factory):
         "spark.log.level": "OFF",
         "spark.python.daemon.module": "tests.tables.spark_daemon",
     }
-    with local_cluster(tmp_path_factory.mktemp("spark"), settings, "-XX:TieredStopAtLevel=1") as session:
+    with local_cluster(tmp_path_factory.mktemp("spark"), settings, FRUGAL) as session:
         yield session
 
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from federation import ConfigError, Table
-from testbed.spark import local_cluster
+from testbed.spark import FRUGAL, local_cluster
 from tests.codec.helpers import round_trip
 
 pytestmark = pytest.mark.filterwarnings("ignore:PySpark does not yet")
@@ -19,7 +19,7 @@ DAYS = ["0001-01-01", "0100-03-01", "1000-01-01", "1000-02-28", "1500-03-01", "1
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):
     settings = {"spark.master": "local[1]", "spark.log.level": "OFF"}
-    with local_cluster(tmp_path_factory.mktemp("spark"), settings, "-XX:TieredStopAtLevel=1") as session:
+    with local_cluster(tmp_path_factory.mktemp("spark"), settings, FRUGAL) as session:
         yield session
 
 
