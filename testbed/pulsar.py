@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from mq_backends.settings import Tls
 from testbed.certificates import Authority
@@ -73,6 +74,26 @@ def jars() -> Path:
     return folder / "lib"
 
 
+@cache
+def _class_archive() -> Path:
+    """The classes that a broker loads, ready parsed. It then starts in two thirds of the time."""
+    with installing(f"pulsar-classes-{RELEASE}") as (folder, is_missing):
+        archive, listed = folder / "classes.jsa", folder / "classes.txt"
+        if is_missing:
+            shutil.rmtree(folder, ignore_errors=True)
+            node = PulsarNode(folder / "trial", frugal=False)
+            try:
+                with mock.patch.dict(os.environ, JAVA_TOOL_OPTIONS=f"-XX:DumpLoadedClassList={listed}"):
+                    node.start()
+            finally:
+                node.kill()
+            shutil.rmtree(node.folder)
+            listed.write_text(listed.read_text().rpartition("\n")[0] + "\n")  # The kill may have cut the last line.
+            dump = ["-Xshare:dump", f"-XX:SharedClassListFile={listed}", f"-XX:SharedArchiveFile={archive}"]
+            subprocess.run(java([*_FRUGAL, *dump], folder, frugal=False), check=True, capture_output=True)
+    return archive
+
+
 def write_config(file: Path, config: Mapping[str, str]) -> None:
     file.write_text("".join(f"{key}={value}\n" for key, value in config.items()))
 
@@ -86,7 +107,7 @@ def java(arguments: Sequence[str], folder: Path, *, frugal: bool = True) -> list
             "-XX:MaxDirectMemorySize=1g",
             "-XX:-UsePerfData",
         ),
-        *(_FRUGAL if frugal else _FULL_SPEED),
+        *([*_FRUGAL, f"-XX:SharedArchiveFile={_class_archive()}"] if frugal else _FULL_SPEED),
         *(f"--add-opens={package}=ALL-UNNAMED" for package in _OPENED_PACKAGES),
         "-Dio.netty.tryReflectionSetAccessible=true",
         "-Djava.net.preferIPv4Stack=true",

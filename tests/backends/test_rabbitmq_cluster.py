@@ -22,8 +22,8 @@ def running_cluster(tmp_path_factory):
 
 @pytest.fixture
 def cluster(running_cluster):
-    yield running_cluster
     running_cluster.restart_the_killed()
+    return running_cluster
 
 
 @pytest.fixture

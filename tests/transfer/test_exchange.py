@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from federation import Party, Table
+from tests.deployments import ALL
 from tests.jobs import ARBITER, GUEST, HOST, KIB, MIB, Job, noise
 
 
@@ -69,7 +70,9 @@ def test_topics_do_not_grow_with_partitions(job):
     assert topics[0] == topics[1] != []
 
 
-@pytest.mark.parametrize("size", [KIB, 20 * MIB])
+@pytest.mark.parametrize(
+    ("deployment", "size"), [("local", KIB), *((name, 20 * MIB) for name in ALL)], indirect=["deployment"]
+)
 def test_arrays_are_the_senders_to_change_and_the_receivers_to_keep(job, size):
     guest, host, array = job.connect(GUEST), job.connect(HOST), noise(size)
     guest.remote(array, "array", 0, HOST)

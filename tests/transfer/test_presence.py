@@ -27,7 +27,7 @@ def shift_clocks():
 def compute_then_answer(fed):
     fed.get("begin", 0, GUEST)
     fed.remote(None, "ready", 0, GUEST)
-    busy_until = time.perf_counter() + 6
+    busy_until = time.perf_counter() + 5
     while time.perf_counter() < busy_until:
         sum(range(10_000))
     fed.remote("done", "answer", 0, GUEST)
