@@ -56,6 +56,11 @@ MODELS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    np.random.seed(0)  # A model with no `random_state` draws from numpy's global generator.
+
+
 def refusal_of(value, **policy):
     with pytest.raises(UnsafePayloadError) as refusal:
         list(round_trip(value, **policy))
@@ -96,7 +101,8 @@ def test_no_fitted_model_carries_a_row_of_its_training_data():
             refused.add(name)
         else:
             leaking |= {name for row in rows if row.tobytes() in content}
-    assert leaking <= {"Birch", "MeanShift"}  # The centre of a cluster of one row is that row.
+    # The centre of a cluster of one row is that row.
+    assert leaking <= {"Birch", "BisectingKMeans", "KMeans", "MeanShift", "MiniBatchKMeans"}
     assert {"SVC", "KNeighborsClassifier", "GaussianProcessClassifier", "KernelDensity", "Isomap"} <= refused
     assert refused.isdisjoint({"LogisticRegression", "RandomForestClassifier", "KMeans", "PCA", "LinearSVC"})
 
