@@ -3,6 +3,7 @@
 import http.client
 import json
 import ssl
+import time
 from collections.abc import Callable, Collection
 from contextlib import closing
 from typing import Any
@@ -12,15 +13,22 @@ from mq_backends.base import BackendError, RefusedError
 from mq_backends.settings import Tls, redact
 
 _TIMEOUT_SECONDS, _MOST_REDIRECTS = 15, 10
+_PAUSE_SECONDS = 0.05
 
 
 class AdminApi:
     def __init__(self, url: str, tls: Tls, authorization: Callable[[], str | None]) -> None:
         self._address, self._tls, self._authorization = redact(url).rstrip("/"), tls, authorization
 
-    def call(self, method: str, path: str, body: Any = None, *, tolerate: Collection[int] = ()) -> Any:
-        """The decoded answer, or None for an empty one or a status in `tolerate`."""
+    def call(
+        self, method: str, path: str, body: Any = None, *, tolerate: Collection[int] = (), retry: Collection[int] = ()
+    ) -> Any:
+        """The decoded answer, or None for an empty one or a status in `tolerate`. One in `retry` may pass with time."""
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         status, answer = self.request(method, path, body)
+        while status in retry and time.monotonic() < deadline:
+            time.sleep(_PAUSE_SECONDS)
+            status, answer = self.request(method, path, body)
         if status in tolerate:
             return None
         if status >= 300:

@@ -197,7 +197,8 @@ class PulsarBackend(Backend):
         for reader in list(self._readers.values()):
             reader.unsubscribe()  # Or the client would bring the topic back.
         for topic in topics:
-            admin.call("DELETE", f"/{path_of(topic, self.settings)}?force=true", tolerate=[404])
+            # A peer that leaves too may be deleting it, and the broker answers 500 until that is done.
+            admin.call("DELETE", f"/{path_of(topic, self.settings)}?force=true", tolerate=[404], retry=[500])
         # Our producers have brought back the topics of peers that left before us.
         for topic in self._writers.keys() - set(topics):
             path = f"/{path_of(topic, self.settings)}"

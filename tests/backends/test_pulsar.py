@@ -8,6 +8,7 @@ import pytest
 
 from federation import BrokerError
 from mq_backends import BackendError, RefusedError, Settings
+from mq_backends.admin import AdminApi
 from mq_backends.pulsar import PulsarBackend
 from testbed.pulsar import PulsarNode
 from testbed.servers import free_port, wait_until
@@ -85,6 +86,23 @@ def test_messages_of_a_removed_topic_do_not_return_before_it_is_collected(open_b
     next_message = read(open_backend(), topic)
     send(open_backend(), topic, b"new")
     assert next_message() == b"new"
+
+
+def test_a_topic_is_removed_while_a_peer_that_leaves_too_deletes_it(open_backend, deployment, node, monkeypatch):
+    request, peers = AdminApi.request, []
+
+    def race(api, method, path, body=None):
+        if path.endswith("?force=true"):
+            peers.append(in_background(request, api, method, path.removesuffix("?force=true")))
+        return request(api, method, path, body)
+
+    monkeypatch.setattr(AdminApi, "request", race)
+    topics, owner = [new_topic() for _ in range(20)], open_backend(admin_url=node.admin_url)
+    for topic in topics:
+        read(owner, topic)
+    owner.remove(topics)
+    assert len([peer.result() for peer in peers]) >= len(topics)
+    assert not any(deployment.topics(topic.name) for topic in topics)
 
 
 def test_a_sender_subscribes_again_for_a_reader_that_unsubscribed(open_backend, node):
