@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from federation import LimitError, PeerAbortedError, Table, TransferTimeoutError
+from federation import BrokerError, LimitError, PeerAbortedError, Table, TransferTimeoutError
 from federation.party import as_party
 from federation.protocol.rows import Received, ReceiveState
 from federation.wire.frames import Header, Slice
@@ -84,6 +84,19 @@ def test_a_sender_that_has_left_loses_nothing_to_full_staging(job, cramped):
         host.get("value", 4, GUEST)
     for tag in range(5):
         assert (host.get("value", tag, GUEST)[0] == noise(4 * MIB, tag)).all()
+
+
+@pytest.mark.parametrize("call", ["get", "flush", "close"])
+def test_full_staging_does_not_hide_a_broker_that_refuses_every_message(job, call):
+    with job.connect(GUEST) as guest:
+        for tag in range(200):
+            guest.remote(noise(8 * KIB, tag), "value", tag, HOST)
+    job.line(HOST).refuses_from = 0
+    host = job.connect(HOST, staging={"limit": "1MiB"}, timeouts={"peer": 8, "broker": 16})
+    host.remote("answer", "value", 0, GUEST)
+    waiting = in_background(getattr(host, call), *(("other", 0, GUEST) if call == "get" else ()))
+    with pytest.raises(BrokerError, match="could not store a message"):
+        waiting.result(30)
 
 
 def test_a_get_for_a_value_that_is_stuck_at_its_sender_behind_our_full_staging_is_a_limit_error(job):

@@ -35,7 +35,7 @@ class Broker:
         self._proved_at = self._connected_at = clock.now
         """The former is the latest sign that messages get through."""
         self._troubled_since: float | None = None
-        self._failed_at = self._shown_at = NEVER
+        self._failed_at = self._shown_at = self._deaf_until = NEVER
         self._last_fault = ""
         self._last_echo = self._traffic = 0
         """The latter was read since we last pinged ourselves. While it flows, that ping shows whether we are behind."""
@@ -45,12 +45,17 @@ class Broker:
         """Pings and their answers are stuck behind a value, so silence says nothing of a peer or the broker."""
         return Lane.CONTROL in self.stalled
 
+    @property
+    def listening_since(self) -> float:
+        """Silence before this says nothing either."""
+        return self._clock.now if self.is_deaf else self._deaf_until
+
     def why_away(self, since: float) -> str | None:
         """It is away if nothing comes back, and also if one connection after another fails."""
         limit = self._clock.timeouts.broker
         if self._troubled_since is not None and self._failed_at - max(since, self._troubled_since) > limit:
             return self._last_fault
-        if self._clock.now - max(since, self._proved_at) > limit:
+        if self._clock.now - max(since, self._proved_at, self.listening_since) > limit:
             return self.fault or "messages do not come back from it"
         return None
 
@@ -102,8 +107,8 @@ class Broker:
     def on_stalled(self, lane: Lane, is_stalled: bool) -> None:
         if is_stalled:
             self.stalled.setdefault(lane, self._clock.now)
-        else:
-            self.stalled.pop(lane, None)
+        elif self.stalled.pop(lane, None) is not None and lane is Lane.CONTROL:
+            self._deaf_until = self._clock.now
 
     def on_progress(self) -> None:
         """A peer has staged something of ours."""

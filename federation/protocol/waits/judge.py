@@ -58,10 +58,11 @@ class Judge:
             return PeerAbortedError(f"the peer aborted: {reason}")
         if broker.echoed_at == NEVER:
             return None
-        silence, (key, limit) = broker.echoed_at - max(since, peer.heard_at, broker.echoed_since), peer.silence_limit()
+        silence = broker.echoed_at - max(since, peer.heard_at, broker.echoed_since, broker.listening_since)
+        key, limit = peer.silence_limit()
         if peer.mismatch and silence > min(limit, _MISMATCH_SECONDS):
             return ConfigError(peer.mismatch)
-        if silence <= limit or broker.is_deaf:
+        if silence <= limit:
             return None
         peer.give_up()
         state = "never joined" if key == "join" else "closed its connection" if peer.farewell else "went silent"

@@ -150,13 +150,11 @@ class Wait(Ticket[Result]):
         judge, party = self._waits.judge, next((peer.party for peer in self.peers), None)
         if error := judge.trouble_with_disk(self.began):
             raise error._about(None, self.name, self.tag)
-        if (deaf_since := judge.deaf_since()) is None:
-            error = judge.trouble_with_broker(self._since)
-        else:
-            self._since = self._clock.now
-            error = judge.staging_is_full() if self._has_stood(judge, deaf_since, self._clock.timeouts.peer) else None
-        if error:
+        if error := judge.trouble_with_broker(self._since):
             raise error._about(party, self.name, self.tag)
+        deaf_since = judge.deaf_since()
+        if deaf_since is not None and self._has_stood(judge, deaf_since, self._clock.timeouts.peer):
+            raise judge.staging_is_full()._about(party, self.name, self.tag)
 
     def _explained(self, kind: type[FederationError], problem: str, peers: list[Peer] | None = None) -> FederationError:
         peers = peers or list(self.peers)
