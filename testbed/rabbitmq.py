@@ -35,7 +35,7 @@ def programs(version: str | None = None) -> str:
 
 
 class RabbitNode:
-    def __init__(self, folder: Path, version: str | None = None, *, frugal: bool = True) -> None:
+    def __init__(self, folder: Path, *, version: str | None = None, frugal: bool = True) -> None:
         """`frugal` takes less processor time, on one core; turn it off to measure speed."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.port, self.admin_port = folder, free_port(), free_port()

@@ -33,7 +33,9 @@ def start_broker(network, name, service, folder):
         write_config(folder / "pulsar.conf", node.config)
         network.serve(name, node.command(), folder, None)
     else:
-        node = RabbitService(folder, "default_user = {}\ndefault_pass = {}".format(*login(service)))
+        node = RabbitService(folder)
+        with (folder / "rabbitmq.conf").open("a") as config:
+            config.write("default_user = {}\ndefault_pass = {}\n".format(*login(service)))
         network.serve(name, ["rabbitmq-server"], folder, node.environment)
 
 
