@@ -94,7 +94,7 @@ class Federation(FederationBase):
         as_is: bool = False,
     ) -> None:
         call, peers = self._call(name, tag, None, progress), as_parties(parties, self._everyone)
-        if progress or not self._endpoint.shortcut.send(v, call, peers, supersede):
+        if progress or supersede or not self._endpoint.shortcut.send(v, call, peers):
             Upload(self._endpoint.waiter, call).run(v, peers, supersede=supersede, as_is=as_is)
 
     def get(

@@ -11,13 +11,21 @@ from federation.staging.disk import Disk, File
 from federation.wire.frames import Buffer
 from simulation.tasks import Process
 
+_SECTOR_BYTES = 512
+
 Hook = Callable[[str, str], None]
 """Is called with an operation and its path before each, and may sleep, raise or kill."""
+
+
+def _sector(start: int) -> slice:
+    return slice(start, start + _SECTOR_BYTES)
 
 
 class Inode:
     def __init__(self) -> None:
         self.content, self.synced = bytearray(), b""
+        self.skipped: set[int] = set()
+        """The sectors that a failed sync has marked as clean. Until they are written again, no sync writes them."""
 
 
 class Volume:
@@ -33,7 +41,7 @@ class Volume:
         return [inode for path, inode in self.files.items() if part in path]
 
     def lose_power(self, chance: random.Random) -> None:
-        """Each name and each file's unsynced end is kept, lost or torn by itself."""
+        """Each name, each file's length and each sector that was not synced is kept or lost by itself."""
         for path in sorted(self.files.keys() | self.synced_names.keys()):
             if self.files.get(path) is not self.synced_names.get(path) and chance.random() < 0.5:
                 self.files.pop(path, None)
@@ -41,11 +49,14 @@ class Volume:
                     self.files[path] = self.synced_names[path]
         for inode in self.files.values():
             if inode.content != inode.synced:
-                same = len(os.path.commonprefix([bytes(inode.content), inode.synced]))  # noqa: RUF071
-                kept = inode.content[: chance.randint(same, len(inode.content))]
-                torn = kept + inode.synced[len(kept) :] if len(inode.content) >= len(inode.synced) else kept
-                inode.content = bytearray(chance.choice([inode.synced, torn, torn.ljust(len(inode.content), b"\0")]))
-                inode.synced = bytes(inode.content)
+                new, old, share = inode.content, inode.synced, chance.choice([0, 0.5, 0.9, 1])
+                size = chance.choice([len(old), len(new), len(new), chance.randint(*sorted([len(old), len(new)]))])
+                inode.content = bytearray()
+                for start in range(0, size, _SECTOR_BYTES):
+                    sector = (new if chance.random() < share else old)[_sector(start)]
+                    inode.content += sector.ljust(_SECTOR_BYTES, b"\0")
+                del inode.content[size:]
+                inode.synced, inode.skipped = bytes(inode.content), set()
         self.synced_names = dict(self.files)
 
 
@@ -82,13 +93,26 @@ class SimulatedFile(File):
         del self._inode.content[size:]
 
     def sync(self) -> None:
-        self._disk.before("sync", self._path)
-        self._inode.synced = bytes(self._inode.content)
+        inode, content = self._inode, bytes(self._inode.content)
+        try:
+            self._disk.before("sync", self._path)
+        except OSError:
+            starts = range(0, len(content), _SECTOR_BYTES)
+            inode.skipped |= {at for at in starts if content[_sector(at)] != inode.synced[_sector(at)]}
+            raise
+        if inode.skipped:
+            written = bytearray(content)
+            for at in inode.skipped:
+                written[_sector(at)] = inode.synced[_sector(at)].ljust(_SECTOR_BYTES, b"\0")
+            content = bytes(written[: len(content)])
+        inode.synced = content
 
     def _put(self, offset: int, data: bytes) -> None:
         content = self._inode.content
         content += bytes(max(0, offset - len(content)))
         content[offset : offset + len(data)] = data
+        if self._inode.skipped:
+            self._inode.skipped -= set(range(offset - offset % _SECTOR_BYTES, offset + len(data), _SECTOR_BYTES))
 
 
 class SimulatedDisk(Disk):

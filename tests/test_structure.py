@@ -97,6 +97,9 @@ def test_each_part_of_the_protocol_changes_only_the_fields_that_it_declares():
     }
     # The ledger fills the commit that it is going to hand out.
     allowed = {("ledger.py", f"self._pending.{field}") for field in Commit.__struct_fields__}
+    # Slots and deliveries are the window's own records.
+    slots = declared_fields(ast.parse((ROOT / "federation/protocol/send/slots.py").read_text()))
+    allowed |= {(file, each) for file, each in found if file == "window.py" and each.rpartition(".")[2] in slots}
     assert found - allowed == set()
 
 
@@ -113,7 +116,7 @@ def test_the_core_is_the_only_way_into_the_protocol():
         assert {name for name in imports_of(file) if name.startswith("federation.protocol.")} <= WAY_IN, file
         assert not re.search(r"\b_?core\._", file.read_text()), file
     config = load_config({"session": "s", "party": "a:1", "parties": ["a:1", "b:2"]})
-    core = Core(config, Clock(config.timeouts, 0, 0), print, SimpleNamespace(rows=list), bytes(16), [], 0)
+    core = Core(config, Clock(config.timeouts, 0, 0), print, print, SimpleNamespace(rows=list), bytes(16), [], 0)
     shown = [getattr(core, name) for name in dir(core) if not name.startswith("_")]
     assert [each for each in shown if not (callable(each) or isinstance(each, bool | float))] == []
 

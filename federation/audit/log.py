@@ -20,8 +20,8 @@ from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
 from federation.protocol.notes import Close, Connect, Keys, Note, Signed
 from federation.staging.appending import AppendFile
+from federation.staging.area import audit_file, staging_folder
 from federation.staging.disk import Disk, disk_error
-from federation.wire.envelope import party_slug
 from federation.wire.keyring import Keyring
 from federation.wire.keys import PrivateKey
 
@@ -37,7 +37,7 @@ batch is in it. It is replaced as a whole, so that an interrupted write leaves i
 
 
 def log_path(config: Config) -> Path:
-    return config.state_dir / "audit" / f"{party_slug(config.session, config.party)}.tfrecord"
+    return audit_file(staging_folder(config))
 
 
 class AuditLog:
@@ -45,18 +45,19 @@ class AuditLog:
         self._wall_clock = wall_clock
         self._config, self._disk, self._path = config, disk, log_path(config)
         self._key: PrivateKey | None = None
-        self._log: AppendFile | None = None
+        self.file: AppendFile | None = None
         self._chain: _Chain = 0, 0, FIRST_PREVIOUS, 0, None
 
-    def open(self, keyring: Keyring | None, now: float) -> None:
+    def open(self, keyring: Keyring | None, now: float, synced: int) -> None:
+        """Damage beyond its first `synced` bytes is the work of a power cut."""
         if not (config := self._config).audit:
             return
         try:
             self._disk.make_folder(str(self._path.parent))
-            if config.staging.fsync:
+            if config.staging.fsync is not False:
                 self._disk.sync_folder(str(config.state_dir))
-            log = self._log = AppendFile(self._disk, str(self._path), fsync=config.staging.fsync)
-            if last := deque(log.replay(), 1):
+            log = self.file = AppendFile(self._disk, str(self._path), fsync=config.staging.fsync)
+            if last := deque(log.replay(synced), 1):
                 self._chain = log.end, decode_entry(last[0][1]).number + 1, link_to(last[0][1]), 0, None
             torn_bytes = log.file.size() - log.end
         except OSError as error:
@@ -80,7 +81,7 @@ class AuditLog:
 
     def write(self, notes: Sequence[tuple[float, Note]], now: float) -> None:
         """All are in the file on return, or none."""
-        if self._log is None:
+        if self.file is None:
             return
         end, number, previous, signed_at, shared = self._chain
         records, skew = [], self._wall_clock() - now
@@ -101,16 +102,16 @@ class AuditLog:
             records.append(record)
             number, previous = number + 1, sha256(record).hexdigest()
         try:
-            self._log.end = end
-            self._log.append(records)
+            self.file.end = end
+            self.file.append(records)
         except OSError as error:
             raise disk_error(error, f"write the audit log {self._path}") from None
-        self._chain = self._log.end, number, previous, signed_at, shared
+        self._chain = self.file.end, number, previous, signed_at, shared
 
     def look_for_deletion(self) -> None:
-        if log := self._log:
+        if log := self.file:
             log.look_for_deletion()
 
     def close(self) -> None:
-        if log := self._log:
+        if log := self.file:
             log.file.close()

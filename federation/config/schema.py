@@ -106,7 +106,8 @@ class Staging:
     limit: Annotated[int, values.size(at_least=4 * KIB)] = 20 * GIB
     backlog: Annotated[int, values.size(at_least=0)] = 20 * GIB
     keep_tags: Annotated[int, values.count] = 2
-    fsync: Annotated[bool, values.boolean] = False
+    fsync: Annotated[bool | None, values.boolean] = None
+    """None syncs in groups, ahead of each receipt."""
     keep_for: Annotated[float | None, values.duration_or_zero] = None
 
 

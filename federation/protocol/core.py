@@ -1,6 +1,6 @@
 """The only way into the protocol: an event goes in, and its effects come out.
 
-The driver sets the clock and calls one method at a time. Afterwards it performs what `effects` describes. The three
+The driver sets the clock and calls one method at a time. Afterwards it performs what `effects` describes. The
 "glances" only read one field, so any thread may call them at any time.
 """
 
@@ -10,12 +10,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum, auto
 from functools import partial
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any, TypeVar, cast
+
+from msgspec.structs import replace
 
 from federation.codec.contents import Summary
 from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
-from federation.party import Party
+from federation.party import Party, as_party
 from federation.progress import Progress, Stats
 from federation.protocol import notes
 from federation.protocol.clock import NEVER, Clock
@@ -32,6 +34,7 @@ from federation.protocol.effects import (
     Publish,
     Request,
     Result,
+    Sync,
     Ticket,
     Wake,
     Whole,
@@ -43,11 +46,14 @@ from federation.protocol.peers.membership import Membership
 from federation.protocol.peers.membership import shared_settings as shared_settings
 from federation.protocol.peers.presence import Identity, Peer, Peers
 from federation.protocol.receive.inbox import Inbox
+from federation.protocol.receive.losses import Losses
 from federation.protocol.receive.routing import Router
 from federation.protocol.receive.space import Space
 from federation.protocol.rows import (
     DELIVERED,
+    Acquaintance,
     Contact,
+    Failure,
     History,
     Newest,
     Received,
@@ -55,6 +61,7 @@ from federation.protocol.rows import (
     Row,
     Run,
     Sent,
+    Standing,
     StoredSlice,
 )
 from federation.protocol.send.bases import Bases
@@ -62,6 +69,8 @@ from federation.protocol.send.messages import Messages
 from federation.protocol.send.outbox import Outbox
 from federation.protocol.send.scheduler import Scheduler
 from federation.protocol.send.sending import Sending
+from federation.protocol.send.slices import Slices
+from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Window, Windows
 from federation.protocol.views import PeerView, Presence, View, WaitView
 from federation.protocol.waits import choosing, closing, delivering
@@ -75,6 +84,7 @@ from federation.wire.statement import Proof
 
 _SERIALS_PER_RUN = 1 << 28
 _FEW_STRANGERS = 8
+_Kind = TypeVar("_Kind")
 
 
 class Life(IntEnum):
@@ -96,6 +106,7 @@ class Core:
         config: Config,
         clock: Clock,
         emit: Emit,
+        on_sync_due: Wake,
         history: History,
         incarnation: bytes,
         successions: list[Succession],
@@ -104,28 +115,34 @@ class Core:
     ) -> None:
         """The history's live rows are those that the last process left, or with `is_same_run`, our own last core."""
         rows = history.rows()
-        last = next((row for row in rows if isinstance(row, Run)), Run(0))
+        last = next((row for row in rows if isinstance(row, Run)), Run(0, is_closed=True))
         self._config, self._clock, self._life = config, clock, Life.OPEN
         self._failure: BaseException | None = None
         # The clock keeps serials rising if state_dir is lost, and the journal if the clock is set back.
-        self._first_serial = max(int((clock.epoch + clock.now) * 1e9), last.first_serial + _SERIALS_PER_RUN)
+        first_serial = max(int((clock.epoch + clock.now) * 1e9), last.first_serial + _SERIALS_PER_RUN)
         own = self._own = Identity(config.party, incarnation, successions, compresses=config.compress)
-        ledger = self._ledger = Ledger(history, clock, emit, last.number + (not is_same_run))
-        listeners, scheduler = self._listeners, self._scheduler = Listeners(), Scheduler(clock, config.window)
+        ledger = self._ledger = Ledger(history, clock, emit, last.number + (not is_same_run), on_sync_due)
+        self._run = Run(ledger.run, first_serial=first_serial, follows_crash=last.follows_crash or not last.is_closed)
+        listeners, scheduler = self._listeners, self._scheduler = Listeners(), Scheduler(clock, ledger, config.window)
         peers = self._peers = Peers(own, clock, ledger, scheduler)
-        broker, space = self._broker, self._space = Broker(clock, peers), Space(config.staging, clock, ledger)
+        broker = self._broker = Broker(clock, peers)
+        space = self._space = Space(config.staging, clock, ledger, free_disk)
         limits = config.window, message_capacity(config.max_message_size), int.from_bytes(incarnation[:7])
         windows = self._windows = Windows(partial(Window, clock, scheduler, listeners, *limits))
-        bases = self._bases = Bases(own, ledger, windows, space, min(config.staging.limit, free_disk) // 4)
-        outbox = self._outbox = Outbox(config, clock, ledger, windows, bases)
+        bases = self._bases = Bases(own, ledger, windows, space, spare := min(config.staging.limit, free_disk) // 4)
+        slices = self._slices = Slices(clock, ledger, bases)
+        standing = self._standing = StandingValues(ledger, slices, spare)
+        outbox = self._outbox = Outbox(config, clock, ledger, windows, bases, slices, standing, self._run.follows_crash)
         inbox = self._inbox = Inbox(config.session, clock, ledger, listeners, peers, scheduler, space)
-        settings = config.resume, min(config.staging.backlog, max(0, free_disk) // 2), self._first_serial
-        sending = self._sending = Sending(clock, ledger, peers, windows, outbox, bases, *settings)
+        settings = config.resume, min(config.staging.backlog, max(0, free_disk) // 2), first_serial
+        sending = self._sending = Sending(clock, ledger, peers, windows, outbox, bases, slices, standing, *settings)
         self._messages = Messages(config, peers, broker, scheduler, windows, bases)
         membership = self._membership = Membership(config, own, ledger, peers, scheduler, sending, outbox, inbox)
-        self._router = Router(own, clock, ledger, listeners, peers, broker, membership, windows, outbox, bases, inbox)
+        losses = self._losses = Losses(clock, ledger, peers, windows, outbox, standing, inbox, space, config.resume)
+        parts = peers, broker, membership, windows, outbox, bases, inbox, losses
+        self._router = Router(own, clock, ledger, listeners, *parts)
         judge = Judge(config, clock, ledger, broker, outbox, inbox, space, self._router.drops)
-        self._waits = Waits(clock, emit, listeners, scheduler, judge)
+        self._waits = Waits(clock, emit, listeners, scheduler, judge, losses)
         self._restore(rows, last)
 
         # The events that concern one part alone.
@@ -137,7 +154,8 @@ class Core:
         self.is_acknowledged, self.on_succession = outbox.is_acknowledged, membership.on_succession
         self.take_failure, self.is_settled = outbox.failures.take, outbox.is_settled
         self.on_performed, self.on_dropped = self._router.on_performed, self._router.on_dropped
-        self.recorded_ahead = space.recorded_ahead
+        self.recorded_ahead, self.on_measured = space.recorded_ahead, space.on_measured
+        self.on_sync_failed = ledger.on_sync_failed
         self.on_stalled, self.on_packed = broker.on_stalled, self._messages.on_packed
 
     # Glances
@@ -145,9 +163,27 @@ class Core:
     is_committed: bool = property(attrgetter("_ledger.is_committed"))  # type: ignore[assignment]
     due_at: float = property(attrgetter("_scheduler.due_at"))  # type: ignore[assignment]
     """When there may be a message to publish, or confirms to wait for."""
+    sync_due_at: float = property(attrgetter("_ledger.sync_due_at"))  # type: ignore[assignment]
 
     def life(self) -> Life:
         return self._life
+
+    # Syncs
+
+    def take_sync(self, takes_all: bool) -> Sync:
+        """Call it between two commits."""
+        self._scheduler.on_sync_begun()
+        chores = self._ledger.take_chores()
+        return Sync(*self._slices.due_for_sync(takes_all=takes_all), chores)
+
+    def on_synced(self, sync: Sync) -> None:
+        self._ledger.on_synced(len(sync.chores))
+        self._slices.on_synced(sync.slices)
+        self._scheduler.on_synced()
+
+    def is_outbox_overdrawn(self, supersedes: bool) -> bool:
+        """Whether so many of its files wait for a sync to remove them that the sender should wait for it too."""
+        return self._ledger.leaving_outbox > (0 if supersedes else self._config.window // 8)
 
     # Waits
 
@@ -181,8 +217,16 @@ class Core:
             return delivering.WindowRoom(self._waits, self._windows, deadline, send, self._sending, size)
         return None
 
-    def disk_room_for(self, attempt: bytes, error: FederationError, since: float, deadline: float) -> Ticket[None]:
+    def make_way(self, size: int, free_disk: int) -> None:
+        """Gives up what we merely keep, for a slice that the disk has no room for. Standing values go last."""
         self._bases.drop_all()
+        self._space.on_measured(free_disk)
+        self._space.make_way(size)
+        if self._ledger.is_committed and not self._ledger.chores:
+            self._standing.drop_all()
+            self._bases.drop_all()
+
+    def disk_room_for(self, attempt: bytes, error: FederationError, since: float, deadline: float) -> Ticket[None]:
         self._sending.announce(attempt)
         send = self._sending[attempt]
         return delivering.DiskRoom(self._waits, self._windows, deadline, send, self._ledger, error, since)
@@ -192,17 +236,10 @@ class Core:
         return delivering.Stored(self._waits, deadline, self._sending[attempt]) if attempt in self._sending else None
 
     def send_at_once(
-        self,
-        name: str,
-        tag: str,
-        parties: list[Party],
-        supersedes: bool,
-        closing: Closing,
-        stored: StoredSlice,
-        body: bytes,
+        self, name: str, tag: str, parties: list[Party], closing: Closing, stored: StoredSlice, body: bytes
     ) -> bool:
         is_open = self._life is Life.OPEN and not self._failure and bool(parties)
-        return is_open and self._sending.send_at_once(name, tag, parties, supersedes, closing, stored, body)
+        return is_open and self._sending.send_at_once(name, tag, parties, closing, stored, body)
 
     def lend(self, attempt: bytes, size: int, extent: int) -> Loan:
         return Loan(self._sending.lend(self._sending[attempt], size, extent), size, self._broker.generation)
@@ -255,7 +292,7 @@ class Core:
 
     def latest(self, name: str, party: Party, deadline: float) -> Ticket[Answers]:
         parts = self._waits, self._inbox, self._space, self._config.resume
-        return choosing.Latest(*parts, name, deadline, self._broker, self._peers.me, self._peers[party])
+        return choosing.Latest(*parts, name, deadline, self._ledger, self._broker, self._peers.me, self._peers[party])
 
     def incoming(self, parties: Sequence[Party] | None, deadline: float, ignored_name: str) -> Ticket[Answers]:
         asked = None if parties is None else [self._peers[party] for party in parties]
@@ -378,6 +415,7 @@ class Core:
         if self._scheduler.has_read_again():
             self._ledger.clear_fault("outbox")
         self._inbox.tick()
+        self._losses.tick()
         self._ledger.hurry_notes()
         self._space.trim()
         return self._broker.tick(min((wait.began for wait in self._waits), default=now))
@@ -438,10 +476,15 @@ class Core:
         self._life = Life.CLOSED
         self._inbox.note_unfinished("the connection was closed before it was whole")
         self._router.drops.record()
-        self._space.close(releases=has_ended_well and not self._config.keeps_fetched)
+        self._space.close(is_job_over=(is_job_over := has_ended_well and not self._config.resume))
+        if is_job_over:
+            self._standing.drop_all()
+        if has_ended_well:
+            self._membership.on_ended_well()
         self._bases.drop_all()
         self._ledger.note(notes.Close())
-        self._ledger.put(Run(self._ledger.run, self._outbox.is_handed_over, True, self._first_serial))
+        run = replace(self._run, is_closed=True, has_ended_well=has_ended_well)
+        self._ledger.put(replace(run, is_handed_over=self._outbox.is_handed_over))
         self._waits.wake_all()
 
     # Views
@@ -477,16 +520,20 @@ class Core:
         return PeerView(peer.party, is_contact, peer.is_online(), *signs, window.used, stats)
 
     def _restore(self, rows: list[Row], last: Run) -> None:
-        self._ledger.put(Run(self._ledger.run, first_serial=self._first_serial))
-        names = {row.peer for row in rows if isinstance(row, Contact | Sent | Received)}
-        for party in self._config.everyone if names else ():
-            if str(party) in names:
-                self._peers[party].meet(greet=False)
-        sent = [row for row in rows if isinstance(row, Sent)]
-        slices = [row for row in rows if isinstance(row, StoredSlice)]
-        self._outbox.restore(sent, slices, self._peers.by_name, is_handed_over=last.is_handed_over)
-        received = [row for row in rows if isinstance(row, Received)]
-        newest = [row for row in rows if isinstance(row, Newest)]
-        self._space.restore([row for row in received if row.state is not ReceiveState.PARTIAL], newest)
-        self._inbox.restore([row for row in received if row.state is ReceiveState.PARTIAL], was_closed=last.is_closed)
-        self._former_members = self._membership.former_members(peer for peer, _, _ in self._space.values)
+        def all_of(kind: type[_Kind]) -> list[_Kind]:
+            return [row for row in rows if isinstance(row, kind)]
+
+        self._ledger.put(self._run)
+        known = {row.peer: Acquaintance.MET for row in rows if isinstance(row, Sent | Received)}
+        known |= {row.peer: row.acquaintance for row in all_of(Contact)}
+        is_same_job = self._config.resume or not last.has_ended_well
+        for name, acquaintance in known.items():
+            self._peers[as_party(name)].restore(acquaintance, is_same_job=is_same_job)
+        self._outbox.restore(all_of(Sent), all_of(Standing), all_of(StoredSlice))
+        self._outbox.failures.restore(all_of(Failure))
+        self._space.restore([row for row in all_of(Received) if row.state is not ReceiveState.PARTIAL], all_of(Newest))
+        partial = [row for row in all_of(Received) if row.state is ReceiveState.PARTIAL]
+        self._inbox.restore(partial, was_closed=last.is_closed)
+        former = self._membership.restore(known, is_handed_over=last.is_handed_over)
+        senders = {peer for peer, _, _ in self._space.values}
+        self._former_members = [party for party in former if str(party) in senders]

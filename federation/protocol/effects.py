@@ -3,15 +3,18 @@
 1. A `Commit` is performed in the order of its fields: the audit records, then the rows as one append, then the
    removals. One commit is under way at a time. One that failed is reported, and comes back within the next.
 2. The core holds back whatever depends on a commit until it hears that the commit is done. So a value is logged and
-   stored before it is sent, fetched or acknowledged, and forgotten before its file is removed.
+   stored before it is sent or fetched. A `Sync` makes all the commits before it outlast a power cut, and only then are
+   its chores done. Receipts wait for it. So a value is synced before it is acknowledged, and forgotten for good before
+   its file is removed. One sync is under way at a time, beside later commits, and one that failed comes back too.
 3. An `Intake`'s tasks are performed and reported until it has none. The broker may forget the message only when
-   nothing of it is stuck, and a commit has succeeded since.
+   nothing of it is stuck, and a commit has succeeded since. If its sender is away, that takes a sync too.
 4. Each `Publish` is handed to the broker before the next is asked for. It may then be lost like any message.
    For one with `patching` or `followers`, the driver first reports the sizes that it came to.
 5. What the core emits is done after the event, in order: a `Log` is logged, and anything else is called.
 """
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Generic, TypeVar
 
 from msgspec import Struct
@@ -46,12 +49,23 @@ class Commit(Struct, frozen=True):
     """None drops a row."""
     bodies: dict[Key, bytes]
     """The payloads of small values. Each lasts as long as its row is live."""
-    removals: list[StoredSlice | Received]
-    """Whose files are to go."""
-    to_keep: list[StoredSlice]
-    """Whose files move from the outbox to the bases."""
-    unkept: list[StoredSlice]
-    """Whose files then go from there."""
+    removals: list[StoredSlice]
+    """Slices that no row names, whose files are to go."""
+
+
+class Chore(Enum):
+    REMOVE = auto()
+    KEEP_AS_BASE = auto()
+    """The file moves from the outbox to the bases."""
+    REMOVE_BASE = auto()
+
+
+class Sync(Struct, frozen=True):
+    slices: list[StoredSlice]
+    """Of the outbox."""
+    is_whole: bool
+    """Whether no other slice that a row names is unsynced."""
+    chores: list[tuple[Chore, StoredSlice | Received]]
 
 
 class Ticket(Generic[Result]):
@@ -174,6 +188,8 @@ class Write(Struct, frozen=True):
     slices: list[tuple[Slice, Payload]]
     closing: tuple[Closing, Proof] | None
     """Counts only if all the slices are written."""
+    needs_sync: bool = False
+    """Whether its room is that of files which the next sync removes."""
 
 
 class Check(Struct, frozen=True):
@@ -227,3 +243,4 @@ class Intake(Struct, frozen=True):
     stuck: set[bytes]
     """The attempts that found no room, if nobody is there to send them again. The message must be offered again."""
     is_retry: bool = False
+    is_sender_away: bool = False

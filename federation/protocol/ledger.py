@@ -1,26 +1,35 @@
-"""Gathers rows, audit notes and removals into commits, and holds back what depends on them."""
+"""Gathers rows, audit notes and removals into commits, holds back what depends on them, and asks for syncs."""
 
 import logging
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from federation.errors import CorruptDataError, FederationError
 from federation.protocol.clock import Clock
-from federation.protocol.effects import Commit, Emit, Log
+from federation.protocol.effects import Chore, Commit, Emit, Log, Wake
 from federation.protocol.notes import Note
 from federation.protocol.rows import History, Index, Key, Received, Row, StoredSlice
 
 _Found = TypeVar("_Found", bound=Row)
+SOON_SECONDS, LATEST_SECONDS = 0.05, 1.0
+"""Within which a sync follows a commit: if a receipt or a removal waits for it, and otherwise."""
 
 
 class Ledger:
-    def __init__(self, history: History, clock: Clock, emit: Emit, run: int) -> None:
+    def __init__(self, history: History, clock: Clock, emit: Emit, run: int, on_sync_due: Wake) -> None:
         self._history, self._clock, self._emit, self.run = history, clock, emit, run
+        self.sync_due_at, self._on_sync_due = math.inf, on_sync_due
+        self.chores: list[tuple[Chore, StoredSlice | Received]] = []
+        """Those whose commits are done, and which wait for a sync."""
+        self.leaving = self.leaving_outbox = 0
+        """The bytes of the received values, and of the outbox's slices, whose files are about to go."""
         self.is_committed = True
-        """Whether all that was asked for so far is on disk."""
+        """Whether all that was asked for so far is written."""
         self.faults: dict[str, tuple[FederationError, float]] = {}
         """Of the disk, by the work that fails, with the time of its first failure."""
-        self._pending = Commit([], {}, {}, [], [], [])
+        self._pending = Commit([], {}, {}, [])
         self._actions: list[Callable[[], None]] = []
         self._writing: tuple[Commit, list[Callable[[], None]]] | None = None
         self._unhurried: list[tuple[float, Note]] = []
@@ -48,17 +57,15 @@ class Ledger:
         row = self._unwritten.get(name := (index.prefix, *key)) or self._history.find(name)
         return row if isinstance(row, index.kind) else None
 
-    def remove_file(self, row: StoredSlice | Received) -> None:
-        self._pending.removals.append(row)
+    def remove_unrecorded(self, stored: StoredSlice) -> None:
+        self._pending.removals.append(stored)
         self.is_committed = False
 
-    def keep_file(self, stored: StoredSlice) -> None:
-        self._pending.to_keep.append(stored)
+    def dispose(self, row: StoredSlice | Received, chore: Chore = Chore.REMOVE) -> None:
+        """Of its file, once the next commit is synced."""
+        self._actions.append(partial(self._add_chore, chore, row))
         self.is_committed = False
-
-    def remove_kept(self, slices: Iterable[StoredSlice]) -> None:
-        self._pending.unkept.extend(slices)
-        self.is_committed = False
+        self._count(chore, row, 1)
 
     def note(self, note: Note, then: Callable[[], None] | None = None) -> None:
         if self._unhurried:
@@ -81,7 +88,7 @@ class Ledger:
         self._emit(Log(level, text))
 
     def then(self, action: Callable[[], None]) -> None:
-        """Run `action`, which asks for nothing, once all that was asked for so far is on disk."""
+        """Run `action`, which asks for nothing, once all that was asked for so far is written."""
         if self.is_committed:
             action()
         else:
@@ -91,7 +98,7 @@ class Ledger:
         if self._writing:  # Its driver was interrupted.
             self.on_failed(None)
         commit = self._pending
-        self._writing, self._pending, self._actions = (commit, self._actions), Commit([], {}, {}, [], [], []), []
+        self._writing, self._pending, self._actions = (commit, self._actions), Commit([], {}, {}, []), []
         return commit
 
     def on_committed(self) -> None:
@@ -102,19 +109,38 @@ class Ledger:
             self._unwritten = {name: row for row in later.rows.values() if row for name in row.names()}
         for action in actions:
             action()
-        self.is_committed = not (
-            later.audit or later.rows or later.removals or later.to_keep or later.unkept or self._actions
-        )
+        self.is_committed = not (later.audit or later.rows or later.removals or self._actions)
+        if self.sync_due_at == math.inf:
+            self.sync_within(LATEST_SECONDS)
 
     def on_failed(self, error: FederationError | None) -> None:
         assert self._writing is not None
         (failed, actions), later = self._writing, self._pending
         rows, bodies = failed.rows | later.rows, failed.bodies | later.bodies
-        files = failed.removals + later.removals, failed.to_keep + later.to_keep, failed.unkept + later.unkept
-        self._pending = Commit(failed.audit + later.audit, rows, bodies, *files)
+        self._pending = Commit(failed.audit + later.audit, rows, bodies, failed.removals + later.removals)
         self._actions, self._writing, self.is_committed = actions + self._actions, None, False
         if error:
             self.note_fault("commit", error)
+
+    def sync_within(self, seconds: float) -> None:
+        if self._clock.now + seconds < self.sync_due_at:
+            self.sync_due_at = self._clock.now + seconds
+            self._emit(self._on_sync_due)
+
+    def take_chores(self) -> list[tuple[Chore, StoredSlice | Received]]:
+        """A sync begins."""
+        self.sync_due_at = math.inf
+        return list(self.chores)
+
+    def on_synced(self, chores: int) -> None:
+        for chore, row in self.chores[:chores]:
+            self._count(chore, row, -1)
+        del self.chores[:chores]
+        self.faults.pop("sync", None)
+
+    def on_sync_failed(self, error: FederationError) -> None:
+        self.note_fault("sync", error)
+        self.sync_within(4 * SOON_SECONDS)
 
     def note_fault(self, work: str, error: FederationError) -> None:
         if work not in self.faults:
@@ -127,3 +153,13 @@ class Ledger:
     def is_hopeless(self, error: FederationError, since: float) -> bool:
         """A full or busy disk may recover, but what is missing or damaged stays so."""
         return isinstance(error, CorruptDataError) or self._clock.now - since > self._clock.patience
+
+    def _count(self, chore: Chore, row: StoredSlice | Received, sign: int) -> None:
+        if isinstance(row, Received):
+            self.leaving += sign * row.space
+        elif chore is not Chore.REMOVE_BASE:
+            self.leaving_outbox += sign * row.length
+
+    def _add_chore(self, chore: Chore, row: StoredSlice | Received) -> None:
+        self.chores.append((chore, row))
+        self.sync_within(SOON_SECONDS)

@@ -43,14 +43,25 @@ class Run(_Row, frozen=True, tag=0):
     """Whether the broker had confirmed the whole outbox when it ended."""
     is_closed: bool = False
     first_serial: int = 0
+    has_ended_well: bool = False
+    follows_crash: bool = False
+    """Whether any earlier run ended without closing."""
 
     key: ClassVar[Key] = ("run",)
+
+
+class Acquaintance(IntEnum):
+    MET = 0
+    HEARD = 1
+    CLOSED = 2
+    """Its last word was a goodbye."""
 
 
 class Contact(_Row, frozen=True, tag=1):
     """A party that we have dealt with, and so tell of a restart."""
 
     peer: str
+    acquaintance: Acquaintance = Acquaintance.MET
 
     prefix = "contact"
     key: ClassVar[Key] = _fields("prefix", "peer")
@@ -86,7 +97,33 @@ class Sent(_Row, frozen=True, tag=2):
     key: ClassVar[Key] = _fields("prefix", "peer", "header.attempt")
 
     def names(self) -> tuple[Key, ...]:
-        return (("sent", *self.label),) if self.state is SendState.ACKNOWLEDGED else ()
+        if self.state is not SendState.ACKNOWLEDGED:
+            return ()
+        by_label = "sent", self.peer, self.header.name, self.header.tag
+        return (by_label,) if self.is_superseded else (by_label, by_label[:3])
+
+
+class Standing(_Row, frozen=True, tag=8):
+    """The newest value of a name that was sent with `supersede`. Its slices stay, in case the peer loses it."""
+
+    sent: Sent
+
+    prefix = "standing"
+    key: ClassVar[Key] = _fields("prefix", "sent.peer", "sent.header.name")
+
+
+class Failure(_Row, frozen=True, tag=9):
+    """A send that failed after its call had returned, and of which the caller has yet to hear."""
+
+    label: Label
+    attempt: bytes
+    error: str
+    """The name of its class."""
+    problem: str
+
+    @property
+    def key(self) -> Key:
+        return "failure", self.label[0], self.attempt
 
 
 class StoredSlice(_Row, frozen=True, tag=3):
@@ -152,7 +189,10 @@ class Received(_Row, frozen=True, tag=4):
         if self.state is ReceiveState.RELEASED:
             return self.key, ("delivered", *self.label)
         # One that was withdrawn without a reason must not hide why another failed, whichever came first.
-        return (self.key, ("failed", *self.label)) if self.name is not None and self.reason else (self.key,)
+        if self.name is None or not self.reason:
+            return (self.key,)
+        by_label = "failed", *self.label
+        return (self.key, by_label) if self.is_superseded else (self.key, by_label, by_label[:3])
 
     @property
     def serial(self) -> int:
@@ -214,7 +254,7 @@ class KeyChange(_Row, frozen=True, tag=7):
     key: ClassVar[Key] = _fields("prefix", "peer", "succession.old")
 
 
-Row = Run | Contact | Sent | StoredSlice | Received | Omitted | Newest | KeyChange
+Row = Run | Contact | Sent | StoredSlice | Received | Omitted | Newest | KeyChange | Standing | Failure
 _Finished = TypeVar("_Finished", bound=Row)
 
 
@@ -228,7 +268,7 @@ class Index(NamedTuple, Generic[_Finished]):
 SENT, OMITTED = Index("sent", Sent), Index("omitted", Omitted)
 DELIVERED, FAILED = Index("delivered", Received), Index("failed", Received)
 SETTLED = Index("received", Received)
-"""By peer and attempt. The others are by label."""
+"""By peer and attempt. The others are by label, and `SENT` and `FAILED` also give the last of a peer and name."""
 
 
 class History(Protocol):

@@ -32,6 +32,7 @@ class Background:
         """Nothing more is published, but for a call that is blocked until the link is closed."""
         self._driver.apply(self._core.enter, Life.SILENT)
         self._signal.set()
+        self._driver.sync_signal.set()
 
     def dispatch(self) -> None:
         """Call it after events that may have made a message."""

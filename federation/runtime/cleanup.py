@@ -25,7 +25,8 @@ def remove_remains(config: Config) -> None:
 def remove_expired(config: Config, folder: Path, keep_for: float) -> list[Received]:
     """The fetched values in a staging folder that are older than that. One with no date counts from now."""
     with closing(StagingArea(config, folder=folder)) as area:
-        kept = [row for row in area.journal.rows() if isinstance(row, Received) and row.is_kept]
+        rows = [row for row in area.journal.rows() if isinstance(row, Received)]
+        kept = [row for row in rows if row.state is ReceiveState.FETCHED]
         now = int(time.time())
         dated = [replace(row, kept_since=now) for row in kept if not row.kept_since]
         expired = [row for row in kept if (row.kept_since or now) <= now - keep_for]
@@ -46,5 +47,6 @@ def remove_fetched(config: Config, label: Label | None = None) -> None:
 
 def _release(area: StagingArea, rows: list[Received]) -> None:
     area.journal.append({row.key: replace(row, state=ReceiveState.RELEASED) for row in rows}, {})
+    area.syncs.sync(area.syncs.point())
     area.values.remove([row for row in rows if not row.is_inline])
-    area.journal.tidy(erase=True)
+    area.syncs.compact()

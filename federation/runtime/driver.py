@@ -1,4 +1,4 @@
-"""Gives the core one event at a time, and performs its commits."""
+"""Gives the core one event at a time, and performs its commits and syncs."""
 
 import math
 from collections import deque
@@ -42,9 +42,12 @@ class Driver:
         self.clock, self._emitted = Clock(config.timeouts, system.now(), system.wall_clock()), deque[Log | Wake]()
         with typed_errors(f"use {area.folder}"):
             own = incarnation, keyring.own_successions if keyring else [], area.top.free_bytes()
-        self.core = Core(config, self.clock, self._emitted.append, area.journal, *own, is_same_run)
-        self.lock, self.committing = system.lock(), system.lock()
-        self._may_commit, self._tidies_at, self._erases_at = True, -math.inf, -math.inf
+        self.sync_signal, area.syncs.audit = system.signal(), audit.file
+        outputs = self._emitted.append, self.sync_signal.set
+        self.core = Core(config, self.clock, *outputs, area.journal, *own, is_same_run)
+        self.syncing, self.committing, self.lock = system.lock(), system.lock(), system.lock()
+        """They are taken in this order."""
+        self.may_commit, self._tidies_at, self._erases_at = True, -math.inf, -math.inf
         self._unfetched: list[Received] = []
         """What the journal may show as fetched, by calls that have since failed along with the core."""
         self.is_interrupted, self._on_interrupted = False, on_interrupted
@@ -74,8 +77,8 @@ class Driver:
 
     def distrust_core(self, error: BaseException) -> None:
         """An event stopped halfway. What is on disk is sound, so a new core can go on from it."""
-        if self._may_commit:
-            self._may_commit, self._unfetched = False, self.core.recorded_ahead()
+        if self.may_commit:
+            self.may_commit, self._unfetched = False, self.core.recorded_ahead()
         self.core.enter(Life.LEAVING)
         if isinstance(error, Exception):
             self.core.fail(error)
@@ -85,28 +88,44 @@ class Driver:
             self._on_interrupted()
 
     def commit(self) -> bool:
-        """True once all that the core has asked for so far is on disk. Threads that wait here share one append."""
-        if self._may_commit and self.core.is_committed:
+        """True once all that the core has asked for so far is written. Threads that wait here share one append."""
+        if self.may_commit and self.core.is_committed:
             return True
         with self.committing:
-            if not self._may_commit:
+            if not self.may_commit:
                 return False
-            commit = self.apply(self.core.take_commit)
+            commit, log_file = self.apply(self.core.take_commit), self._audit.file
             try:
                 if commit.audit:
                     self._audit.write(commit.audit, self.system.now())
                     commit.audit.clear()
                 if commit.rows:
-                    self.area.journal.append(commit.rows, commit.bodies)
+                    self.area.journal.append(commit.rows, commit.bodies, log_file.end if log_file else 0)
             except FederationError as error:
                 self.fault = error
                 self.apply(self.core.on_commit_failed, error)
                 return False
             if commit.removals:
                 self.area.values.remove(commit.removals)
-            if commit.to_keep or commit.unkept:
-                self.area.values.keep_as_bases(commit.to_keep, commit.unkept)
             self.apply(self.core.on_committed)
+            return True
+
+    def sync(self, *, takes_all: bool = False) -> bool:
+        """True once all the commits so far outlast a power cut. With `takes_all`, so do the outbox's newest slices."""
+        with self.syncing:
+            with self.committing:
+                self.commit()
+                if not self.may_commit:
+                    return False
+                sync, point = self.apply(self.core.take_sync, takes_all), self.area.syncs.point()
+            try:
+                self.area.syncs.sync(point, sync.slices, is_whole=sync.is_whole)
+            except FederationError as error:
+                self.fault = error
+                self.apply(self.core.on_sync_failed, error)
+                return False
+            self.area.values.dispose(sync.chores)
+            self.apply(self.core.on_synced, sync)
             return True
 
     def look_for_deletion(self) -> None:
@@ -121,17 +140,22 @@ class Driver:
             self._audit.write_keys(notes.Keys(parties=list(map(str, config.everyone))), keyring, self.system.now())
         self.config = config
 
+    def is_untidy(self) -> bool:
+        return self.area.journal.is_untidy() or self._must_erase()
+
     def tidy(self) -> None:
-        """For background threads, which Ctrl-C cannot interrupt."""
-        if self.config.staging.keep_for is not None and self.system.now() >= self._erases_at:
+        """For the thread that syncs, which Ctrl-C cannot interrupt."""
+        if self._must_erase():
             self._erase()
-        if self.area.journal.is_untidy():
-            with self.committing:
-                if self._may_commit and self.system.now() >= self._tidies_at and self.area.journal.is_untidy():
-                    try:
-                        self.area.journal.tidy()
-                    except FederationError:  # The next commit reports a disk that fails.
-                        self._tidies_at = self.system.now() + _TIDYING_PAUSE_SECONDS
+        if (journal := self.area.journal).is_untidy() and self.system.now() >= self._tidies_at:
+            try:
+                with self.committing:
+                    if self.may_commit:
+                        journal.archive()
+                if journal.is_stale():
+                    self._compact()
+            except FederationError:  # The next commit reports a disk that fails.
+                self._tidies_at = self.system.now() + _TIDYING_PAUSE_SECONDS
 
     def close(self, has_ended_well: bool = False) -> FederationError | None:
         """The last commit. Returns why it failed, if it did."""
@@ -141,27 +165,40 @@ class Driver:
             self.apply(self.core.close, has_ended_well)
         self.look_for_deletion()
         try:
-            if not self._may_commit:
-                with self.committing, suppress(FederationError):
+            if not self.may_commit:
+                with self.syncing, self.committing, suppress(FederationError):
                     stored = {row.key for row in self.area.journal.rows()}
                     if rows := {row.key: row for row in self._unfetched if row.key in stored}:
                         self.area.journal.append(rows, {})
                     self._audit.write([(self.clock.now, notes.Close())], self.system.now())
-            elif not self.commit():
+                    self.area.syncs.sync(self.area.syncs.point(), is_whole=False)
+            elif not (self.commit() and self.sync(takes_all=True)):
                 return self.fault
             self._erase()
             return None
         finally:
-            with self.committing:
-                self._may_commit = False
+            with self.syncing, self.committing:
+                self.may_commit = False
                 self._audit.close()
+
+    def _must_erase(self) -> bool:
+        is_due = self.config.staging.keep_for is not None and self.system.now() >= self._erases_at
+        return is_due and self.area.journal.has_dropped_bodies()
 
     def _erase(self) -> None:
         """Small values that are no longer kept must not stay on in the journal's file."""
-        self._erases_at = self.system.now() + _ERASING_PAUSE_SECONDS
-        with self.committing:
-            try:
-                if self._may_commit and self.area.journal.has_dropped_bodies():
-                    self.area.journal.tidy(erase=True)
-            except FederationError as error:
-                log.warning("small values stay in the journal until we next close: %s", error)
+        try:
+            if self.area.journal.has_dropped_bodies():
+                self._erases_at = self.system.now() + _ERASING_PAUSE_SECONDS
+                self._compact()
+        except FederationError as error:
+            log.warning("small values stay in the journal until we next close: %s", error)
+
+    def _compact(self) -> None:
+        with self.syncing:
+            self.sync(takes_all=True)  # So that commits wait only for the little that comes meanwhile.
+            with self.committing:
+                if self.sync(takes_all=True):
+                    self.area.syncs.compact()
+                elif self.may_commit:
+                    raise self.fault

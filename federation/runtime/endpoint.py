@@ -27,6 +27,7 @@ from federation.runtime.packing import Packer
 from federation.runtime.publisher import Publisher
 from federation.runtime.reader import Reader
 from federation.runtime.shortcut import Shortcut
+from federation.runtime.syncer import Syncer
 from federation.runtime.system import System
 from federation.staging.area import StagingArea
 from federation.staging.disk import typed_errors
@@ -52,7 +53,7 @@ class Endpoint:
             keyring = keyring and Keyring(config.party, keyring.own, keyring.listed, area.successions())
             envelopes = self._envelopes = Envelopes(config.session, config.party, config.everyone, incarnation, keyring)
             audit = undo.enter_context(closing(AuditLog(config, system.disk, system.wall_clock)))
-            audit.open(keyring, system.now())
+            audit.open(keyring, system.now(), area.syncs.marks.audit)
             with typed_errors(f"use {area.folder}"):
                 is_spooled = bool(area.spool.names())
             driver = self.driver = Driver(
@@ -63,14 +64,16 @@ class Endpoint:
             self.link = undo.enter_context(closing(Link(config, system)))
             self._packer = Packer(driver, envelopes)
             self._publisher = Publisher(driver, self.link, self._packer)
-            self.step_tests = driver.lock._is_owned, driver.committing._is_owned, self._publisher.lock._is_owned
+            locks = driver.lock, driver.committing, driver.syncing, self._publisher.lock
+            self.step_tests = [lock._is_owned for lock in locks]
             """Each says whether this very thread is in the middle of a step, as when a signal's handler runs."""
             self._background = Background(driver, self.link, self._publisher)
+            self._syncer = Syncer(driver, self._background.dispatch)
             self.reader = Reader(driver, envelopes, self._background.dispatch)
             self.waiter = Waiter(driver, self._background.dispatch, self.link.diagnose)
             self.downloads, self.shortcut = Downloads(self.waiter, self.reader.wake), Shortcut(self.waiter)
             self.reader.finish_checks()
-            if not driver.commit():
+            if not (driver.commit() and driver.sync()):
                 raise driver.fault
             undo.callback(self._stop_engine, 0)
             if engine is not None or is_spooled:  # The engine of an earlier process may have left slices.
@@ -78,6 +81,7 @@ class Endpoint:
             self.link.open(self.reader.take)
             undo.pop_all()
         self._background.start()
+        self._syncer.start()
         telemetry.observe(self)
 
     def reload(self, config: Config) -> None:
@@ -185,6 +189,7 @@ class Endpoint:
     def _take_leave(self, abort_reason: str | None, *, may_return: bool) -> None:
         self.driver.apply(self._core.enter, Life.LEAVING)
         self.reader.join(COURTESY_SECONDS)  # So that the last receipts are among our last words.
+        self.driver.sync()
         with suppress(FederationError):
             self.waiter.wait(self.driver.apply(self._core.farewell, abort_reason, may_return))
 
@@ -192,6 +197,7 @@ class Endpoint:
         self._background.stop()
         self._stop_engine(COURTESY_SECONDS)
         self._background.join(COURTESY_SECONDS)
+        self._syncer.join(COURTESY_SECONDS)
         self.reader.join(COURTESY_SECONDS)
 
     def _stop_engine(self, seconds: float) -> None:

@@ -131,19 +131,22 @@ class Reader:
         while intake := driver.apply(
             self._core.on_message, message, lane, proof, wholes, self._free_bytes(lane, message), stuck
         ):
-            stuck = (self._perform(intake) if intake.tasks else intake).stuck
-            # Receipts and pings can be asked for again, so only a value is worth a wait for the disk.
-            while not driver.commit() and (wholes or any(isinstance(frame, ValueFrame) for frame, _ in message.frames)):
+            intake = self._perform(intake) if intake.tasks else intake
+            while not (driver.commit() and not intake.is_sender_away) and not self._is_safe(message, intake):
                 if not self._stall(lane, is_connected):
                     return False
-            if not stuck:
+            if not (stuck := intake.stuck):
                 self._dispatch()
-                if driver.area.journal.is_untidy():
-                    driver.tidy()
                 return True
             if not self._stall(lane, is_connected):
                 break
         return False
+
+    def _is_safe(self, message: Message, intake: Intake) -> bool:
+        """Whether the broker may forget it. Receipts and pings can be asked for again, unlike a value."""
+        if not any(isinstance(frame, ValueFrame | Small) for frame, _ in message.frames):
+            return True
+        return intake.is_sender_away and self._driver.commit() and self._driver.sync()
 
     def _stall(self, lane: Lane, is_connected: Callable[[], bool]) -> bool:
         """Whether to try again."""
@@ -187,12 +190,12 @@ class Reader:
         with self.learning:
             if (keyring := self._envelopes.keyring) and keyring.would_extend(sender, succession):
                 self._driver.apply(self._core.on_succession, sender, succession)
-                if self._driver.commit():
+                if self._driver.commit() and self._driver.sync():
                     keyring.extend(sender, succession)
         return Outcome()
 
     def _write(self, sender: Party, write: Write) -> Outcome:
-        if not self._driver.commit():  # It removes the files whose space the write was given.
+        if not self._driver.commit() or (write.needs_sync and not self._driver.sync()):
             return Outcome(error=self._driver.fault)
         assembly, written = self._values.assembly(str(sender), write.attempt), list[tuple[bytes, int | None]]()
         try:
@@ -201,7 +204,7 @@ class Reader:
                     assembly.adopt(frame.offset, self._driver.area.spool.file(payload.file))
                     written.append((payload.digest, payload.checksum))
                 else:
-                    assembly.write(frame.offset, data := decompress(payload, frame.size))
+                    self._values.write(assembly, frame.offset, data := decompress(payload, frame.size))
                     written.append((blake3(data).digest(), crc32c(data)))
         except CorruptDataError as error:
             return Outcome(problem=str(error), written=written)

@@ -27,7 +27,7 @@ class Shortcut:
         capacity = message_capacity(waiter.driver.config.max_message_size)
         self._room, self._stride = min(INLINE_BYTES, capacity // 2) - _FRAME_BYTES, stride_for(capacity)
 
-    def send(self, value: Any, call: Call, parties: list[Party], supersede: bool) -> bool:
+    def send(self, value: Any, call: Call, parties: list[Party]) -> bool:
         """False if it takes an `Upload`. Nothing has happened then."""
         driver, name, tag = self._driver, call.name, call.tag
         if driver.config.egress is not None or telemetry.API in sys.modules:
@@ -38,7 +38,7 @@ class Shortcut:
         body = bytes(compress(stream)) if driver.config.compress else stream
         stored = StoredSlice(Slice(attempt, 1, self._stride, size), len(body), crc32c(body), True)
         closing = Closing(attempt, 2, size, 0, blake3(blake3(stream).digest()).digest())
-        if not driver.apply(self._core.send_at_once, name, tag, parties, supersede, closing, stored, body):
+        if not driver.apply(self._core.send_at_once, name, tag, parties, closing, stored, body):
             return False
         if caller.can_be_cancelled:
             caller.if_cancelled(partial(driver.apply, self._core.allow_repeat, name, tag, list(map(str, parties))))

@@ -1,4 +1,6 @@
-"""What a connection does now and then: it keeps the core's time, compacts the journal and posts its status."""
+"""What a connection does now and then: it keeps the core's time, looks at the disk and posts its status."""
+
+from contextlib import suppress
 
 from federation.runtime.driver import Driver
 from federation.runtime.status import StatusFile
@@ -13,7 +15,10 @@ class Upkeep:
         driver = self._driver
         driver.look_for_deletion()
         driver.commit()
-        driver.tidy()
+        if driver.is_untidy():
+            driver.sync_signal.set()
+        with suppress(OSError):
+            driver.apply(driver.core.on_measured, driver.area.top.free_bytes())
         driver.area.values.remove_spares()
         self._status.update()
         self.is_idle = driver.apply(driver.core.is_idle)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -74,6 +74,9 @@ class Upload:
                 self._cleanup.close()
             if span:
                 span.end(failure or (type(errors[0]) if errors else None))
+        if supersede and driver.apply(core.is_outbox_overdrawn, True):
+            driver.sync()
+            self._waiter.dispatch()
         if begun.repeats:
             self._compare_repeats(value, begun.repeats)
         if errors:
@@ -192,6 +195,8 @@ class Upload:
 
     def _store(self, frame: Slice, payload: Buffer) -> StoredSlice:
         driver, values, failing_since = self.driver, self.driver.area.values, None
+        if driver.apply(self._core.is_outbox_overdrawn, False):
+            driver.sync()
         if frame.position == 1:
             self._exits().callback(values.end_storing, self.attempt)
         while True:
@@ -202,11 +207,20 @@ class Upload:
                 return values.store_slice(frame, payload)
             except FederationError as error:
                 values.remove_spares()
+                if isinstance(error, LimitError):
+                    self._make_way(len(payload))
                 failing_since = failing_since or driver.system.now()
                 self._waiter.wait(
                     driver.apply(self._core.disk_room_for, self.attempt, error, failing_since, self._call.deadline)
                 )
                 driver.commit()
+
+    def _make_way(self, size: int) -> None:
+        driver = self.driver
+        with suppress(OSError):
+            if (free := driver.area.values.outbox.free_bytes()) < size:
+                driver.apply(self._core.make_way, size, free)
+                driver.sync()
 
     def _compare_repeats(self, value: Any, repeats: Sequence[Sent]) -> None:
         """The repeat does nothing either way, but a job that computed something else this time should be told."""

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -21,8 +22,8 @@ _USUAL_RECORD_BYTES = 512
 
 
 class AppendFile:
-    def __init__(self, disk: Disk, path: str, *, fsync: bool, file: File | None = None) -> None:
-        """A `file` that is given stays the caller's, also in a forked child."""
+    def __init__(self, disk: Disk, path: str, *, fsync: bool | None, file: File | None = None) -> None:
+        """With `fsync` None, the caller syncs. A `file` that is given stays the caller's, also in a forked child."""
         self.path, self._disk, self._fsync = path, disk, fsync
         self.file = file or disk.open(path, write=True)
         if file is None:
@@ -30,15 +31,20 @@ class AppendFile:
         self.end = 0
         """Of the records that count. Whatever lies beyond is cut off by the next append."""
         self._size: int | None = None
-        self._is_deleted = False
-        if fsync:
+        self._synced = 0
+        self._is_deleted = self._has_failed = False
+        if fsync is not False:
             disk.sync_folder(os.path.dirname(path))
 
-    def replay(self) -> Iterator[tuple[int, bytes]]:
+    def replay(self, synced: int = sys.maxsize) -> Iterator[tuple[int, bytes]]:
         """Each record with the offset of its data, up to a torn one. Moves `end` past them."""
-        for offset, record in read_intact(self._disk, self.path):
+        for offset, record in read_intact(self._disk, self.path, synced):
             self.end = offset - HEAD_BYTES + FRAMING_BYTES + len(record)
+            self._synced = min(self.end, synced)
             yield offset, record
+
+    def forget_from(self, end: int) -> None:
+        self.end, self._synced = end, min(end, self._synced)
 
     def trust(self) -> None:
         """Count all that the file holds now, without reading it."""
@@ -50,8 +56,8 @@ class AppendFile:
         size, self._size = self._size, None
         if size != start:
             self.file.truncate(start)
-            if self._fsync:  # Or a power loss could leave the new bytes mixed with the old.
-                self.file.sync()
+            if self._fsync is not False:  # Or a power loss could leave the new bytes mixed with the old.
+                self._try_to_sync()
         self.file.write(start, content)
         if self._fsync:
             self.file.sync()
@@ -59,6 +65,13 @@ class AppendFile:
             raise FileNotFoundError(errno.ENOENT, "it was deleted")
         self._size = self.end = start + len(content)
         return start + HEAD_BYTES
+
+    def sync(self, end: int) -> None:
+        """Up to there, at least. Another thread may append meanwhile."""
+        if end > self._synced:
+            has_failed, self._has_failed = self._has_failed, False
+            self._try_to_sync(rewriting=(self.end - self._synced) * has_failed)
+            self._synced = end
 
     def look_for_deletion(self) -> None:
         """A deleted file would go on taking appends that nobody can read. Looking costs as much as an append."""
@@ -76,14 +89,23 @@ class AppendFile:
                 return record
         raise CorruptDataError(f"{self.path} is damaged at byte {offset}")
 
+    def _try_to_sync(self, rewriting: int = 0) -> None:
+        try:
+            self.file.rewrite(self._synced, rewriting)
+            self.file.sync()
+        except OSError:
+            self._has_failed = True
+            raise
 
-def read_intact(disk: Disk, path: str) -> Iterator[tuple[int, bytes]]:
-    """Safe beside the file's writer."""
-    offset = HEAD_BYTES
+
+def read_intact(disk: Disk, path: str, synced: int = sys.maxsize) -> Iterator[tuple[int, bytes]]:
+    """Safe beside the file's writer. Any damage beyond the first `synced` bytes counts as the end."""
+    offset = 0
     with disk.stream(path) as stream:
         try:
             for record in parse_records(stream, path):
-                yield offset, record
+                yield offset + HEAD_BYTES, record
                 offset += FRAMING_BYTES + len(record)
-        except TornTailError:
-            return
+        except CorruptDataError as error:
+            if offset < synced and not isinstance(error, TornTailError):
+                raise

@@ -23,7 +23,7 @@ _rows: msgspec.msgpack.Decoder[Row] = msgspec.msgpack.Decoder(Row)
 
 
 class Archive:
-    def __init__(self, disk: Disk, path: str, size: int, buckets: int, *, fsync: bool) -> None:
+    def __init__(self, disk: Disk, path: str, size: int, buckets: int, *, fsync: bool | None) -> None:
         """The journal vouches for the first `size` bytes, and still has the rows that lie beyond."""
         self._log, self._buckets = AppendFile(disk, path, fsync=fsync), buckets
         self._newest = array("Q", bytes(8 * buckets if size else 0))
@@ -53,6 +53,9 @@ class Archive:
         self._newest = self._newest or array("Q", bytes(8 * self._buckets))
         for bucket, offset in newest.items():
             self._newest[bucket] = offset
+
+    def sync(self) -> None:
+        self._log.sync(self._log.end)
 
     def find(self, key: Key) -> Row | None:
         if not self._newest:

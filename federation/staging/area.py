@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from federation.config import Config
@@ -12,7 +12,10 @@ from federation.protocol.rows import KeyChange, Row
 from federation.staging import migration
 from federation.staging.disk import DISK, Disk, typed_errors
 from federation.staging.journal import JOURNAL, VERSION, Journal, Thresholds, read_rows, write_journal
+from federation.staging.marks import read_marks, remove_marks
+from federation.staging.recovery import audit_ends, corrections
 from federation.staging.store import Store
+from federation.staging.syncing import Syncs
 from federation.staging.values import Values
 from federation.wire.envelope import fingerprint, party_slug
 from federation.wire.keyring import Succession, Successions
@@ -20,6 +23,11 @@ from federation.wire.keyring import Succession, Successions
 
 def staging_folder(config: Config) -> Path:
     return config.state_dir / "staging" / party_slug(config.session, config.party)
+
+
+def audit_file(folder: Path) -> Path:
+    """That belongs to a staging folder."""
+    return folder.parent.parent / "audit" / f"{folder.name}.tfrecord"
 
 
 def folders_of_all_sessions(config: Config) -> list[Path]:
@@ -73,6 +81,7 @@ class HeldArea:
         with typed_errors(f"remove {self.folder}"):
             for name in migration.LEDGER, JOURNAL:
                 self._disk.remove(f"{self.folder}/{name}")
+                self._disk.sync_folder(self.folder)
             self._disk.remove_folder(self.folder)
         self.close()
         self._disk.remove_empty_folders(self.folder)  # On NFS, our locks were in the way.
@@ -96,20 +105,30 @@ class StagingArea(HeldArea):
     ) -> None:
         super().__init__(config, disk, folder)
         fsync = config.staging.fsync
-        self.top, inbox, outbox, bases, self.spool = (
-            Store(self.folder + name, fsync=fsync, disk=disk) for name in ("", "/in", "/out", "/bases", "/spool")
+        # What other processes write is synced at once. The sender's slices seldom stay long enough to need a sync.
+        self.top, inbox, self.spool = (
+            Store(self.folder + name, fsync=fsync is not False, disk=disk) for name in ("", "/in", "/spool")
         )
+        outbox, bases = (Store(self.folder + name, fsync=bool(fsync), disk=disk) for name in ("/out", "/bases"))
         with self._opening(config):
             for store in inbox, outbox, bases, self.spool:
                 disk.make_folder(store.folder)
-            if fsync:
-                for folder in list(Path(self.folder).parents)[:3]:
+            for folder in list(Path(self.folder).parents)[:3] if fsync is not False else ():
+                with suppress(PermissionError):  # The one above state_dir may not be ours to read.
                     disk.sync_folder(str(folder))
-            self._bring_up_to_date(inbox, outbox, fsync=fsync)
-            journal = Journal(disk, self.folder, thresholds or Thresholds(), fsync=fsync)
+            self._bring_up_to_date(inbox)
+            marks, audit_path = read_marks(disk, self.folder), str(audit_file(Path(self.folder)))
+            audit_end, logged = audit_ends(disk, audit_path, marks.audit)
+            journal = Journal(
+                disk, self.folder, thresholds or Thresholds(), fsync=fsync, synced=marks.journal, logged=logged
+            )
             self.journal = self._resources.enter_context(closing(journal))
-            self.top.file(_mark_of(config.party)).write(0, b"")
-            self.values = Values(journal, inbox, outbox, bases)
+            self.top.file(_mark_of(config.party)).write(0, b"", may_sync=False)
+            self.values = Values(journal, inbox, outbox, bases, is_grouped=fsync is None)
+            self.syncs = Syncs(disk, self.folder, journal, self.values, marks, fsync=fsync)
+            doubtful = journal.take_doubtful()
+            journal.append(corrections(journal.rows(), doubtful, self.values), {})  # It also cuts off a torn end.
+            self.syncs.take_over([row for row in journal.rows() if row.key in doubtful], audit_path, audit_end)
             self.values.sweep(journal.rows())
             disk.remove_folder(f"{self.folder}/scratch")
             self._resources.callback(disk.lock(f"{self.folder}/held", wait=True))
@@ -134,18 +153,18 @@ class StagingArea(HeldArea):
         self.journal.close()
         super().destroy()
 
-    def _bring_up_to_date(self, inbox: Store, outbox: Store, *, fsync: bool) -> None:
+    def _bring_up_to_date(self, inbox: Store) -> None:
         version, has_journal = migration.version_of(self.top), self._disk.exists(f"{self.folder}/{JOURNAL}")
         if version > VERSION:
             raise CorruptDataError(f"{self.folder} is of version {version}; this fedbus reads up to {VERSION}")
-        if version == VERSION:
-            if not has_journal:
-                raise CorruptDataError(f"the journal in {self.folder} was deleted")
-            return
-        if version or not has_journal:
+        if version > 1 and not has_journal:
+            raise CorruptDataError(f"the journal in {self.folder} was deleted")
+        if version == 1 or not has_journal:
+            # A ledger of version 1 is about to go, so what replaces it must be on the disk.
+            outbox = Store(f"{self.folder}/out", fsync=True, disk=self._disk)
             rows = migration.convert(self.folder, inbox, outbox) if version else []
-            # The ledger is about to go, so what replaces it must be on the disk.
-            write_journal(self._disk, self.folder, [(row, None) for row in rows], fsync=fsync or bool(version))
-            if fsync or version:
-                self._disk.sync_folder(self.folder)
-        migration.mark_version(self.top, VERSION)
+            remove_marks(self._disk, self.folder)
+            write_journal(self._disk, self.folder, [(row, None) for row in rows], fsync=True)
+            self._disk.sync_folder(self.folder)
+        if version < VERSION:
+            migration.mark_version(self.top, VERSION)

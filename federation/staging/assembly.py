@@ -17,10 +17,11 @@ class Assembly:
         self.file, self._folder = file, file.path + _PIECES
         self._has_folder = file.disk.exists(self._folder)
 
-    def write(self, offset: int, *chunks: Buffer) -> None:
+    def write(self, offset: int, *chunks: Buffer, may_sync: bool = True) -> None:
         if self._has_folder:  # A killed process may have linked a piece, and never counted it.
             self._piece(offset).remove()
-        self.file.write(offset, *chunks)
+            self._piece(offset).sync_name()
+        self.file.write(offset, *chunks, may_sync=may_sync)
 
     def adopt(self, offset: int, piece: StagedFile) -> None:
         if not self._has_folder:

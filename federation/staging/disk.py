@@ -17,6 +17,7 @@ from mq_backends.locks import FileLock
 
 _LIMITS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _MISSING = (errno.ENOENT, errno.ENOTDIR)
+_REWRITE_BYTES = 4 << 20
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -74,6 +75,11 @@ class File:
 
     def sync(self) -> None:
         os.fsync(self._descriptor)
+
+    def rewrite(self, offset: int, size: int) -> None:
+        """After a sync has failed, the kernel counts the pages as clean, so another sync alone would skip them."""
+        for start in range(offset, offset + size, _REWRITE_BYTES):
+            self.write(start, self.read(start, min(_REWRITE_BYTES, offset + size - start)))
 
     def close(self, close: Callable[[int], None] = os.close) -> None:
         descriptor, self._descriptor = self._descriptor, -1

@@ -7,6 +7,7 @@ written to a new one. Finished rows go to the archive.
 One thread at a time writes. Any may `find` and `read_body` meanwhile.
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,14 @@ from typing import Any
 import msgspec
 
 from federation.errors import CorruptDataError, LimitError
-from federation.protocol.rows import Key, Row, Sent
+from federation.protocol.rows import Key, Received, Row, Sent, StoredSlice
 from federation.staging.appending import AppendFile, read_intact
 from federation.staging.archive import Archive
 from federation.staging.disk import Disk, disk_error, typed_errors
+from federation.staging.marks import read_marks
+from federation.staging.records import HEAD_BYTES
 
-VERSION = 2
+VERSION = 3
 JOURNAL = "journal"
 
 _ROW_BYTES = 256
@@ -46,6 +49,8 @@ class _Changes(msgspec.Struct, array_like=True):
     dropped: list[tuple[Any, ...]]
     bodies: list[tuple[int, int]]
     """Each as the index of its row, and its size."""
+    logged: int = 0
+    """How long the audit log was by then."""
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -60,21 +65,32 @@ class _Contents:
         self.has_dropped_bodies = False
         self.recent: dict[Key, Row] = {}
         """The finished rows that are not yet in the archive, by name."""
+        self.doubtful: dict[Key, list[Row | None]] = {}
+        """Of the rows that name files: each version beyond the mark, after the one that was live there."""
+        self.unlogged_at: int | None = None
+        """Where the commits begin whose audit records were lost."""
 
-    def replay(self, path: str, records: Iterator[tuple[int, bytes]]) -> _Head:
+    def replay(self, path: str, records: Iterator[tuple[int, bytes]], synced: int, logged: int) -> _Head:
         try:
             head = msgspec.msgpack.decode(next(records, (0, b""))[1], type=_Head)
             if head.version > VERSION:
                 raise CorruptDataError(f"{path} is of version {head.version}; this fedbus reads up to {VERSION}")
             for offset, record in records:
                 length = int.from_bytes(record[:4], "little")
-                self.apply(_changes.decode(memoryview(record)[4 : 4 + length]), offset + 4 + length)
+                changes = _changes.decode(memoryview(record)[4 : 4 + length])
+                if offset > synced and changes.logged > logged:
+                    self.unlogged_at = offset - HEAD_BYTES
+                    break
+                for row in changes.rows if offset > synced else ():
+                    if isinstance(row, Received | StoredSlice) and not row.is_inline:
+                        self.doubtful.setdefault(row.key, [self.live.get(row.key)]).append(row)
+                self.apply(changes, offset + 4 + length)
         except msgspec.DecodeError:
             raise CorruptDataError(f"{path} is damaged") from None
         return head
 
-    def append(self, log: AppendFile, rows: Mapping[Key, Row | None], bodies: Mapping[Key, bytes]) -> None:
-        changes, payloads = _Changes([], [], []), []
+    def append(self, log: AppendFile, rows: Mapping[Key, Row | None], bodies: Mapping[Key, bytes], logged: int) -> None:
+        changes, payloads = _Changes([], [], [], logged), []
         for key, row in rows.items():
             if row is None:
                 changes.dropped.append(key)
@@ -106,12 +122,24 @@ class _Contents:
 
 
 class Journal:
-    def __init__(self, disk: Disk, folder: str, thresholds: Thresholds, *, fsync: bool) -> None:
+    def __init__(
+        self,
+        disk: Disk,
+        folder: str,
+        thresholds: Thresholds,
+        *,
+        fsync: bool | None,
+        synced: int = sys.maxsize,
+        logged: int = sys.maxsize,
+    ) -> None:
+        """Beyond its first `synced` bytes, a commit counts only if the audit log's `logged` bytes have its records."""
         self._disk, self._folder, self._thresholds, self._fsync = disk, folder, thresholds, fsync
-        self._log, self._contents = AppendFile(disk, f"{folder}/{JOURNAL}", fsync=fsync), _Contents()
-        head = self._contents.replay(self._log.path, self._log.replay())
+        self.log, self._contents = AppendFile(disk, f"{folder}/{JOURNAL}", fsync=fsync), _Contents()
+        head = self._contents.replay(self.log.path, self.log.replay(synced), synced, logged)
+        if self._contents.unlogged_at is not None:
+            self.log.forget_from(self._contents.unlogged_at)
         self._archive = Archive(disk, f"{folder}/archive", head.archive_bytes, thresholds.buckets, fsync=fsync)
-        self._readable = self._log.file, self._contents.bodies
+        self._readable = self.log.file, self._contents.bodies
         """Replaced together, so that a reader never has one file's offsets for another."""
         self._is_name_unsynced = False
         self._fresh: dict[Key, bytes] = {}
@@ -121,6 +149,10 @@ class Journal:
     def rows(self) -> list[Row]:
         """The live ones."""
         return list(map(_marked, self._contents.live.values()))
+
+    def take_doubtful(self) -> dict[Key, list[Row | None]]:
+        doubtful, self._contents.doubtful = self._contents.doubtful, {}
+        return {key: rows for key, rows in doubtful.items() if self._contents.live.get(key) is rows[-1]}
 
     def find(self, name: Key) -> Row | None:
         try:
@@ -132,62 +164,72 @@ class Journal:
         file, bodies = self._readable
         return self._fresh.get(key) or file.read(*bodies.get(key, (0, 0)))
 
-    def append(self, rows: Mapping[Key, Row | None], bodies: Mapping[Key, bytes]) -> None:
+    def append(self, rows: Mapping[Key, Row | None], bodies: Mapping[Key, bytes], logged: int = 0) -> None:
         try:
             if self._is_name_unsynced:
-                self._disk.sync_folder(self._folder)
-                self._is_name_unsynced = False
-            self._contents.append(self._log, rows, bodies)
+                self._sync_name()
+            self._contents.append(self.log, rows, bodies, logged)
         except OSError as error:
-            raise disk_error(error, f"write {self._log.path}") from None
+            raise disk_error(error, f"write {self.log.path}") from None
         if bodies:
             if self._fresh_bytes > _FRESH_BYTES:
                 self._fresh, self._fresh_bytes = {}, 0
             self._fresh.update(bodies)
             self._fresh_bytes += sum(map(len, bodies.values())) + _ROW_BYTES * len(bodies)
 
+    def sync(self, end: int) -> None:
+        if self._is_name_unsynced:
+            self._sync_name()
+        self.log.sync(end)
+
     def look_for_deletion(self) -> None:
-        self._log.look_for_deletion()
+        self.log.look_for_deletion()
 
     def is_untidy(self) -> bool:
         is_full = len(self._contents.recent) >= self._thresholds.recent_names
-        return is_full or (self._log.end > self._thresholds.stale_bytes and self._is_stale())
+        return is_full or (self.log.end > self._thresholds.stale_bytes and self.is_stale())
+
+    def is_stale(self) -> bool:
+        return self.log.end > self._thresholds.stale_bytes + 2 * self._live_bytes()
 
     def has_dropped_bodies(self) -> bool:
         """Whether the file still has the bytes of small values that are no longer needed."""
         return self._contents.has_dropped_bodies
 
-    def tidy(self, *, erase: bool = False) -> None:
-        """With `erase`, those bytes go too. A failure changes nothing."""
-        with typed_errors(f"compact {self._log.path}"):
+    def archive(self) -> None:
+        """Finished rows leave the memory."""
+        with typed_errors(f"write the archive in {self._folder}"):
             if recent := self._contents.recent:
                 self._archive.add(recent)
                 self._contents.recent = {}
-            if self._is_stale() or erase:
-                if self._live_bytes() > self._disk.free_bytes(self._folder) // 2:
-                    raise LimitError(f"cannot compact {self._log.path}: the disk is too full")
-                self._compact()
+
+    def compact(self) -> None:
+        """The bytes of small values that are no longer needed go too. A failure changes nothing."""
+        self.archive()
+        if self._live_bytes() > self._disk.free_bytes(self._folder) // 2:
+            raise LimitError(f"cannot compact {self.log.path}: the disk is too full")
+        if self._fsync is None:
+            self._archive.sync()
+        bodies = self._contents.bodies
+        rows = ((row, self.read_body(key) if key in bodies else None) for key, row in self._contents.live.items())
+        self.log, self._contents = write_journal(self._disk, self._folder, rows, self._archive.size, fsync=self._fsync)
+        self._readable = self.log.file, self._contents.bodies
+        self._is_name_unsynced = self._fsync is not False
 
     def close(self) -> None:
-        self._log.file.close()
+        self.log.file.close()
         self._archive.close()
 
     def _live_bytes(self) -> int:
         return self._contents.body_bytes + _ROW_BYTES * len(self._contents.live)
 
-    def _is_stale(self) -> bool:
-        return self._log.end > self._thresholds.stale_bytes + 2 * self._live_bytes()
-
-    def _compact(self) -> None:
-        bodies = self._contents.bodies
-        rows = ((row, self.read_body(key) if key in bodies else None) for key, row in self._contents.live.items())
-        self._log, self._contents = write_journal(self._disk, self._folder, rows, self._archive.size, fsync=self._fsync)
-        self._readable = self._log.file, self._contents.bodies
-        self._is_name_unsynced = self._fsync
+    def _sync_name(self) -> None:
+        self._disk.sync_folder(self._folder)
+        self._is_name_unsynced = False
 
 
 def write_journal(
-    disk: Disk, folder: str, rows: Iterable[tuple[Row, bytes | None]], archive_bytes: int = 0, *, fsync: bool
+    disk: Disk, folder: str, rows: Iterable[tuple[Row, bytes | None]], archive_bytes: int = 0, *, fsync: bool | None
 ) -> tuple[AppendFile, _Contents]:
     """It takes its name only when whole. The caller syncs the folder."""
     path, contents = f"{folder}/{JOURNAL}", _Contents()
@@ -203,9 +245,11 @@ def write_journal(
             if body is not None:
                 bodies[row.key] = body
             if size >= _RECORD_BYTES:
-                contents.append(log, batch, bodies)
+                contents.append(log, batch, bodies, 0)
                 batch, bodies, size = {}, {}, 0
-        contents.append(log, batch, bodies)
+        contents.append(log, batch, bodies, 0)
+        if fsync is None:
+            log.sync(log.end)
         disk.move(log.path, path)
     except OSError:
         disk.remove(log.path)
@@ -217,7 +261,7 @@ def write_journal(
 def read_rows(disk: Disk, folder: str) -> list[Row]:
     """The live ones, for another process to look at."""
     contents, path = _Contents(), f"{folder}/{JOURNAL}"
-    contents.replay(path, read_intact(disk, path))
+    contents.replay(path, read_intact(disk, path, read_marks(disk, folder).journal), sys.maxsize, sys.maxsize)
     return list(contents.live.values())
 
 

@@ -37,12 +37,12 @@ class StagedFile:
         """Another file, as durable as this one."""
         return StagedFile(path, self._fsync, self.disk)
 
-    def write(self, offset: int, *chunks: Buffer) -> None:
+    def write(self, offset: int, *chunks: Buffer, may_sync: bool = True) -> None:
         with self.disk.open(self.path, write=True) as file:
             file.write(offset, *chunks)
-            if self._fsync:
+            if self._fsync and may_sync:
                 file.sync()
-        self.sync_name()
+                self.sync_name()
 
     def replace_with(self, content: Buffer) -> None:
         """It is never seen half written."""

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from federation.codec.values import Views
 from federation.errors import CorruptDataError
+from federation.protocol.effects import Chore
 from federation.protocol.rows import Received, Row, StoredSlice, add_checksum
 from federation.staging.assembly import Assembly, assemblies_in
 from federation.staging.disk import disk_error, typed_errors
@@ -20,6 +21,9 @@ from federation.wire.envelope import fingerprint
 from federation.wire.frames import Buffer, Slice
 
 _DAMAGED = "the staged value was damaged in state_dir after it had arrived"
+
+Extent = tuple[str, int, int]
+"""A path, an offset and a size."""
 
 
 class InMemory(Struct, frozen=True):
@@ -55,8 +59,11 @@ def checksum_of(stream: memoryview, stride: int) -> int:
 
 
 class Values:
-    def __init__(self, journal: Journal, inbox: Store, outbox: Store, bases: Store) -> None:
+    def __init__(self, journal: Journal, inbox: Store, outbox: Store, bases: Store, *, is_grouped: bool) -> None:
         self._journal, self.inbox, self.outbox, self.bases = journal, inbox, outbox, bases
+        self._is_grouped = is_grouped
+        self.unsynced: list[Extent] = []
+        """Of received values, oldest first."""
         self._spares: dict[bytes, deque[StagedFile]] = {}
         """By attempt, while it is being encoded: the files of its slices that are no longer needed."""
 
@@ -94,6 +101,10 @@ class Values:
 
     def assembly(self, peer: str, attempt: bytes) -> Assembly:
         return Assembly(value_file(self.inbox, peer, attempt))
+
+    def write(self, assembly: Assembly, offset: int, data: Buffer) -> None:
+        assembly.write(offset, data, may_sync=not self._is_grouped)
+        self.unsynced.append((assembly.file.path, offset, len(data)))
 
     def digest_of(self, row: Received) -> tuple[bytes, int]:
         """Of a value that has all its slices. With its checksum."""
@@ -140,15 +151,18 @@ class Values:
             if self._spares.get(row.frame.attempt) is not spares:
                 _remove_all(spares)
 
-    def keep_as_bases(self, kept: Iterable[StoredSlice], unkept: Iterable[StoredSlice]) -> None:
-        for stored in kept:
-            file = slice_file(self.outbox, stored.frame)
-            try:
-                file.disk.move(file.path, slice_file(self.bases, stored.frame).path)
-            except OSError:
-                _remove_quietly(file)
-        for stored in unkept:
-            _remove_quietly(slice_file(self.bases, stored.frame))
+    def dispose(self, chores: Iterable[tuple[Chore, StoredSlice | Received]]) -> None:
+        for chore, row in chores:
+            if isinstance(row, Received) or chore is Chore.REMOVE:
+                self.remove([row])
+            elif chore is Chore.REMOVE_BASE:
+                _remove_quietly(slice_file(self.bases, row.frame))
+            else:
+                file = slice_file(self.outbox, row.frame)
+                try:
+                    file.disk.move(file.path, slice_file(self.bases, row.frame).path)
+                except OSError:
+                    _remove_quietly(file)
 
     def sweep(self, rows: list[Row]) -> None:
         """Remove the files that no live row names."""

@@ -125,6 +125,8 @@ class Cancel(_Frame, frozen=True, tag=3):
     reason: Reason = ""
     serial: Count = 0
     """The value's, if a later one has superseded it."""
+    failed_serial: Count = 0
+    """The value's, if not."""
 
 
 class Query(_Frame, frozen=True, tag=4):
@@ -153,6 +155,8 @@ class Ping(_Frame, frozen=True, tag=6):
     """The sender's incarnation. A `Pong` that repeats it was not left in the broker by an earlier process."""
     serial: Count
     features: Count = 0
+    has_past: bool = False
+    """Whether either party has restarted since the two began to deal, so that it may have lost what it once had."""
 
 
 class Pong(_Frame, frozen=True, tag=7):
@@ -161,6 +165,7 @@ class Pong(_Frame, frozen=True, tag=7):
     lacks_receipts: bool = False
     """Whether the asker has yet to acknowledge something, and so should not take its links away."""
     features: Count = 0
+    has_past: bool = False
 
 
 class Goodbye(_Frame, frozen=True, tag=8):
@@ -242,10 +247,46 @@ class Small(_Frame, frozen=True, tag=19):
     digest: Digest
 
 
+class Inquiry(_Frame, frozen=True, tag=20):
+    """The asker waits for such a value, and asks whether it has acknowledged one. None stands for any."""
+
+    name: str | None
+    tag: str | None
+
+
+class Delivered(_Frame, frozen=True, tag=21):
+    """Answers an `Inquiry` with a value that the asker has acknowledged."""
+
+    header: Header
+    is_standing: bool
+    """Whether the sender still has it."""
+    is_for_latest: bool
+
+
+class Again(_Frame, frozen=True, tag=22):
+    """Asks for a standing value that the asker has lost."""
+
+    attempt: Id
+    name: str
+
+
+class Stalled(_Frame, frozen=True, tag=23):
+    """Nothing of this unfinished attempt has come for a while."""
+
+    attempt: Id
+
+
+class Disowned(_Frame, frozen=True, tag=24):
+    """Answers `Stalled`: the sender knows of no such attempt. It queues behind whatever slices are left."""
+
+    attempt: Id
+
+
+LossFrame = Inquiry | Delivered | Again | Stalled | Disowned
 ValueFrame = Header | Slice | Closing | Cancel
 PresenceFrame = Ping | Pong | Goodbye | Abort
 _Transport = Signature | Fragment | Shared | Patch | NoBase | NewKey
-Frame = ValueFrame | Small | Query | Receipt | Refusal | PresenceFrame | Probe | Profile | _Transport
+Frame = ValueFrame | Small | Query | Receipt | Refusal | PresenceFrame | LossFrame | Probe | Profile | _Transport
 
 
 class Unpacked(msgspec.Struct, array_like=True, frozen=True):

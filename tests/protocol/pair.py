@@ -136,6 +136,25 @@ class JobInMemory(Job):
             process.kill()
         self.line(party).cut()
 
+    def cut_power(self, party, seed=0):
+        """Its disk loses, tears or keeps whatever was not synced, as the seed decides."""
+        self.kill(party)
+        self.volumes[party].lose_power(random.Random(seed))
+
+    def replace(self, party):
+        """It is killed, and its next process finds an empty disk."""
+        self.kill(party)
+        del self.volumes[party]
+
+    def pause(self, seconds):
+        """Any task may, also a connection's own."""
+        self._scheduler.current.process.sleep(seconds)
+
+    def wait_until_answered(self, *connections):
+        for meeting in [in_background(each.barrier, "hello") for each in connections]:
+            meeting.result()
+        sleep(2)
+
     def end(self):
         processes = [self._test, *(each for own in self._processes.values() for each in own)]
         for process in processes:
@@ -152,6 +171,11 @@ class JobInMemory(Job):
     def queue(self, party, lane):
         """What waits in the broker."""
         return [message for message, _ in self._broker.queues.get(self._topic(party, lane), ())]
+
+    def wipe_broker(self):
+        for line in self._lines.values():
+            line.cut()
+        self._broker.restart(is_wiped=True)
 
     def inject(self, party, message, lane=Lane.CONTROL):
         self._broker.put(self._topic(party, lane), message, keep=True)

@@ -174,7 +174,19 @@ def test_gather_does_not_blame_a_peer_for_our_full_staging(three):
     for host in HOST, HOST2:
         three.connect(host).remote(noise(3 * MIB), "update", 0, GUEST)
     with pytest.raises(LimitError, match="staging is full"):
-        guest.gather("update", 0, [HOST, HOST2], at_least=1)
+        guest.gather("update", 0, [HOST, HOST2], at_least=2)
+
+
+@pytest.mark.parametrize("size", [3 * MIB, 50 * KIB])
+@pytest.mark.parametrize("have_left", [False, True])
+def test_gather_goes_on_without_a_value_for_which_there_is_no_room(job, size, have_left):
+    job.shared["parties"] = [GUEST, *(hosts := [f"host:{number}" for number in range(4)])]
+    for host in map(job.connect, hosts):
+        host.remote(noise(size), "update", 0, GUEST)
+        if have_left:
+            host.close()
+    guest = job.connect(GUEST, staging={"limit": 7 * size // 2}, timeouts={"peer": 2})
+    assert len(guest.gather("update", 0, hosts, at_least=2)) == 3
 
 
 def test_a_resumed_gather_leaves_out_the_same_parties(three):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from federation import ConfigError, PeerLostError
+from federation import ConfigError, PeerAbortedError, PeerLostError, TransferTimeoutError
 from tests.audit.test_audit_log import audit, party_file
 from tests.consortium.test_members import assert_talk
 from tests.jobs import ARBITER, GUEST, HOST, HOST2, MIB, noise
@@ -95,3 +95,37 @@ def test_a_reload_takes_keep_for(job, before, after):
     host.reload()
     host.close()
     assert bool(job.staged_bytes(HOST, "in")) == bool(after["keep_for"])
+
+
+@pytest.mark.parametrize("has_returned", [True, False], ids=["after remote", "during remote"])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_member_that_was_removed_during_a_transfer_is_told_when_it_is_listed_again(job, has_returned, restarts):
+    guest, host = job.connect(GUEST, window="64MiB" if has_returned else "2MiB"), job.connect(HOST)
+    job.line(GUEST).upload = 2 * MIB
+    in_background(guest.remote, noise(20 * MIB), "model", 0, HOST)
+    wait_until(lambda: job.staged_bytes(HOST, "in") > 2 * MIB, "some of it")
+    relist(job, guest, GUEST)
+    if restarts:
+        guest.close()
+        guest = job.connect(GUEST)
+    relist(job, guest, GUEST, HOST)
+    with pytest.raises(PeerAbortedError, match="removed the receiver"):
+        host.get("model", 0, GUEST)
+    assert job.staged_bytes(HOST, "in") == job.staged_bytes(GUEST, "out") == 0
+    guest.remote("again", "model", 0, HOST)
+    guest.flush()
+    assert host.get("model", 0, GUEST) == ["again"]
+
+
+@pytest.mark.parametrize("size", [80, 3 * MIB])
+def test_what_a_member_is_owed_is_sent_when_a_reload_lists_it_again(job, size):
+    job.connect(GUEST).remote(noise(size), "model", 0, HOST)
+    job.kill(GUEST)
+    job.wipe_broker()
+    job.shared["parties"] = [GUEST]
+    relist(job, guest := job.connect(GUEST), GUEST, HOST)
+    with pytest.raises(TransferTimeoutError):
+        guest.flush(5)
+    host = job.connect(HOST)
+    guest.destroy()
+    assert (host.get("model", 0, GUEST)[0] == noise(size)).all()

@@ -9,7 +9,7 @@ import pytest
 from federation.party import as_party
 from federation.wire.frames import Lane, NoBase, Patch, Shared, encode_frame
 from tests.jobs import ARBITER, HOST, HOST2, HOST3, KIB, MIB, noise
-from tests.protocol.pair import sleep
+from tests.protocol.pair import sleep, wait_until
 from tests.rounds import CLIENTS, LINE, MODEL, assert_only_changes_travel, measure_line, share_sent
 from tests.taps import dropping
 from tests.wire.test_patches import trained
@@ -100,6 +100,7 @@ def test_if_the_base_is_gone_the_value_comes_in_full(job, loss, caplog):
     arbiter, client = join(job, [HOST], slow=ARBITER, staging={"keep_tags": 0 if loss == "released" else 2})
     share_sent(arbiter, [client], noise(12 * MIB, 1), 0, "to measure the line")
     share_sent(arbiter, [client], noise(8 * MIB), 0)
+    wait_until(lambda: not job.files(ARBITER, "out"), "the slices to become a base")
     owner, side = (ARBITER, "bases") if "sender" in loss else (HOST, "in")
     for path, content in job.files(owner, side).items():
         if loss == "damaged":

@@ -18,7 +18,7 @@ def reopen(tmp_path):
 def put(journal, *rows, body=None):
     journal.append({row.key: row for row in rows}, {rows[0].key: body} if body else {})
     if journal.is_untidy():
-        journal.tidy()
+        journal.compact() if journal.is_stale() else journal.archive()
 
 
 def test_a_commit_that_was_cut_anywhere_counts_wholly_or_not_at_all(reopen, tmp_path):

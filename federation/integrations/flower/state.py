@@ -27,7 +27,7 @@ class Saved(msgspec.Struct):
 
 class StateFile:
     def __init__(self, config: Config) -> None:
-        self._path, self._fsync = staging_folder(config) / "flower-state", config.staging.fsync
+        self._path, self._fsync = staging_folder(config) / "flower-state", config.staging.fsync is not False
 
     def read(self) -> Saved:
         with typed_errors(f"read {self._path}"):

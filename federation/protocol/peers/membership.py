@@ -6,7 +6,7 @@ from federation.config import Config
 from federation.party import Party, as_party
 from federation.protocol import notes
 from federation.protocol.ledger import Ledger
-from federation.protocol.peers.presence import Identity, Peers
+from federation.protocol.peers.presence import Identity, Peer, Peers
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.rows import KeyChange
 from federation.protocol.send.outbox import Outbox
@@ -17,6 +17,8 @@ from federation.wire.keyring import Succession
 from federation.wire.notices import Notice
 
 REMOVED = "the peer was removed from our party file"
+_TOLD_SENDER = "the receiver removed the sender from its party file"
+_TOLD_RECEIVER = "the sender removed the receiver from its party file"
 _MOST_STRANGERS = 64
 """That we answer. Anyone with access to the broker can make one up."""
 
@@ -46,6 +48,7 @@ class Membership:
         self.config, self._own, self._peers, self._scheduler = config, own, peers, scheduler
         self._ledger, self._sending, self._outbox, self._inbox = ledger, sending, outbox, inbox
         self._strangers = 0
+        self._served: dict[Peer, None] = {}
 
     def others(self) -> list[Party]:
         return [party for party in self.config.everyone if party != self.config.party]
@@ -59,23 +62,38 @@ class Membership:
             if party not in listed:  # What it has delivered whole can still be fetched.
                 (peer := self._peers[party]).remove()
                 self._scheduler.forget(peer.name)
-                self._sending.go_on_without(peer, REMOVED)
-                self._outbox.forget_all(peer, REMOVED)
-                self._inbox.give_up_all(peer, "the receiver removed the sender from its party file")
+                self._sending.go_on_without(peer, REMOVED, _TOLD_RECEIVER)
+                self._outbox.park(peer, REMOVED, _TOLD_RECEIVER)
+                self._inbox.give_up_all(peer, _TOLD_SENDER)
         for party, peer in self._peers.items():
             if party in listed and not peer.is_listed:  # It has called, or was here before.
                 peer.list_again()
+                self._outbox.unpark(peer)
             elif not has_new_key and before.public_keys.get(party) == config.public_keys.get(party):
                 continue
             self._outbox.on_reconnected(peer)
             peer.announce_keys()
 
-    def former_members(self, senders: Iterable[str]) -> list[Party]:
-        """Those among the senders of our staged values that were removed while we were not running."""
-        former = list(map(as_party, set(senders).difference(map(str, self.config.everyone))))
-        for party in former:
-            self._peers[party].unlist()
+    def restore(self, names: Iterable[str], *, is_handed_over: bool) -> list[Party]:
+        """Those that earlier processes dealt with. Returns the ones that were removed while we were not running."""
+        listed, former = set(self.config.everyone), []
+        for peer in map(self._peers.__getitem__, map(as_party, names)):
+            if peer.party in listed:
+                self._outbox.unpark(peer, is_handed_over=is_handed_over)
+            else:
+                peer.unlist()
+                self._inbox.give_up_all(peer, _TOLD_SENDER)
+                former.append(peer.party)
         return former
+
+    def note_served(self, peers: Iterable[Peer]) -> None:
+        """`incoming` has ended, since they have all closed."""
+        self._served |= dict.fromkeys(peers)
+
+    def on_ended_well(self) -> None:
+        """A server that is started again then waits for its clients to come again."""
+        for peer in self._served:
+            peer.expect_again()
 
     def on_succession(self, party: Party, succession: Succession) -> None:
         self._ledger.note(notes.Keys(str(party), successions={str(party): [succession]}))

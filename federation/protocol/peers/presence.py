@@ -11,7 +11,7 @@ from collections import deque
 from federation.party import Party
 from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
 from federation.protocol.ledger import Ledger
-from federation.protocol.rows import Contact
+from federation.protocol.rows import Acquaintance, Contact
 from federation.protocol.send.scheduler import Scheduler
 from federation.protocol.views import Presence
 from federation.wire.frames import Abort, Feature, Frame, Goodbye, Lane, NewKey, Ping, Pong, PresenceFrame, as_reason
@@ -44,6 +44,11 @@ class Peer:
         self.must_keep = False
         """Set for good by a farewell that should wait for a peer that has not started."""
         self.met_at: float | None = None
+        self.acquaintance, self._is_same_job = Acquaintance.MET, False
+        """What this process or an earlier one last knew of it, and whether it is then expected back promptly."""
+        self.has_past = False
+        """Whether either of us has restarted since we began to deal. Only then can one have lost what it had."""
+        self._first_acknowledger: bytes | None = None
         self.heard_at = self.pinged_at = self._ponged_at = NEVER
         self.unanswered_since: float | None = None
         """When we first pinged it after we last heard from it."""
@@ -68,7 +73,11 @@ class Peer:
 
     def silence_limit(self) -> tuple[str, float]:
         timeouts = self._clock.timeouts
-        return ("join", timeouts.join) if self.heard_at == NEVER else ("peer", timeouts.peer)
+        is_awaited = self.heard_at == NEVER and not (self._is_same_job and self.acquaintance is Acquaintance.CLOSED)
+        return ("join", timeouts.join) if is_awaited else ("peer", timeouts.peer)
+
+    def has_closed(self) -> bool:
+        return self.acquaintance is Acquaintance.CLOSED or not self.is_listed
 
     def has_ignored_pings(self, seconds: float | None = None) -> bool:
         """By default, for as long as its timeout."""
@@ -95,10 +104,19 @@ class Peer:
         """Timers are longer for a peer that is slow to answer, so that they do not add to an overload."""
         return min(4 * self.round_trip, self._clock.ping_interval)
 
+    def restore(self, acquaintance: Acquaintance, *, is_same_job: bool) -> None:
+        self.met_at, self.acquaintance, self._is_same_job = self._clock.now, acquaintance, is_same_job
+        self.has_past = True
+
+    def expect_again(self) -> None:
+        """The job has ended, so its goodbye says nothing of the next."""
+        if self.acquaintance is Acquaintance.CLOSED:
+            self._remember(Acquaintance.HEARD)
+
     def meet(self, *, greet: bool = True) -> None:
         if self.met_at is None:
             self.met_at = self._clock.now
-            self._ledger.put(Contact(self.name))
+            self._ledger.put(Contact(self.name, self.acquaintance))
             if greet:
                 self.ping()
 
@@ -117,7 +135,7 @@ class Peer:
         if self.unanswered_since is None:
             self.unanswered_since = now
         self.last_ping = max(self.last_ping + 1, int((now - self._clock.began) * 1000))
-        self.tell(Ping(self._own.incarnation, self.last_ping, self._own.features))
+        self.tell(Ping(self._own.incarnation, self.last_ping, self._own.features, self.has_past))
 
     def ping_if_unsure(self) -> None:
         """The pause between unanswered pings doubles, up to the interval."""
@@ -159,6 +177,7 @@ class Peer:
 
     def list_again(self) -> None:
         self.is_listed, self.farewell = True, None
+        self.expect_again()
         self.meet(greet=False)
 
     def on_reconnected(self) -> None:
@@ -172,6 +191,13 @@ class Peer:
         self.is_paused = self._was_given_up = False
         if self.met_at is None:
             self.meet(greet=False)
+        if not self.acquaintance:
+            self._remember(Acquaintance.HEARD)
+
+    def on_receipt(self, incarnation: bytes) -> None:
+        """Its pings may all have been lost, but not this."""
+        self._first_acknowledger = self._first_acknowledger or incarnation
+        self.has_past |= self.incarnation not in (None, incarnation)
 
     def on_new_slice(self) -> None:
         """It is no replay, however old its message."""
@@ -201,15 +227,18 @@ class Peer:
             if self.incarnation is not None:
                 self.past_incarnations.append(self.incarnation)
             self.incarnation, self.answered, self.farewell, self._ponged_at = incarnation, False, None, NEVER
+            self.has_past |= bool(self.past_incarnations) or self._first_acknowledger not in (None, incarnation)
             # If this is a replay of an earlier run, the real incarnation's answer puts it right.
             if isinstance(frame, Ping) or self.past_incarnations:
                 self.ping()
+        if isinstance(frame, Ping | Pong):
+            self.has_past |= frame.has_past
         if isinstance(frame, Ping):
             self.features &= frame.features
             # When two greetings cross, each is followed by a second ping, which the first pong answers.
             if self.answered or clock.now - self._ponged_at >= clock.ping_interval / 4:
                 self._ponged_at = clock.now
-                self.tell(Pong(frame.asker, frame.serial, lacks_receipts, own.features))
+                self.tell(Pong(frame.asker, frame.serial, lacks_receipts, own.features, self.has_past))
         elif isinstance(frame, Pong):
             if is_answer:
                 self._on_answer(frame)
@@ -217,7 +246,13 @@ class Peer:
             self.farewell = self.farewell or Goodbye()
         elif not isinstance(self.farewell, Abort):
             self.farewell, self._checked_at = frame, math.inf
+        self._remember(Acquaintance.CLOSED if isinstance(self.farewell, Goodbye) else Acquaintance.HEARD)
         return is_answer
+
+    def _remember(self, acquaintance: Acquaintance) -> None:
+        if acquaintance is not self.acquaintance:
+            self.acquaintance = acquaintance
+            self._ledger.put(Contact(self.name, acquaintance))
 
     def _on_answer(self, pong: Pong) -> None:
         self.on_round_trip(self._clock.now - self._clock.began - pong.serial / 1000)

@@ -12,9 +12,10 @@ _EARLY_DIGESTS = 4096
 
 
 class RefusalError(Exception):
-    def __init__(self, status: Status, reason: str, *, is_superseded: bool = False) -> None:
+    def __init__(self, status: Status, reason: str, *, is_superseded: bool = False, serial: int = 0) -> None:
+        """`serial` is the value's, in case its header has not come."""
         super().__init__(reason)
-        self.status, self.reason, self.is_superseded = status, reason, is_superseded
+        self.status, self.reason, self.is_superseded, self.serial = status, reason, is_superseded, serial
 
 
 class Arrival:
@@ -23,7 +24,7 @@ class Arrival:
         self.peer, self.attempt, self.name, self.tag = row.peer, row.attempt, row.name, row.tag
         self.header, self.closing, self.proof = row.header, row.closing, row.proof or Proof()
         self.stride, self.extent, self.staged = row.stride, row.extent, Ranges(row.staged)
-        self.bytes_staged, self.checksum = row.bytes_staged()[0], 0
+        self.bytes_staged, self.checksum = row.bytes_staged()[0], row.checksum
         self.wanted, self.room = max(row.space, row.header.at_least if row.header else 0), Reservation()
         self.began = self.fed_at = self.fitted_at = now
         """The last is when it was last seen not to be too large for the disk."""
@@ -80,10 +81,11 @@ class Arrival:
         self.admit(frame)
         self.staged.add(frame.position)
         self.extent, self.bytes_staged = max(self.extent, frame.offset + frame.size), self.bytes_staged + frame.size
+        self.checksum = add_checksum(self.checksum, frame.position, crc or 0)
         if self._early is None or crc is None or len(self._early) > _EARLY_DIGESTS:
             self._early = None
             return
-        self.checksum, self._early[frame.position] = add_checksum(self.checksum, frame.position, crc), digest
+        self._early[frame.position] = digest
         while self._hashed + 1 in self._early:
             self._hashed += 1
             self._hash.update(self._early.pop(self._hashed))

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 
 from federation.protocol.clock import NEVER, Clock
 from federation.protocol.ledger import Ledger
+from federation.protocol.peers.presence import Peers
 from federation.protocol.receive.arrival import Arrival, RefusalError
 from federation.protocol.receive.space import Space
-from federation.protocol.rows import OMITTED, Label, Received
+from federation.protocol.rows import OMITTED, Label, Received, space_for
 from federation.wire.frames import Status
 
 MOST_ARRIVALS = 4096
@@ -15,8 +16,10 @@ MOST_ARRIVALS = 4096
 
 
 class Arrivals:
-    def __init__(self, clock: Clock, ledger: Ledger, space: Space, evict: Callable[[Arrival, str], bool]) -> None:
-        self._clock, self._ledger, self._space, self._evict = clock, ledger, space, evict
+    def __init__(
+        self, clock: Clock, ledger: Ledger, peers: Peers, space: Space, evict: Callable[[Arrival, str], None]
+    ) -> None:
+        self._clock, self._ledger, self._peers, self._space, self._evict = clock, ledger, peers, space, evict
         self.named: dict[Label, list[Arrival]] = {}
         self.by_peer: defaultdict[str, dict[bytes, Arrival]] = defaultdict(dict)
         self.held: defaultdict[str, dict[Arrival, None]] = defaultdict(dict)
@@ -57,7 +60,8 @@ class Arrivals:
             or self._clock.now - max(oldest.fed_at, self._offered_at.get(peer, NEVER)) <= self._clock.patience
         ):
             return False
-        return self._evict(oldest, f"the sender has more than {MOST_ARRIVALS:,} unfinished values")
+        self._evict(oldest, f"the sender has more than {MOST_ARRIVALS:,} unfinished values")
+        return True
 
     def make_room(self, arrival: Arrival, *, may_jump: bool, is_sender_there: bool) -> bool:
         """All of a value's known size is reserved at once, so that two values cannot each hold half.
@@ -71,10 +75,7 @@ class Arrivals:
                 is_behind = not (may_jump or arrival.room.size)
                 break
             del held[first]
-        has_room = not is_behind and (
-            space.reserve(arrival.room, arrival.wanted)
-            or (self._drop_abandoned(arrival) and space.reserve(arrival.room, arrival.wanted))
-        )
+        has_room = not is_behind and (space.reserve(arrival.room, arrival.wanted) or self._make_way(arrival))
         if has_room:
             held.pop(arrival, None)
         else:
@@ -91,15 +92,27 @@ class Arrivals:
             )
         return has_room
 
-    def _drop_abandoned(self, needy: Arrival) -> bool:
-        """Free the room of values that stopped halfway, and that `gather` has gone on without."""
-        since, has_freed = self._clock.now - self._clock.patience, False
-        for each in self:
-            is_stopped = each.room.size and each.fed_at < since and not (each in self.held[each.peer] or each is needy)
-            if (
-                is_stopped
-                and each.name is not None
-                and self._ledger.find(OMITTED, (each.peer, each.name, each.tag or ""))
-            ):
-                has_freed |= self._evict(each, "it stopped halfway, and the receiver went on and needed its room")
-        return has_freed
+    def _make_way(self, needy: Arrival) -> bool:
+        """Values that have stopped halfway give up the room that they have not used, and then, if need be, the rest.
+
+        That is only if their senders are silent, or `gather` has gone on without them.
+        """
+        since, space = self._clock.now - self._clock.patience, self._space
+        stopped = [each for each in self if each.room.size and each is not needy and self._has_stopped(each, since)]
+        for each in stopped:
+            space.shrink(each.room, space_for(each.extent))
+            self.held[each.peer].pop(each, None)
+        stopped.sort(key=lambda each: each.fed_at)
+        while stopped and not space.reserve(needy.room, needy.wanted):
+            if not space.would_fit(needy.wanted - needy.room.size, sum(each.room.size for each in stopped)):
+                return False
+            self._evict(stopped.pop(0), "it stopped halfway, and the receiver needed its room")
+        return space.reserve(needy.room, needy.wanted)
+
+    def _has_stopped(self, arrival: Arrival, since: float) -> bool:
+        if arrival.fed_at >= since or arrival.is_checking:
+            return False
+        if self._peers.by_name[arrival.peer].heard_at < since:
+            return True
+        label = arrival.peer, arrival.name or "", arrival.tag or ""
+        return arrival not in self.held[arrival.peer] and self._ledger.find(OMITTED, label) is not None

@@ -24,6 +24,7 @@ from federation.protocol.send.scheduler import Scheduler
 from federation.wire.frames import (
     Cancel,
     Closing,
+    Dtype,
     Header,
     Payload,
     Query,
@@ -56,7 +57,7 @@ class Inbox:
     ) -> None:
         self._session, self._clock, self._ledger, self._listeners = session, clock, ledger, listeners
         self._peers, self._scheduler, self._space = peers, scheduler, space
-        self.arrivals = Arrivals(clock, ledger, space, self._evict)
+        self.arrivals = Arrivals(clock, ledger, peers, space, self._evict)
         self.superseded: dict[tuple[str, str], int] = {}
         """By peer and name, a serial above which there is known to be a value."""
         self.uncommitted: set[Label] = set()
@@ -65,6 +66,8 @@ class Inbox:
         self.unblocked: set[Peer] = set()
         """Those that last said that they do not wait for our receipts."""
         self._failed_at = NEVER
+        self._recalled: dict[tuple[str, str], bytes] = {}
+        """By peer and name, the attempt that we have released and asked for again."""
 
     def restore(self, rows: Sequence[Received], *, was_closed: bool) -> None:
         for row in rows:
@@ -74,10 +77,8 @@ class Inbox:
 
     def checks_left_undone(self) -> list[tuple[Peer, Check]]:
         """For the values that an earlier process had staged whole, and not yet checked."""
-        whole = [(each, self._peers.by_name.get(each.peer)) for each in self.arrivals if each.has_every_frame()]
-        found = [
-            (peer, self.on_written(peer, Write(each.attempt, [], None), Outcome())) for each, peer in whole if peer
-        ]
+        whole = [(each, self._peers.by_name[each.peer]) for each in self.arrivals if each.has_every_frame()]
+        found = [(peer, self.on_written(peer, Write(each.attempt, [], None), Outcome())) for each, peer in whole]
         return [(peer, check) for peer, check in found if isinstance(check, Check)]
 
     def note_unfinished(self, reason: str) -> None:
@@ -94,6 +95,31 @@ class Inbox:
         for arrival in list(self.arrivals.by_peer[peer.name].values()):
             self._refuse(peer, arrival, RefusalError(Status.CANCELLED, reason))
 
+    def recall(self, peer: Peer, header: Header, *, is_wanted: bool) -> None:
+        """Whether to take a value again that we have released."""
+        if is_wanted:
+            self._recalled[peer.name, header.name] = header.attempt
+        else:
+            self._recalled.pop((peer.name, header.name), None)
+
+    def give_up(self, peer: Peer, attempt: bytes, why: RefusalError, header: Header | None = None) -> None:
+        """With a `header`, also if nothing of it has come."""
+        if (arrival := self.arrivals.by_peer[peer.name].get(attempt)) is None and header:
+            arrival = self.arrivals.add(Received(peer.name, attempt, ReceiveState.PARTIAL))
+        if arrival and not arrival.is_checking:
+            if header and arrival.name is None:
+                self.arrivals.name(arrival, header.name, header.tag)
+            self._refuse(peer, arrival, why)
+
+    def settled(self, peer: Peer, attempt: bytes) -> Received | None:
+        row = self._space.find(peer.name, attempt) or self._ledger.find(SETTLED, (peer.name, attempt))
+        return None if row and self._recalled and self._recalled.get(row.label[:2]) == attempt else row
+
+    def has_value(self, label: Label, but_for: bytes | None = None) -> bool:
+        """`but_for` is an attempt that may be coming again."""
+        row = self._space.values.get(label) or self._ledger.find(DELIVERED, label)
+        return row is not None and row.attempt != but_for
+
     def on_undecodable(self, row: Received, error: FederationError, *, is_damaged: bool) -> None:
         """Unless our own disk has damaged it, its sender is told."""
         self._ledger.note(notes.Refusal(*row.label, reason=str(error)))
@@ -106,8 +132,8 @@ class Inbox:
         """A value that is one small frame needs no file, and an arrival only if it must wait or is refused."""
         header, size, began = whole.frame.header, space_for(len(whole.body), is_inline=True), self._clock.now
         arrival, label = self.arrivals.by_peer[peer.name].get(header.attempt), (peer.name, header.name, header.tag)
-        is_new = (label in self._listeners and label not in self.uncommitted) or not self._has_value(label)
-        if arrival is None and (row := self._settled(peer, header.attempt)):
+        is_new = (label in self._listeners and label not in self.uncommitted) or not self.has_value(label)
+        if arrival is None and (row := self.settled(peer, header.attempt)):
             return self._on_late_frames(peer, row, header)
         is_plain = is_new and not (arrival or whole.problem or self.arrivals.held[peer.name])
         if not (is_plain and self._space.take(size)):
@@ -126,7 +152,7 @@ class Inbox:
             self.arrivals.remove(arrival, keeps_room=True)
             size, began = arrival.room.size, arrival.began
             if arrival.stride:  # An earlier release had begun to send it as slices.
-                self._ledger.remove_file(arrival.row())
+                self._ledger.dispose(replace(arrival.row(), space=0))
         self.slices[peer] += 1
         if peer.heard_at < self._clock.now:
             peer.on_new_slice()
@@ -139,7 +165,7 @@ class Inbox:
         attempt = (first := frames[0][0]).attempt
         if isinstance(first, Cancel) and first.serial > self.superseded.get(key := (peer.name, first.name), 0):
             self.superseded[key] = first.serial
-        if attempt not in self.arrivals.by_peer[peer.name] and (row := self._settled(peer, attempt)):
+        if attempt not in self.arrivals.by_peer[peer.name] and (row := self.settled(peer, attempt)):
             lead = next((frame for frame, _ in frames if isinstance(frame, Header | Cancel)), None)
             return self._on_late_frames(peer, row, lead)
         if (arrival := self._feed(peer, attempt)) is None:
@@ -153,7 +179,7 @@ class Inbox:
         if (arrival := self.arrivals.by_peer[peer.name].get(write.attempt)) is None:
             # The other lane has settled it meanwhile. If it was completed there, the file is the value's.
             if (row := self._space.find(peer.name, write.attempt)) is None or row.is_inline:
-                self._ledger.remove_file(Received(peer.name, write.attempt, ReceiveState.FAILED))
+                self._ledger.dispose(Received(peer.name, write.attempt, ReceiveState.FAILED))
             return None
         size, before = 0, arrival.bytes_staged
         try:
@@ -189,7 +215,7 @@ class Inbox:
     def on_query(self, peer: Peer, query: Query) -> None:
         (self.unblocked.discard if query.is_blocked else self.unblocked.add)(peer)
         if (arrival := self.arrivals.by_peer[peer.name].get(query.attempt)) is None:
-            if row := self._settled(peer, query.attempt):
+            if row := self.settled(peer, query.attempt):
                 return self._acknowledge(peer, row, query)
             status = Status.PARTIAL if self.arrivals.may_open(peer.name) else Status.NO_ROOM
             return self.send(peer, Receipt(query.attempt, status, answers=query))
@@ -201,7 +227,7 @@ class Inbox:
         self.send(peer, Receipt(query.attempt, status, arrival.acknowledged(), answers=query))
 
     def send(self, peer: Peer, receipt: Receipt, size: int = 0, statement: Statement | None = None) -> None:
-        """Once what it says is on disk."""
+        """Once what it says is synced."""
         self._ledger.then(partial(self._owe, peer, receipt, statement, size))
 
     def _feed(self, peer: Peer, attempt: bytes) -> Arrival | None:
@@ -218,7 +244,8 @@ class Inbox:
             if isinstance(frame, Header | Cancel):
                 self._name(arrival, frame)
             if isinstance(frame, Cancel):
-                raise RefusalError(Status.CANCELLED, as_reason(frame.reason), is_superseded=frame.serial > 0)
+                reason = as_reason(frame.reason)
+                raise RefusalError(Status.CANCELLED, reason, is_superseded=frame.serial > 0, serial=frame.failed_serial)
             if (0 if isinstance(frame, Header) else frame.position) in arrival.staged:
                 self.duplicates[peer] += 1
             elif isinstance(frame, Header):
@@ -231,9 +258,9 @@ class Inbox:
                 arrival.want(frame.offset + frame.size)
                 slices.append((frame, payload))
         if slices:
-            return (
-                Write(arrival.attempt, slices, closing) if self._make_room(peer, arrival) else self._hold_back(arrival)
-            )
+            if not self._make_room(peer, arrival):
+                return self._hold_back(arrival)
+            return Write(arrival.attempt, slices, closing, self._space.is_overdrawn())
         if 0 < arrival.room.size < arrival.wanted:  # A slice overtook the header, and a later value may be next.
             arrival.want(0)
             self._make_room(peer, arrival)
@@ -268,6 +295,8 @@ class Inbox:
         for replaced in list(self.arrivals.named.get(label, ())):
             self._refuse(peer, replaced, RefusalError(Status.CANCELLED, ""))
         self.uncommitted.add(label)
+        if self._recalled.get(label[:2]) == row.attempt:
+            del self._recalled[label[:2]]
         is_omitted = label not in self._listeners and self._ledger.find(OMITTED, label) is not None
         self._space.add(row, body, is_omitted=is_omitted, is_plain=is_plain)
 
@@ -282,14 +311,12 @@ class Inbox:
         if peer.is_listed:
             self._scheduler.owe(peer.name, receipt, statement, size)
 
-    def _has_value(self, label: Label) -> bool:
-        return label in self._space.values or self._ledger.find(DELIVERED, label) is not None
-
     def _name(self, arrival: Arrival, frame: Header | Cancel) -> None:
         if arrival.name is None:
             self.arrivals.name(arrival, frame.name, frame.tag)
-            if self._has_value((arrival.peer, frame.name, frame.tag)):
-                raise RefusalError(Status.DUPLICATE, f"it already has a value under this name and tag; {RERUN_ADVICE}")
+            if self.has_value((arrival.peer, frame.name, frame.tag), but_for=arrival.attempt):
+                reason = f"it already has a value under this name and tag; {RERUN_ADVICE}"
+                raise RefusalError(Status.DUPLICATE, reason, serial=frame.serial if isinstance(frame, Header) else 0)
         elif (arrival.name, arrival.tag) != (frame.name, frame.tag):
             raise RefusalError(Status.CORRUPT, "the value has two names")
 
@@ -313,18 +340,20 @@ class Inbox:
         self._ledger.put(arrival.row())
         return Receipt(arrival.attempt, Status.NO_ROOM, arrival.acknowledged())
 
-    def _evict(self, arrival: Arrival, reason: str) -> bool:
-        if peer := self._peers.by_name.get(arrival.peer):
-            self._refuse(peer, arrival, RefusalError(Status.TOO_LARGE, reason))
-        return peer is not None
+    def _evict(self, arrival: Arrival, reason: str) -> None:
+        self._refuse(self._peers.by_name[arrival.peer], arrival, RefusalError(Status.TOO_LARGE, reason))
 
     def _refuse(self, peer: Peer, arrival: Arrival, why: RefusalError, query: Query | None = None) -> None:
         """Its room is freed at once, since its header may be stuck behind a message that needs that room."""
         self.arrivals.remove(arrival, keeps_room=False)
-        row = Received(peer.name, arrival.attempt, ReceiveState.FAILED, arrival.name, arrival.tag)
+        row = Received(peer.name, arrival.attempt, ReceiveState.FAILED, arrival.name, arrival.tag, arrival.header)
+        if why.serial and not arrival.header:  # `latest` needs no more of it.
+            row = replace(row, header=Header(arrival.attempt, *row.label[1:], Dtype.OBJECT, serial=why.serial))
+        if self._recalled.get(row.label[:2]) == arrival.attempt:
+            del self._recalled[row.label[:2]]
         row = replace(row, status=why.status, reason=why.reason, is_superseded=why.is_superseded)
         if arrival.stride:
-            self._ledger.remove_file(row)
+            self._ledger.dispose(replace(row, space=arrival.room.size and space_for(arrival.extent)))
         if arrival.bytes_staged or (why.reason and why.status is Status.CANCELLED):
             self._note_incomplete(arrival, why.reason or "the sender withdrew it")
         if arrival.name is not None:
@@ -341,12 +370,10 @@ class Inbox:
 
     def _on_late_frames(self, peer: Peer, row: Received, lead: Header | Cancel | None) -> None:
         if lead and row.name is None:
-            return self._tell_refusal(peer, replace(row, name=lead.name, tag=lead.tag, staged=()))
+            header = lead if isinstance(lead, Header) else None
+            return self._tell_refusal(peer, replace(row, name=lead.name, tag=lead.tag, header=header, staged=()))
         self.duplicates[peer] += row.status is Status.COMPLETE
         self._acknowledge(peer, row)
-
-    def _settled(self, peer: Peer, attempt: bytes) -> Received | None:
-        return self._space.find(peer.name, attempt) or self._ledger.find(SETTLED, (peer.name, attempt))
 
     def _acknowledge(self, peer: Peer, row: Received, query: Query | None = None, size: int = 0) -> None:
         if row.name is None:  # A refusal waits for the header, or the `get` that is to fail could not be found.

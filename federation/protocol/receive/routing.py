@@ -15,6 +15,7 @@ from federation.protocol.peers.membership import Membership, shared_settings
 from federation.protocol.peers.presence import Identity, Peer, Peers
 from federation.protocol.receive.drops import Drops
 from federation.protocol.receive.inbox import PROMPT, Inbox, Next
+from federation.protocol.receive.losses import Losses
 from federation.protocol.send.bases import Bases
 from federation.protocol.send.outbox import Outbox
 from federation.protocol.send.window import Windows
@@ -41,11 +42,12 @@ class Router:
         outbox: Outbox,
         bases: Bases,
         inbox: Inbox,
+        losses: Losses,
     ) -> None:
         self._own, self._clock, self._ledger, self._listeners = own, clock, ledger, listeners
         self._peers, self._broker, self._membership = peers, broker, membership
         self._windows, self._outbox, self._bases, self._inbox = windows, outbox, bases, inbox
-        self.drops, self._seen = Drops(ledger), SeenMessages()
+        self._losses, self.drops, self._seen = losses, Drops(ledger), SeenMessages()
         self.bytes: defaultdict[Peer, int] = defaultdict(int)
         self.replays: defaultdict[Peer, int] = defaultdict(int)
         self._profiled_at: dict[Peer, float] = {}
@@ -60,7 +62,7 @@ class Router:
         if not (peer.is_listed and (intake.is_retry or self._admit(peer, message))):
             return self._go_on(peer, intake, found)
         attempts: dict[bytes, list[tuple[ValueFrame, Payload]]] = {}
-        is_proof = bool(wholes)
+        has_receipts = False
         for frame, payload in message.frames:
             if type(frame) is frames.Small or type(frame) is frames.Signature:
                 continue
@@ -70,7 +72,7 @@ class Router:
             elif intake.is_retry:
                 continue
             elif isinstance(frame, Receipt):
-                is_proof = True
+                has_receipts = True
                 found.append(self._outbox.on_receipt(peer, frame, proof))
             elif isinstance(frame, frames.Query):
                 self._inbox.on_query(peer, frame)
@@ -82,13 +84,17 @@ class Router:
                 found.append(frame.succession)
             elif isinstance(frame, PresenceFrame):
                 self._on_presence(peer, frame, message)
+            elif isinstance(frame, frames.LossFrame):
+                self._losses.on_frame(peer, frame)
+        if has_receipts:
+            peer.on_receipt(message.incarnation)
         for each in attempts.values():
             found.append(self._inbox.on_frames(peer, each, proof))
         for whole in wholes:
             if stuck is None or whole.closing.attempt in stuck:
                 found.append(self._inbox.on_small(peer, whole))
         if not intake.is_retry:
-            self._broker.on_read(message.size, is_proof=is_proof or bool(attempts))
+            self._broker.on_read(message.size, is_proof=has_receipts or bool(wholes or attempts))
             # Until the peer answers, we cannot tell whether the message was left in the broker long ago.
             if not peer.answered and peer.farewell is None:
                 peer.ping_if_unsure()
@@ -131,15 +137,16 @@ class Router:
             stuck.add(each.attempt)
             if not intake.is_retry:
                 self._inbox.send(peer, each, PROMPT)
+        is_away = not peer.is_online()
         if not tasks:
             if stuck:  # They may have the disk that it needs.
                 self._bases.drop_all()
-            if stuck and not peer.is_online():
+            if stuck and is_away:
                 self._broker.on_stalled(intake.lane, True)
             elif intake.message:
                 stuck = set()
                 self._ledger.then(partial(self._on_taken, intake.message, intake.lane))
-        return Intake(intake.sender, intake.lane, intake.message, tasks, stuck, intake.is_retry)
+        return Intake(intake.sender, intake.lane, intake.message, tasks, stuck, intake.is_retry, is_away)
 
     def _on_taken(self, message: Message, lane: Lane) -> None:
         self._seen.add(message)

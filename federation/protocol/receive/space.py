@@ -10,12 +10,15 @@ from msgspec.structs import replace
 from federation.config.schema import Staging
 from federation.protocol.clock import Clock
 from federation.protocol.ledger import Ledger
+from federation.protocol.receive.shelf import Shelf
 from federation.protocol.rows import Label, Newest, Received, ReceiveState
 from federation.wire.frames import Header
 
 MOST_EXPENDABLE = LEAST_UNFETCHED = 32768
 _LIMIT_PER_UNFETCHED = 128 << 10
 """Each value takes memory, however small it is, so `staging.limit` bounds their number too."""
+_AMPLE_BYTES = 256 << 20
+"""While the disk has less than this free, kept values may take no more than is free. Others need the disk too."""
 
 
 class Reservation(Struct):
@@ -26,13 +29,13 @@ class Reservation(Struct):
 
 
 class Space:
-    def __init__(self, staging: Staging, clock: Clock, ledger: Ledger) -> None:
+    def __init__(self, staging: Staging, clock: Clock, ledger: Ledger, free_disk: int) -> None:
         self._staging, self._clock, self._ledger = staging, clock, ledger
         self.limit, self.used = staging.limit, 0
         self.most_unfetched = max(LEAST_UNFETCHED, self.limit // _LIMIT_PER_UNFETCHED)
         self._reservations = 0
-        self._free = self._unwritten = 0
-        """On the disk, as the driver last said, and how much of that is reserved."""
+        self._free, self._unwritten, self._kept_bytes = free_disk, 0, 0
+        """On the disk, as the driver last said; how much of that is reserved; and what could be released."""
         self.values: dict[Label, Received] = {}
         self._labels: dict[tuple[str, bytes], Label] = {}
         """Of those values, by peer and attempt."""
@@ -42,8 +45,7 @@ class Space:
         self._recorded_ahead: dict[Label, Received] = {}
         self._newest: dict[tuple[str, str], int] = {}
         """By peer and name, the serial of what `latest` last gave."""
-        self._unfetched: OrderedDict[Label, None] = OrderedDict()
-        self._fetched_before: dict[Label, None] = {}
+        self._unfetched, self._fetched_before = Shelf(), Shelf()
         self._latest_files: dict[str, deque[Label]] = {}
         self._order, self.is_trim_due = 0, False
         """Small fetched values are left for the next tick, which costs less and keeps out of a reply's way."""
@@ -61,7 +63,7 @@ class Space:
             self.used, self._order = self.used + row.space, max(self._order, row.order)
             self._hold(row, is_new=True)
             if row.state is ReceiveState.FETCHED and row.run < self._ledger.run:
-                self._fetched_before[row.label] = None
+                self._fetched_before.add(row.label)
         self.trim()
 
     def on_reloaded(self, staging: Staging) -> None:
@@ -70,24 +72,38 @@ class Space:
     # Accounts
 
     def on_measured(self, free_disk: int) -> None:
-        self._free = free_disk
+        self._free = free_disk + self._ledger.leaving
 
     def capacity(self) -> int:
         """The largest value that could fit if all else were released."""
         return min(self.limit, self.used - self._unwritten + self._free)
 
     def is_crowded(self) -> bool:
-        return len(self._unfetched) + self._reservations >= self.most_unfetched
+        return self._unfetched.count + self._reservations >= self.most_unfetched
 
     def take(self, size: int, held: int = 0) -> bool:
         """For a value that has `held` bytes already. It releases late and fetched values if need be, oldest first."""
         if not held and self.is_crowded():
             return False
         while self.used + size > self.limit or size + self._unwritten > self._free:
-            if held + size > self.capacity() or not self._release_oldest():
+            if not (self.would_fit(size) and self._release_oldest()):
                 return False
         self.used += size
         return True
+
+    def would_fit(self, size: int, also_freed: int = 0) -> bool:
+        """If all the late and fetched values were released."""
+        return size - self._kept_bytes - also_freed <= min(self.limit - self.used, self._free - self._unwritten)
+
+    def is_overdrawn(self) -> bool:
+        """Whether room was taken that files still have, which the next sync removes."""
+        leaving = self._ledger.leaving
+        return leaving > 0 and leaving > min(self.limit - self.used, self._free - self._unwritten)
+
+    def make_way(self, size: int) -> None:
+        """For a value of our own, for which the disk has no room."""
+        while self._free < size and self._release_oldest():
+            pass
 
     def reserve(self, reservation: Reservation, size: int) -> bool:
         """Let it grow to that size."""
@@ -98,16 +114,23 @@ class Space:
             self._change(reservation, size, reservation.written)
         return True
 
+    def shrink(self, reservation: Reservation, size: int) -> None:
+        if size < reservation.size:
+            self.used, self._reservations = self.used - reservation.size + size, self._reservations - (not size)
+            self._change(reservation, size, reservation.written)
+
     def reserve_again(self, reservation: Reservation, size: int, written: int) -> None:
         """What an earlier process had."""
         self.used, self._reservations = self.used + size, self._reservations + bool(size)
         self._change(reservation, size, written)
 
     def on_written(self, reservation: Reservation, size: int) -> None:
+        self._free -= size
         self._change(reservation, reservation.size, reservation.written + size)
 
     def settle(self, reservation: Reservation, *, is_kept: bool) -> None:
         self.used -= 0 if is_kept else reservation.size
+        self._free += 0 if is_kept else reservation.written
         self._reservations -= bool(reservation.size)
         self._change(reservation, reservation.size, reservation.size)
 
@@ -152,16 +175,19 @@ class Space:
         label = self._labels.get((peer, attempt))
         return self.values[label] if label else None
 
-    def unfetched(self) -> Iterator[Received]:
+    def unfetched(self, peer: str, name: str | None = None) -> Iterator[Received]:
         """In order of arrival."""
-        return map(self.values.__getitem__, self._unfetched)
+        return map(self.values.__getitem__, self._unfetched.of(peer, name))
 
-    def fetched_before(self) -> Iterator[Received]:
+    def fetched_before(self, peer: str, name: str | None = None) -> Iterator[Received]:
         """By an earlier process, and not again by this one."""
-        return map(self.values.__getitem__, self._fetched_before)
+        return map(self.values.__getitem__, self._fetched_before.of(peer, name))
 
     def latest_files(self, peer: str) -> list[Received]:
         return [self.values[label] for label in self._latest_files.get(peer, ()) if label in self.values]
+
+    def newest_serial(self, peer: str, name: str) -> int:
+        return self._newest.get((peer, name), 0)
 
     def is_outdated(self, peer: str, header: Header | None) -> bool:
         return header is not None and 0 < header.serial < self._newest.get((peer, header.name), 0)
@@ -171,8 +197,9 @@ class Space:
         key = newest.label[:2]
         self._newest[key] = newest.serial
         self._ledger.put(Newest(*key, newest.serial))
-        self._fetched_before = {each: None for each in self._fetched_before if each[:2] != key or each == newest.label}
-        for row in [row for row in self.unfetched() if row.label[:2] == key and row.age() < newest.age()]:
+        for label in set(self._fetched_before.of(*key)) - {newest.label}:
+            self._fetched_before.discard(label)
+        for row in [row for row in self.unfetched(*key) if row.age() < newest.age()]:
             self.note_late(row.label)
 
     def note_fetched(self, label: Label) -> None:
@@ -192,25 +219,30 @@ class Space:
             self._hold(row)
 
     def trim(self) -> None:
-        """Release all but the last `keep_tags` of each name, and those that are past `keep_for`."""
+        """Release all but the last `keep_tags` of each name, and fetched ones that are past `keep_for`."""
         untrimmed, self._untrimmed, self.is_trim_due = self._untrimmed, {}, False
         for key in untrimmed:
             alike = self._by_name.get(key, [])
             self._release_all(alike[: max(0, len(alike) - self._staging.keep_tags)])
         while sum(map(len, self._expendable.values())) > MOST_EXPENDABLE and self._release_oldest():
             pass
+        fetched = self._expendable[ReceiveState.FETCHED]
+        if self._free < _AMPLE_BYTES and fetched:
+            newest = self.values[next(reversed(fetched))].space
+            while self._free < min(_AMPLE_BYTES, self._kept_bytes - newest) and self._release_oldest():
+                pass
         if self._staging.keep_for is not None:
             date = int(self._clock.epoch + self._clock.now) - self._staging.keep_for
-            for labels in self._expendable.values():
-                self._release_all(list(takewhile(lambda label: self.values[label].kept_since <= date, labels)))
+            self._release_all(list(takewhile(lambda label: self.values[label].kept_since <= date, fetched)))
 
-    def close(self, *, releases: bool) -> None:
-        """With `releases`, nobody is going to ask for the fetched values again."""
+    def close(self, *, is_job_over: bool) -> None:
+        """If so, nobody is going to ask for the kept values. `keep_for` keeps the fetched ones all the same."""
         self.unclaim(list(self._recorded_ahead))
         self.trim()
-        for labels in self._expendable.values() if releases else ():
-            for label in [label for label in labels if label not in self._spared]:
-                self._release(label)
+        for state, labels in self._expendable.items() if is_job_over else ():
+            if state is ReceiveState.LATE or self._staging.keep_for is None:
+                for label in [label for label in labels if label not in self._spared]:
+                    self._release(label)
 
     def _change(self, reservation: Reservation, size: int, written: int) -> None:
         self._unwritten += max(0, size - written) - max(0, reservation.size - reservation.written)
@@ -228,17 +260,20 @@ class Space:
         if is_new and not row.is_inline:
             self._latest_files.setdefault(row.peer, deque(maxlen=2)).append(label)
         if row.state is ReceiveState.READY:
-            self._unfetched[label] = None
+            self._unfetched.add(label)
         else:
+            self._kept_bytes += row.space
             self._expendable[row.state][label] = self._untrimmed[key := (row.state, *label[:2])] = None
             self._by_name.setdefault(key, []).append(label)
             self.is_trim_due |= not row.is_inline or row.state is ReceiveState.LATE
 
     def _unlist(self, label: Label) -> None:
-        self._fetched_before.pop(label, None)
         if (state := self.values[label].state) is ReceiveState.READY:
-            del self._unfetched[label]
+            self._unfetched.discard(label)
         else:
+            if self._fetched_before.count:
+                self._fetched_before.discard(label)
+            self._kept_bytes -= self.values[label].space
             del self._expendable[state][label]
             (alike := self._by_name[key := (state, *label[:2])]).remove(label)
             if not alike:
@@ -262,5 +297,5 @@ class Space:
         self._ledger.finish(replace(row, state=ReceiveState.RELEASED))
         self.used -= row.space
         if not row.is_inline:
-            self._ledger.remove_file(row)
-            self._free += row.space
+            self._ledger.dispose(row)
+        self._free += row.space  # A small one's comes back when the journal is compacted.

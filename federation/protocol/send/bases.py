@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from federation.protocol.effects import KeptValue
+from federation.protocol.effects import Chore, KeptValue
 from federation.protocol.ledger import Ledger
 from federation.protocol.peers.presence import Identity, Peer
 from federation.protocol.receive.space import Space
@@ -62,7 +62,7 @@ class Bases:
             return False
         base.moved.append(stored)
         self._used += stored.length
-        self._ledger.keep_file(stored)
+        self._ledger.dispose(stored, Chore.KEEP_AS_BASE)
         return True
 
     def on_acknowledged(self, peer: Peer, attempt: bytes) -> None:
@@ -76,8 +76,9 @@ class Bases:
         if base := self._kept.pop(attempt, None):
             for peer in base.receivers:
                 self._latest[peer].remove(base)
-            self._used -= sum(stored.length for stored in base.moved)
-            self._ledger.remove_kept(base.moved)
+            for stored in base.moved:
+                self._used -= stored.length
+                self._ledger.dispose(stored, Chore.REMOVE_BASE)
 
     def drop_all(self) -> None:
         for attempt in list(self._kept):

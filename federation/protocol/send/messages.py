@@ -11,7 +11,8 @@ from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.send.bases import Bases
 from federation.protocol.send.pacing import FAST_BYTES_PER_SECOND
 from federation.protocol.send.scheduler import Scheduler
-from federation.protocol.send.window import Delivery, Slot, Windows
+from federation.protocol.send.slots import Delivery, Slot
+from federation.protocol.send.window import Windows
 from federation.wire.envelope import OVERHEAD_BYTES, message_capacity
 from federation.wire.frames import Feature, Frame, Lane
 from federation.wire.notices import Notice

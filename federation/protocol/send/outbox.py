@@ -1,7 +1,8 @@
 """The values that peers have yet to acknowledge. Each slice is kept once, until its last receiver has it."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
 
@@ -14,10 +15,13 @@ from federation.protocol.clock import Clock
 from federation.protocol.effects import Check, Ending, Parcel
 from federation.protocol.ledger import Ledger
 from federation.protocol.peers.presence import Peer
-from federation.protocol.rows import SENT, Label, SendState, Sent, StoredSlice
+from federation.protocol.rows import SENT, Label, SendState, Sent, Standing, StoredSlice
 from federation.protocol.send.bases import Bases
 from federation.protocol.send.failures import Failures
-from federation.protocol.send.window import Delivery, Windows
+from federation.protocol.send.slices import Slices
+from federation.protocol.send.slots import Delivery
+from federation.protocol.send.standing import StandingValues
+from federation.protocol.send.window import Windows
 from federation.wire.frames import (
     CANCEL_POSITION,
     Cancel,
@@ -60,17 +64,26 @@ def final_parcel(header: Header, closing: Closing, whole: StoredSlice | None) ->
 
 
 class Outbox:
-    def __init__(self, config: Config, clock: Clock, ledger: Ledger, windows: Windows, bases: Bases) -> None:
+    def __init__(
+        self,
+        config: Config,
+        clock: Clock,
+        ledger: Ledger,
+        windows: Windows,
+        bases: Bases,
+        slices: Slices,
+        standing: StandingValues,
+        follows_crash: bool,
+    ) -> None:
         self._session, self._me = config.session, str(config.party)
         self._clock, self._ledger, self._windows, self._bases = clock, ledger, windows, bases
-        self.failures = Failures()
+        self._slices, self._standing, self._may_have_forgotten = slices, standing, follows_crash and config.resume
+        self.failures = Failures(ledger, self.sent_under)
         self.is_handed_over = False
         """Whether the broker has confirmed all of it, as we leave."""
         self._complete: dict[Label, Delivery] = {}
-        self._holders: dict[Parcel, int] = {}
-        """For each slice, how many receivers still need it."""
-        self._recorded: set[Parcel] = set()
-        """The slices that have a row in the journal."""
+        self.parked: defaultdict[str, list[tuple[Sent, list[Parcel]]]] = defaultdict(list)
+        """By party, what waits until it is listed again."""
 
     def sent_under(self, label: Label) -> Sent | None:
         delivery = self._complete.get(label)
@@ -81,7 +94,7 @@ class Outbox:
         return row is not None and row.state is SendState.ACKNOWLEDGED
 
     def is_settled(self) -> bool:
-        return not any(window.unacknowledged() for window in self._windows.values())
+        return not any(any(window.unacknowledged()) for window in self._windows.values())
 
     def describe(self, peer: Peer) -> list[str]:
         facts = ["has no room in its staging for what we send"] if self._windows[peer].has_no_room else []
@@ -106,7 +119,7 @@ class Outbox:
 
     def add_small(
         self, ending: Ending, stored: StoredSlice, body: bytes, peers: list[Peer], began: float
-    ) -> dict[Peer, Delivery]:
+    ) -> tuple[Parcel, dict[Peer, Delivery]]:
         """A value that is one parcel, with its records. It has no file, and is nobody's base."""
         ledger, header, closing, deliveries = self._ledger, ending.header, ending.closing, {}
         parcel, seconds = final_parcel(header, closing, stored), self._clock.now - began
@@ -115,44 +128,55 @@ class Outbox:
             ledger.put(row := Sent(peer.name, header, SendState.COMPLETE, ledger.run, ending.stride, closing, True))
             ledger.note(notes.Send(peer.name, statement, seconds, **ending.summary))
             deliveries[peer] = self._complete[row.label] = self._windows[peer].add_small(row, statement, began, parcel)
-        ledger.put(stored, body)
-        self._holders[parcel] = len(peers)
-        self._recorded.add(parcel)
-        return deliveries
+        self._slices.add_small(parcel, stored, body, len(peers))
+        return parcel, deliveries
 
     def hold(self, parcel: Parcel, deliveries: Mapping[Peer, Delivery], published_to: Sequence[Peer] = ()) -> None:
         for peer, delivery in deliveries.items():
             self._windows[peer].add(delivery, parcel, is_published=peer in published_to)
-        if parcel.slice and deliveries:
-            self._holders[parcel] = self._holders.get(parcel, 0) + len(deliveries)
-        elif parcel.slice:
-            self._free([parcel])
+        self._slices.hold(parcel, len(deliveries) + 1)
+        self._slices.free([parcel])
 
-    def record(self, parcels: Iterable[Parcel]) -> None:
-        """Of a finished value, the slices that are still needed."""
-        for parcel in parcels:
-            if parcel.slice and parcel in self._holders:
-                self._ledger.put(parcel.slice)
-                self._recorded.add(parcel)
-
-    def forget(self, peer: Peer, delivery: Delivery, *, is_acknowledged: bool = False) -> None:
-        """With `is_acknowledged`, it goes on counting as sent."""
+    def forget(self, peer: Peer, delivery: Delivery, *, is_acknowledged: bool = False, is_read: bool = False) -> None:
+        """With `is_acknowledged`, it goes on counting as sent. With `is_read`, nothing of it is in the broker."""
         if self._complete.get((row := delivery.row).label) is delivery:
             del self._complete[row.label]
         if is_acknowledged:
             self._ledger.finish(replace(row, state=SendState.ACKNOWLEDGED))
         else:
             self._ledger.drop(row)
-        self._free(self._windows[peer].drop(delivery))
+        self._slices.free(self._windows[peer].drop(delivery, is_read=is_read))
 
-    def forget_all(self, peer: Peer, reason: str) -> None:
-        """Without a word to the peer."""
-        for delivery in self._windows[peer].unacknowledged():
-            _, name, tag = delivery.row.label
-            self.note_incomplete(delivery.row, delivery.sent_bytes, reason)
-            self._ledger.log(f"not sending {name!r}, tag {tag!r}: {reason} [{peer.name}]")
+    def park(self, peer: Peer, reason: str, told: str) -> None:
+        """Give up all that the peer is owed. It is `told` so if it is ever listed again."""
+        self._standing.forget(peer.name)
         for delivery in list(self._windows[peer].deliveries.values()):
             self.forget(peer, delivery)
+            if (row := delivery.row).state is not SendState.CANCELLED:
+                self.note_incomplete(row, delivery.sent_bytes, reason)
+                self._ledger.log(f"not sending {row.header.name!r}, tag {row.header.tag!r}: {reason} [{peer.name}]")
+                row = replace(row, state=SendState.CANCELLED, reason=told)
+            self._ledger.put(row)
+            self.parked[peer.name].append((row, []))
+
+    def unpark(self, peer: Peer, *, is_handed_over: bool = False) -> None:
+        """Finish the complete sends, and withdraw the others."""
+        for row, slices in self.parked.pop(peer.name, ()):
+            if row.state is SendState.COMPLETE:
+                self._deliver(peer, row, slices, is_handed_over=is_handed_over)
+            else:
+                self.cancel(peer, row, row.reason)
+            self._slices.free(slices)
+
+    def send_again(self, peer: Peer, row: Sent, slices: list[Parcel]) -> None:
+        """A standing value, which the peer has lost."""
+        earlier = self._ledger.find(SENT, row.label)
+        self._ledger.log(f"sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer} again", logging.INFO)
+        self._ledger.put(row := replace(row, run=(earlier or row).run))
+        assert row.closing is not None
+        statement = Statement.of(self._session, self._me, row.peer, row.header, row.closing)
+        self._ledger.note(notes.Send(row.peer, statement, None, row.stride if row.closing.size > row.stride else None))
+        self._deliver(peer, row, slices, is_handed_over=False)
 
     def cancel(self, peer: Peer, row: Sent, reason: str = "") -> None:
         """Give up an attempt. The notice is repaired like any parcel, so the peer is sure to get it."""
@@ -160,9 +184,9 @@ class Outbox:
         if earlier := window.deliveries.get(header.attempt):
             self.forget(peer, earlier)
         self._ledger.put(row := replace(row, state=SendState.CANCELLED, reason=as_reason(reason)))
-        serial = header.serial * row.is_superseded
-        frame = Cancel(header.attempt, CANCEL_POSITION, header.name, header.tag, row.reason, serial)
-        delivery = window.open(row, True)
+        serials = (header.serial, 0) if row.is_superseded else (0, header.serial)
+        frame = Cancel(header.attempt, CANCEL_POSITION, header.name, header.tag, row.reason, *serials)
+        delivery = window.open(row, True, is_pressing=bool(earlier and earlier.sent_bytes))
         if row.is_superseded:  # It counts as sent, so that a resumed job does not send it after the newer one.
             self._complete[row.label] = delivery
         window.add(delivery, Parcel(CANCEL_POSITION, Lane.CONTROL, len(encode_frame(frame)), lead=frame))
@@ -171,16 +195,16 @@ class Outbox:
     def give_up(self, peer: Peer, delivery: Delivery, error: FederationError) -> None:
         """Both sides learn of it by an error."""
         self._fail(peer, delivery.row, error)
+        self._standing.forget(peer.name, delivery.row.header.attempt)
         self.note_incomplete(delivery.row, delivery.sent_bytes, error.args[0])
         self.cancel(peer, delivery.row, error.args[0])
 
     def supersede(self, peer: Peer, name: str, tag: str, serial: int) -> None:
         """Withdraw the earlier values of that name. Nothing has failed, so only the receiver's `get` is told."""
         reason = f"it was superseded by tag {tag!r:.80}"
-        for delivery in self._windows[peer].values_named(name):
-            if delivery.row.header.serial < serial:  # Another thread's later send may have been made sooner.
-                self.note_incomplete(delivery.row, delivery.sent_bytes, reason)
-                self.cancel(peer, replace(delivery.row, is_superseded=True), reason)
+        for delivery in self._windows[peer].older_than(name, serial):
+            self.note_incomplete(delivery.row, delivery.sent_bytes, reason)
+            self.cancel(peer, replace(delivery.row, is_superseded=True), reason)
 
     def note_incomplete(self, row: Sent, size: int | None, reason: str) -> None:
         attempt = row.header.attempt.hex()
@@ -208,17 +232,20 @@ class Outbox:
             )
         if receipt.status.settled:
             self._on_refused(peer, delivery, receipt)
-        elif window.is_beyond_repair(delivery, receipt):
+        elif not window.is_beyond_repair(delivery, receipt):
+            self._slices.free(window.acknowledge(delivery, receipt))
+        elif parcels := self._standing.parcels_of(peer.name, delivery.row.header.name, receipt.attempt):
+            self.forget(peer, delivery)
+            self.send_again(peer, delivery.row, parcels)
+        else:
             reason = "the receiver lost staged slices that it had acknowledged; send the value again"
             self.give_up(peer, delivery, CorruptDataError(reason))
-        else:
-            self._free(window.acknowledge(delivery, receipt))
         return None
 
     def on_checked(self, peer: Peer, check: Check, problem: str | None) -> None:
         if (delivery := self._windows[peer].deliveries.get(check.attempt)) is None:
             return
-        self.forget(peer, delivery, is_acknowledged=not problem)
+        self.forget(peer, delivery, is_acknowledged=not problem, is_read=True)
         if problem:
             return self._fail(peer, delivery.row, CorruptDataError(problem))
         seconds = None if delivery.began is None else self._clock.now - delivery.began
@@ -247,52 +274,52 @@ class Outbox:
             self._ledger.note_fault("outbox", error)
             self._windows[peer].take_back(delivery, parcel)
 
-    def restore(
-        self, rows: list[Sent], slices: list[StoredSlice], peers: Mapping[str, Peer], *, is_handed_over: bool
-    ) -> None:
-        """Take over from an earlier process: finish its complete sends, and withdraw the others."""
-        stored: defaultdict[bytes, list[StoredSlice]] = defaultdict(list)
-        for each in slices:
-            stored[each.frame.attempt].append(each)
-        parcels: dict[bytes, list[Parcel]] = {}
+    def restore(self, rows: list[Sent], standing: list[Standing], stored: list[StoredSlice]) -> None:
+        """What an earlier process left is parked, until the peers that are listed are known."""
+        values = {row.header.attempt: row for row in chain(rows, (each.sent for each in standing)) if row.closing}
+        slices: defaultdict[bytes, list[Parcel]] = defaultdict(list)
+        for each in stored:
+            row = values.get(attempt := each.frame.attempt)
+            whole = final_parcel(row.header, row.closing, each) if row and row.is_whole and row.closing else None
+            slices[attempt].append(whole or slice_parcel(each))
+        self._slices.restore(parcels := list(chain.from_iterable(slices.values())))
         for row in rows:
-            attempt, peer = row.header.attempt, peers.get(row.peer)
-            if row.state is not SendState.COMPLETE:
-                if peer and row.state is SendState.OPEN:
-                    self.note_incomplete(row, None, "the process that was sending it ended")
-                if peer:
-                    self.cancel(peer, row, row.reason)
-                continue
-            if attempt not in parcels:
-                parcels[attempt] = _parcels_of(row, stored.pop(attempt, []))
-                self._recorded.update(each for each in parcels[attempt] if each.slice)
-            if peer is None:  # The sends to a party that is no longer listed stay on disk.
-                self._holders |= {each: self._holders.get(each, 0) + 1 for each in parcels[attempt] if each.slice}
-                continue
-            delivery = self._windows[peer].open(row, isinstance(parcels[attempt][-1].lead, Small))
-            self.complete(peer, delivery, row, None)
-            for parcel in parcels[attempt]:
-                self.hold(parcel, {peer: delivery})
-            self._windows[peer].restore(delivery, is_handed_over=is_handed_over)
-        orphans = list(map(slice_parcel, chain.from_iterable(stored.values())))
-        self._recorded.update(orphans)
-        self._free(orphans)
+            if row.state is SendState.OPEN:
+                self.note_incomplete(row, None, "the process that was sending it ended")
+                self._ledger.put(row := replace(row, state=SendState.CANCELLED))
+            self.parked[row.peer].append((row, held := slices[row.header.attempt] * (row.state is SendState.COMPLETE)))
+            for parcel in held:
+                self._slices.hold(parcel)
+        for attempt in dict.fromkeys(each.sent.header.attempt for each in standing):
+            self._standing.restore(attempt, slices[attempt])
+        for kept in standing:
+            self._standing.stand(kept.sent, is_stored=True)
+        self._slices.free(parcels)
 
-    def _free(self, parcels: Iterable[Parcel]) -> None:
-        """One receiver no longer needs them."""
+    def _deliver(self, peer: Peer, row: Sent, slices: list[Parcel], *, is_handed_over: bool) -> None:
+        assert row.closing is not None
+        is_one = row.is_whole and slices
+        parcels = slices if is_one else [header_parcel(row), *slices, final_parcel(row.header, row.closing, None)]
+        delivery = (window := self._windows[peer]).open(row, isinstance(parcels[-1].lead, Small))
+        self.complete(peer, delivery, row, None)
         for parcel in parcels:
-            if holders := self._holders.pop(parcel, 1) - 1:
-                self._holders[parcel] = holders
-            elif parcel.slice:
-                if parcel in self._recorded:
-                    self._recorded.remove(parcel)
-                    self._ledger.drop(parcel.slice)
-                if not (parcel.slice.is_inline or self._bases.keep(parcel.slice)):
-                    self._ledger.remove_file(parcel.slice)
+            self.hold(parcel, {peer: delivery})
+        window.restore(delivery, is_handed_over=is_handed_over)
+        self._ledger.then(partial(window.release, delivery))
 
     def _on_refused(self, peer: Peer, delivery: Delivery, receipt: Receipt) -> None:
-        self.forget(peer, delivery, is_acknowledged=delivery.row.is_superseded)
-        if delivery.row.state is not SendState.CANCELLED:
+        row, is_cancel = delivery.row, delivery.row.state is SendState.CANCELLED
+        # A power cut may have taken our record of a value that had left. As with any repeat, the first one stands.
+        is_repeat = receipt.status is Status.DUPLICATE and self._may_have_forgotten and not is_cancel
+        self.forget(peer, delivery, is_acknowledged=row.is_superseded or is_repeat, is_read=is_cancel)
+        self._standing.forget(peer.name, receipt.attempt)
+        if is_repeat:
+            reason = "the peer has a value from an earlier process, which stands"
+            self._ledger.log(f"not sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer}: {reason}")
+            self._ledger.note(notes.Repeat(*row.label, attempt=receipt.attempt.hex(), reason=reason))
+            if row.state is SendState.OPEN:
+                self.note_incomplete(row, delivery.sent_bytes, reason)
+        elif not is_cancel:
             kind = _REFUSALS.get(receipt.status, CorruptDataError)
             self._fail(peer, delivery.row, kind(f"the peer refused the value: {as_reason(receipt.reason)}"))
             if delivery.row.state is SendState.OPEN:
@@ -300,12 +327,5 @@ class Outbox:
 
     def _fail(self, peer: Peer, row: Sent, error: FederationError) -> None:
         self._ledger.note(notes.Refusal(*row.label, reason=error.args[0]))
-        self.failures.add(peer.name, row.header.attempt, error._about(peer.party, row.header.name, row.header.tag))
+        self.failures.add(row.label, row.header.attempt, error._about(peer.party, row.header.name, row.header.tag))
         self._ledger.log(str(error))
-
-
-def _parcels_of(row: Sent, slices: list[StoredSlice]) -> list[Parcel]:
-    assert row.closing is not None
-    if row.is_whole and slices:
-        return [final_parcel(row.header, row.closing, slices[0])]
-    return [header_parcel(row), *map(slice_parcel, slices), final_parcel(row.header, row.closing, None)]

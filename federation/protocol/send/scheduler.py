@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict, defaultdict, deque
 
 from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
+from federation.protocol.ledger import SOON_SECONDS, Ledger
 from federation.wire.frames import Frame, Lane, Receipt, encode_frame
 from federation.wire.notices import Notice
 from federation.wire.statement import Statement
@@ -24,6 +25,14 @@ _REREAD_SECONDS = 0.2
 Owed = tuple[Receipt, Statement | None]
 
 
+class _Unsynced:
+    """The receipts for one peer that wait for the same sync."""
+
+    def __init__(self, now: float) -> None:
+        self.receipts: list[Owed] = []
+        self.since, self.is_pressing = now, False
+
+
 class _Queue:
     """What we have yet to tell one peer. It is sent once, and never stored."""
 
@@ -37,8 +46,10 @@ class _Queue:
 
 
 class Scheduler:
-    def __init__(self, clock: Clock, window: int) -> None:
-        self._clock, self._window = clock, window
+    def __init__(self, clock: Clock, ledger: Ledger, window: int) -> None:
+        self._clock, self._ledger, self._window = clock, ledger, window
+        self._unsynced: dict[str, _Unsynced] = {}
+        self._syncing: list[tuple[str, _Unsynced]] = []
         self.due_at = math.inf
         """There is no message before then."""
         self.urgent: dict[str, None] = {}
@@ -69,19 +80,36 @@ class Scheduler:
             self.hurry(peer)
 
     def owe(self, peer: str, receipt: Receipt, statement: Statement | None, size: int) -> None:
-        """`size` is how much of the peer's window the receipt frees."""
-        if not (queue := self._queues[peer]).receipts:
-            queue.owed_since, queue.owed_bytes = self._clock.now, 0
-        queue.receipts.pop((receipt.attempt, None), None)
-        queue.receipts[receipt.attempt, receipt.answers.lane if receipt.answers else None] = receipt, statement
-        queue.owed_bytes += size
+        """It goes after the next sync. `size` is how much of the peer's window it frees."""
+        if (batch := self._unsynced.get(peer)) is None:
+            batch = self._unsynced[peer] = _Unsynced(self._clock.now)
+            self._ledger.sync_within(SOON_SECONDS)
+        batch.receipts.append((receipt, statement))
+        (queue := self._queues[peer]).owed_bytes += size
         # Our own window is the best guess at the peer's, which must not run dry.
-        is_much = queue.owed_bytes >= self._window // 8 or len(queue.receipts) >= _MOST_OWED_RECEIPTS
+        is_much = queue.owed_bytes >= self._window // 8 or len(batch.receipts) >= _MOST_OWED_RECEIPTS
         if receipt.answers or is_much or (statement and statement.bytes >= _LARGE_BYTES):
-            self.hurry(peer)
+            batch.is_pressing, queue.owed_bytes = True, 0
+            self._ledger.sync_within(0)
+
+    def on_sync_begun(self) -> None:
+        self._syncing += self._unsynced.items()
+        self._unsynced = {}
+
+    def on_synced(self) -> None:
+        for peer, batch in self._syncing:
+            if not (queue := self._queues[peer]).receipts:
+                queue.owed_since = batch.since
+            for owed in batch.receipts:
+                attempt, query = owed[0].attempt, owed[0].answers
+                queue.receipts.pop((attempt, None), None)
+                queue.receipts[attempt, query.lane if query else None] = owed
+            if batch.is_pressing or len(queue.receipts) >= _MOST_OWED_RECEIPTS:
+                self.hurry(peer)
+        self._syncing = []
 
     def owes_receipts(self) -> bool:
-        return any(queue.receipts for queue in self._queues.values())
+        return bool(self._unsynced or self._syncing) or any(queue.receipts for queue in self._queues.values())
 
     def offer(self, peer: str, is_small: bool) -> None:
         self.turns[peer, is_small] = None
@@ -122,6 +150,8 @@ class Scheduler:
 
     def forget(self, peer: str) -> None:
         self._queues.pop(peer, None)
+        self._unsynced.pop(peer, None)
+        self._syncing = [each for each in self._syncing if each[0] != peer]
 
     def next_turn(self, *, has_room: bool, small_only: bool) -> tuple[str, bool | None] | None:
         """The peer, and whether it is the turn of its small values. None stands for its control frames."""
@@ -168,4 +198,6 @@ class Scheduler:
                 room -= size
             if is_urgent and queue.receipts:
                 self.hurry(peer)
+            if taken and peer not in self._unsynced:
+                queue.owed_bytes = 0
         return taken, room

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import count
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from federation.errors import (
     RERUN_ADVICE,
@@ -29,7 +30,11 @@ from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.rows import Label, SendState, Sent, StoredSlice
 from federation.protocol.send.bases import Bases
 from federation.protocol.send.outbox import Outbox, final_parcel, header_parcel, slice_parcel
-from federation.protocol.send.window import Delivery, Windows
+from federation.protocol.send.slices import Slices
+from federation.protocol.send.slots import Delivery
+from federation.protocol.send.standing import StandingValues
+from federation.protocol.send.window import Windows
+from federation.wire.envelope import OVERHEAD_BYTES
 from federation.wire.frames import Closing, Dtype, Header
 from federation.wire.slicing import CLOSING_BYTES, SLICE_FRAME_BYTES
 
@@ -79,12 +84,15 @@ class Sending(dict[bytes, Send]):
         windows: Windows,
         outbox: Outbox,
         bases: Bases,
+        slices: Slices,
+        standing: StandingValues,
         resumes: bool,
         backlog: int,
         first_serial: int,
     ) -> None:
         self._clock, self._ledger, self._peers = clock, ledger, peers
         self._windows, self._outbox, self._bases = windows, outbox, bases
+        self._slices, self._standing = slices, standing
         self._resumes, self._backlog, self._serials = resumes, backlog, count(first_serial)
         self._claimed: set[Label] = set()
         self._repeatable: dict[tuple[str, str], set[str]] = {}
@@ -122,6 +130,8 @@ class Sending(dict[bytes, Send]):
                 peer.meet()
         self[attempt] = send
         self._claimed.update(send.claimed)
+        if supersedes:
+            self._standing.begin(attempt)
         return Begun(send.serial, receivers, repeats)
 
     def send_at_once(
@@ -129,7 +139,6 @@ class Sending(dict[bytes, Send]):
         name: str,
         tag: str,
         parties: list[Party],
-        supersedes: bool,
         closing: Closing,
         stored: StoredSlice,
         body: bytes,
@@ -143,12 +152,10 @@ class Sending(dict[bytes, Send]):
                 return False
             if (label := (peer.name, name, tag)) in self._claimed or self._outbox.sent_under(label):
                 return False
-        send = Send(closing.attempt, name, tag, self._clock.now, next(self._serials), supersedes, Phase.STORING, peers)
-        if supersedes:
-            self._supersede(send, peers)
+        send = Send(closing.attempt, name, tag, self._clock.now, next(self._serials), False, Phase.STORING, peers)
         header = Header(send.attempt, name, tag, Dtype.OBJECT, 0, closing.size, send.serial)
         ending = Ending(header, stored.frame.stride, closing, {})
-        send.deliveries = self._outbox.add_small(ending, stored, body, peers, send.began)
+        _, send.deliveries = self._outbox.add_small(ending, stored, body, peers, send.began)
         self[send.attempt] = send
         self._ledger.then(partial(self._on_stored, send, ends=True))
         return True
@@ -174,11 +181,10 @@ class Sending(dict[bytes, Send]):
             self._check(send)
         full = []
         for peer in send.peers if send.phase is not Phase.WITHHELD else ():
-            if not self._windows[peer].has_room(size):
-                self._supersede(send, [peer])  # Otherwise only once the value is made, since it may yet fail.
-                full += [] if self._windows[peer].has_room(size) else [peer]
+            if not (self._windows[peer].has_room(size) or self._has_room(send, peer, size)):
+                full.append(peer)
         if 0 < len(full) < len(send.peers):
-            full = [peer for peer in full if not self._make_backlog_room(peer, size)]
+            full = [peer for peer in full if not self._make_backlog_room(send, peer, size)]
         if full:
             self.announce(send.attempt)
         return full
@@ -205,6 +211,7 @@ class Sending(dict[bytes, Send]):
         send.parcels.append(parcel := slice_parcel(stored))
         send.size += stored.frame.size
         self._bases.add(send.name, stored, send.peers)
+        self._standing.add(send.attempt, parcel)
         self._outbox.hold(parcel, send.deliveries, published_to)
         if send.size >= notes.UNLOGGED_BYTES:
             self.announce(send.attempt)
@@ -212,7 +219,7 @@ class Sending(dict[bytes, Send]):
     def lend(self, send: Send, size: int, extent: int) -> list[Party]:
         """The parties to which another process may now publish `size` bytes, which reach to `extent` in the stream."""
         peers = [
-            peer for peer in send.deliveries if self._windows[peer].has_room(size) and send.phase is not Phase.WITHHELD
+            peer for peer in send.deliveries if self._windows[peer].can_lend(size) and send.phase is not Phase.WITHHELD
         ]
         for peer in peers:
             self._windows[peer].lend(send.deliveries[peer], size, extent)
@@ -225,10 +232,9 @@ class Sending(dict[bytes, Send]):
         if whole and send.peers:
             self._bases.add(send.name, whole, send.peers)
         elif whole:
-            ledger.remove_file(whole)
+            ledger.remove_unrecorded(whole)
         self._check(send)
         seconds, slice_size = self._clock.now - send.began, stride if closing.size > stride else None
-        self._supersede(send, send.peers)
         for peer in send.peers:
             ledger.put(row := Sent(peer.name, header, SendState.COMPLETE, ledger.run, stride, closing, bool(whole)))
             if whole:
@@ -236,7 +242,8 @@ class Sending(dict[bytes, Send]):
             signed = self._outbox.complete(peer, send.deliveries[peer], row, send.began)
             ledger.note(notes.Send(peer.name, signed, seconds, slice_size, **ending.summary))
         self._outbox.hold(final := final_parcel(header, closing, whole), send.deliveries)
-        self._outbox.record([*send.parcels, final])
+        self._supersede(send, final)
+        self._slices.record([*send.parcels, final])
         send.phase = Phase.STORING
         ledger.then(partial(self._on_stored, send))
 
@@ -244,8 +251,8 @@ class Sending(dict[bytes, Send]):
         """Returns 0, or else the room that it must first wait for."""
         if self.blockers(send := self[ending.header.attempt], size := SLICE_FRAME_BYTES + len(body) + CLOSING_BYTES):
             return size
-        self._supersede(send, send.peers)
-        send.deliveries = self._outbox.add_small(ending, stored, body, send.peers, send.began)
+        parcel, send.deliveries = self._outbox.add_small(ending, stored, body, send.peers, send.began)
+        self._supersede(send, parcel)
         send.phase = Phase.STORING
         self._ledger.then(partial(self._on_stored, send))
         return 0
@@ -263,11 +270,12 @@ class Sending(dict[bytes, Send]):
             if send.claimed and send.phase is not Phase.STORING:
                 self.withdraw(send.attempt, "the connection was closed", fails_receiver=False)
 
-    def go_on_without(self, peer: Peer, cause: str) -> None:
+    def go_on_without(self, peer: Peer, cause: str, told: str) -> None:
         for send in self.values():
             self._drop_refusers(send)
             if peer in send.peers:
-                self.leave_behind(send, peer, PeerLostError(cause, peer.party, send.name, send.tag), cause)
+                send.errors.append(PeerLostError(cause, peer.party, send.name, send.tag))
+                self._leave(send, peer, told, fails_receiver=True)
 
     def leave_behind(self, send: Send, peer: Peer, error: FederationError, cause: str) -> None:
         send.errors.append(error)
@@ -278,6 +286,8 @@ class Sending(dict[bytes, Send]):
         if (send := self.pop(attempt, None)) is None:
             return []
         self._claimed.difference_update(send.claimed)
+        if send.supersedes:
+            self._standing.end(attempt)
         if send.errors:
             self.allow_repeat(send.name, send.tag, set(send.asked) - {str(error.peer) for error in send.errors})
         elif (peers := self._repeatable.get((send.name, send.tag))) and send.phase is not Phase.WITHDRAWN:
@@ -294,19 +304,31 @@ class Sending(dict[bytes, Send]):
     def _leave(self, send: Send, peer: Peer, cause: str, *, fails_receiver: bool) -> None:
         """Go on without one receiver. Unless it is to fail, it is left waiting for the caller's next try."""
         send.peers.remove(peer)
+        self._standing.forget(peer.name, send.attempt)
         delivery = send.deliveries.pop(peer, None)
         if delivery and send.phase not in (Phase.NEW, Phase.WITHHELD):
             self._outbox.note_incomplete(delivery.row, delivery.sent_bytes, cause)
         if fails_receiver or (delivery and delivery.is_logged):
             header = delivery.row.header if delivery else Header(send.attempt, send.name, send.tag, Dtype.OBJECT)
+            header = replace(header, serial=send.serial)
             row = Sent(peer.name, header, SendState.OPEN, self._ledger.run)
             self._outbox.cancel(peer, row, cause if fails_receiver else "")
         elif delivery:
             self._outbox.forget(peer, delivery)
 
-    def _supersede(self, send: Send, peers: list[Peer]) -> None:
-        for peer in peers if send.supersedes else ():
-            self._outbox.supersede(peer, send.name, send.tag, send.serial)
+    def _supersede(self, send: Send, final: Parcel) -> None:
+        """Only once the value is made, since until then it may fail."""
+        if send.supersedes:
+            self._standing.add(send.attempt, final)
+            for peer, delivery in send.deliveries.items():
+                self._outbox.supersede(peer, send.name, send.tag, send.serial)
+                self._standing.stand(delivery.row)
+
+    def _has_room(self, send: Send, peer: Peer, size: int, beyond: int = 0) -> bool:
+        """It may have the room of the values that it is going to supersede."""
+        older = self._windows[peer].older_than(send.name, send.serial) if send.supersedes else ()
+        freed = sum(slot.parcel.size + OVERHEAD_BYTES for each in older for slot in each.slots.values())
+        return self._windows[peer].has_room(size, beyond, freed)
 
     def _on_stored(self, send: Send, ends: bool = False) -> None:
         if send.phase is Phase.STORING:
@@ -327,11 +349,12 @@ class Sending(dict[bytes, Send]):
                 if error := self._outbox.failures.take_one(peer.name, send.attempt):
                     send.errors.append(error)
 
-    def _make_backlog_room(self, peer: Peer, size: int) -> bool:
+    def _make_backlog_room(self, send: Send, peer: Peer, size: int) -> bool:
         """False if the values that are still being encoded take it all."""
         window = self._windows[peer]
-        while not window.has_room(size, beyond=self._backlog):
-            if (oldest := next((each for each in window.unsent() if each.is_logged), None)) is None:
+        while not self._has_room(send, peer, size, self._backlog):
+            others = (each for each in window.unsent() if not (send.supersedes and each.row.header.name == send.name))
+            if (oldest := next((each for each in others if each.is_logged), None)) is None:
                 return False
             problem = f"the receiver fell more than {self._backlog:,} bytes behind (the sender's staging.backlog)"
             self._outbox.give_up(peer, oldest, LimitError(f"{problem}, and forfeited the value"))

@@ -2,18 +2,18 @@
 
 No timer declares a parcel lost, since no timer fits both a fast link and a paused reader. Instead a `Query`
 follows the parcels down their lane. When its answer comes, whatever was sent before it and is not in the
-receipt was lost. So a slow peer is never sent anything twice, and the broker holds at most one window.
+receipt was lost. So a slow peer is never sent anything twice, and the broker holds at most one window. That includes
+the parcels of a withdrawn value, which count until a query behind them is answered.
 
 Small values go in order. Of the large ones, the oldest takes turns with the shortest.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from enum import Enum, auto
-from heapq import heappop, heappush
+from copy import copy
+from heapq import heappush
 from itertools import chain, islice
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from federation.protocol.clock import NEVER, Clock
@@ -24,6 +24,7 @@ from federation.protocol.rows import SendState, Sent
 from federation.protocol.send.pacing import Pace, Speed
 from federation.protocol.send.queries import Queries
 from federation.protocol.send.scheduler import Scheduler
+from federation.protocol.send.slots import Delivery, Slot, SlotState
 from federation.wire.envelope import OVERHEAD_BYTES
 from federation.wire.frames import MAX_RANGES, Cancel, Lane, Receipt, Status
 from federation.wire.ranges import Ranges
@@ -35,69 +36,6 @@ _ASKING_BYTES = 8 << 20
 _RIVALS = 16
 """How many of the oldest and newest large values are looked at to find a short one."""
 _OLDEST_TURN = 4
-
-
-class SlotState(Enum):
-    QUEUED = auto()
-    FLYING = auto()
-    STAGED = auto()
-    """A final parcel keeps its slot until the attempt is settled, so that the attempt is still asked after."""
-    FREED = auto()
-
-
-class Slot(Struct, eq=False, gc=False):
-    parcel: Parcel
-    state: SlotState = SlotState.QUEUED
-    sent_before: int = 0
-    """The serial of the first query that follows it."""
-    sent_at: float | None = None
-    """Set while it counts towards the pace."""
-    paced_bytes: int = 0
-    delivered_before: int = 0
-    """How much the peer had acknowledged when it was sent."""
-    is_repeat: bool = False
-    is_kept: bool = False
-    """Whether the broker will keep it without us."""
-
-
-class Delivery(Struct, eq=False, gc=False):
-    row: Sent
-    is_small: bool
-    statement: Statement | None = None
-    began: float | None = None
-    slots: dict[int, Slot] = {}
-    queue: list[int] = []
-    """A heap of positions. Those whose slots are no longer queued are skipped."""
-    is_logged: bool = False
-    """Nothing is sent until the audit log and the journal have it."""
-    is_stored: bool = False
-    """Its closing waits until they have its end too."""
-    is_held: bool = False
-    """Only its header goes until the peer answers a query: it has no room, or an earlier process may have sent it."""
-    is_handed_over: bool = False
-    """By an earlier process."""
-    freed: Ranges | None = None
-    """The slices that we no longer keep for this peer."""
-    freed_before: int = 0
-    """The serial of the first query after the latest of those."""
-    sent_bytes: int = 0
-    resent: int = 0
-
-    def next_slot(self) -> Slot | None:
-        while self.queue:
-            if (slot := self.slots.get(self.queue[0])) and slot.state is SlotState.QUEUED:
-                return slot if self.is_stored or not slot.parcel.closing else None
-            heappop(self.queue)
-        return None
-
-    @property
-    def lane(self) -> Lane:
-        """That of its last parcel."""
-        return Lane.CONTROL if self.is_small or self.row.is_whole else Lane.DATA
-
-    def lanes_to_ask_on(self) -> list[Lane]:
-        used = {slot.parcel.lane for slot in self.slots.values() if slot.state is not SlotState.QUEUED}
-        return sorted(used | {self.lane} if self.is_held else used)
 
 
 class Window:
@@ -124,24 +62,35 @@ class Window:
         self._flying = self._cancelled_bytes = self._turn = 0
         self._values: OrderedDict[Delivery, None] = OrderedDict()
         """The deliveries that are not cancellations."""
+        self._named: dict[str, dict[Delivery, None]] = {}
+        """The same, by name."""
+        self._withdrawn: dict[Lane, deque[tuple[bytes, Slot]]] = {Lane.CONTROL: deque(), Lane.DATA: deque()}
+        """What may still be in the broker, though its attempt has ended."""
+        self._is_overtaken = False
+        """Whether the last large value was withdrawn on its way."""
         self._small: OrderedDict[Delivery, Slot] = OrderedDict()
         self._large: dict[Delivery, None] = {}
 
-    def has_room(self, size: int, beyond: int = 0) -> bool:
+    def has_room(self, size: int, beyond: int = 0, freed: int = 0) -> bool:
         """Cancellations do not count, or those for a dead peer would take the room that they were made for."""
-        used = self.used - self._cancelled_bytes
+        used = self.used - self._cancelled_bytes - freed
         return used == 0 or used + size + OVERHEAD_BYTES <= self.limit + beyond
 
-    def open(self, row: Sent, is_small: bool) -> Delivery:
-        delivery = self.deliveries[row.header.attempt] = Delivery(row, is_small)
+    def can_lend(self, size: int) -> bool:
+        """What another process publishes goes to the broker at once, where withdrawn slices may still be."""
+        return self.has_room(size) and not self._withdrawn[Lane.DATA]
+
+    def open(self, row: Sent, is_small: bool, *, is_pressing: bool = False) -> Delivery:
+        delivery = self.deliveries[row.header.attempt] = Delivery(row, is_small, is_pressing=is_pressing)
         if row.state is not SendState.CANCELLED:
-            self._values[delivery] = None
+            self._values[delivery] = self._named.setdefault(row.header.name, {})[delivery] = None
         return delivery
 
     def add_small(self, row: Sent, statement: Statement, began: float, parcel: Parcel) -> Delivery:
         """A value that is one parcel, and has no file."""
         delivery = Delivery(row, True, statement, began, {parcel.position: Slot(parcel)}, [parcel.position])
         self.deliveries[row.header.attempt], self._values[delivery] = delivery, None
+        self._named.setdefault(row.header.name, {})[delivery] = None
         self.used, self.slices = self.used + parcel.size + OVERHEAD_BYTES, self.slices + 1
         return delivery
 
@@ -149,7 +98,7 @@ class Window:
         delivery.row, delivery.statement, delivery.began = row, statement, began
 
     def restore(self, delivery: Delivery, *, is_handed_over: bool) -> None:
-        """For one that an earlier process made. The slices that it lacks were acknowledged."""
+        """For one of which the peer may have any part. The slices that it lacks were acknowledged."""
         assert delivery.row.closing is not None
         delivery.is_held, delivery.is_handed_over = True, is_handed_over
         self.slices -= sum(slot.parcel.slice is not None for slot in delivery.slots.values())
@@ -157,7 +106,6 @@ class Window:
             delivery.freed = Ranges()
             for position in sorted(set(range(1, last)) - delivery.slots.keys()):
                 delivery.freed.add(position)
-        self.release(delivery)
 
     def adopt(self, delivery: Delivery, run: int) -> None:
         delivery.row = replace(delivery.row, run=run)
@@ -192,28 +140,40 @@ class Window:
     def end_loan(self, size: int) -> None:
         self.used -= size
 
-    def drop(self, delivery: Delivery) -> list[Parcel]:
-        """Forget a delivery, and return the parcels that it held."""
-        del self.deliveries[delivery.row.header.attempt]
+    def drop(self, delivery: Delivery, *, is_read: bool) -> list[Parcel]:
+        """Forget a delivery, and return the parcels that it held. With `is_read`, none of them is on its way."""
+        del self.deliveries[(header := delivery.row.header).attempt]
+        if not is_read:
+            self._withdraw(delivery)
+        elif delivery.row.closing and not delivery.is_small:
+            self._is_overtaken = False
         self._small.pop(delivery, None) if delivery.is_small else self._large.pop(delivery, None)
         used, parcels = self.used, list(map(self._land, delivery.slots.values()))
         if self._values.pop(delivery, True):
             self._cancelled_bytes -= used - self.used
+        else:
+            del (alike := self._named[header.name])[delivery]
+            if not alike:
+                del self._named[header.name]
         if self._small or self._large or self._peer in self._listeners:
             self._on_changed()
         return parcels
 
-    def unacknowledged(self) -> list[Delivery]:
+    def unacknowledged(self) -> Iterator[Delivery]:
         """Finished sends, oldest first. Those still being made, or cancelled, are nobody's to wait for."""
-        return [each for each in self._values if each.row.state is SendState.COMPLETE]
+        return (each for each in self._values if each.row.state is SendState.COMPLETE)
 
     def unsent(self) -> Iterator[Delivery]:
         """Those of them of which something has yet to be sent."""
         return (each for each in self._values if each.row.state is SendState.COMPLETE and each.next_slot())
 
-    def values_named(self, name: str) -> list[Delivery]:
-        """Those that are finished."""
-        return [each for each in self._values if each.row.header.name == name and each.row.closing and each.is_logged]
+    def is_sending(self, name: str) -> bool:
+        return name in self._named
+
+    def older_than(self, name: str, serial: int) -> list[Delivery]:
+        """The finished values of that name. Another thread's later send may have been made sooner."""
+        alike = self._named.get(name, ())
+        return [each for each in alike if each.row.closing and each.is_logged and each.row.header.serial < serial]
 
     # What to send
 
@@ -254,13 +214,16 @@ class Window:
         return slot.parcel
 
     def take_shared(self, attempt: bytes, parcel: Parcel) -> Delivery | None:
-        """If the parcel can go now, with another peer's copy. On the data lane, that is worth passing the pace."""
+        """If the parcel can go now, with another peer's copy.
+
+        On the data lane, that is worth passing the pace, unless the peer is too slow to finish a value in time.
+        """
         if (delivery := self.deliveries.get(attempt)) is None or (first := self._offered_slot(delivery)) is None:
             return None
         slot = delivery.slots.get(parcel.position)
         if not (slot and slot.state is SlotState.QUEUED and first.parcel.position and self._fits(slot)):
             return None
-        if slot.is_repeat or not (parcel.lane is Lane.DATA or self._pace.has_room()):
+        if slot.is_repeat or not ((parcel.lane is Lane.DATA and not self._is_overtaken) or self._pace.has_room()):
             return None
         if not delivery.sent_bytes and next(filter(self._is_yet_to_begin, self._large), None) is not delivery:
             return None
@@ -286,6 +249,8 @@ class Window:
     def hand_over(self) -> None:
         """Queue again all that the broker would not keep without us."""
         self.is_handing_over = True
+        for lane in self._withdrawn:  # Nobody will be here to learn that they were read.
+            self._forget_withdrawn(lane, self._queries.serial)
         for delivery in self.deliveries.values():
             for slot in delivery.slots.values():
                 if slot.state is SlotState.FLYING and not slot.is_kept:
@@ -308,7 +273,8 @@ class Window:
             queries.ask([each for each in queries.take_unasked() if each[0] in self.deliveries], is_blocked=is_blocked)
 
     def tick(self) -> None:
-        if self._queries.is_due(next(iter(self.deliveries), None)):
+        withdrawn = (attempt for attempt, _ in self._oldest_withdrawn())
+        if self._queries.is_due(next(chain(withdrawn, self.deliveries), None)):
             self._ask_after_oldest()
 
     def on_reconnected(self) -> None:
@@ -325,6 +291,9 @@ class Window:
         """The delivery that it is about."""
         if receipt.answers:
             self._queries.on_answer()
+            if (query := self._queries.answered_by(receipt)) and self._forget_withdrawn(query.lane, query.serial):
+                self._ask_after_withdrawn()
+                self._on_changed()
         if delivery := self.deliveries.get(receipt.attempt):
             self.has_no_room = receipt.status is Status.NO_ROOM
             if receipt.status is Status.COMPLETE and not delivery.is_small:
@@ -369,7 +338,32 @@ class Window:
 
     def _ask_after_oldest(self) -> None:
         asked = ((attempt, lane) for attempt, each in self.deliveries.items() for lane in each.lanes_to_ask_on())
-        self._queries.ask(list(islice(asked, _MAX_QUERIES)), is_blocked=self._peer in self._listeners, is_repeat=True)
+        oldest = [*self._oldest_withdrawn(), *islice(asked, _MAX_QUERIES)]
+        self._queries.ask(oldest, is_blocked=self._peer in self._listeners, is_repeat=True)
+
+    def _withdraw(self, delivery: Delivery) -> None:
+        was_asking = any(self._withdrawn.values())
+        for slot in delivery.slots.values():
+            if slot.state is SlotState.FLYING:
+                self._withdrawn[slot.parcel.lane].append((delivery.row.header.attempt, copy(slot)))
+                slot.state, slot.sent_at = SlotState.QUEUED, None
+                self._is_overtaken |= slot.parcel.lane is Lane.DATA
+        if not was_asking:
+            self._ask_after_withdrawn()
+
+    def _oldest_withdrawn(self) -> list[tuple[bytes, Lane]]:
+        return [(slots[0][0], lane) for lane, slots in self._withdrawn.items() if slots]
+
+    def _ask_after_withdrawn(self) -> None:
+        if (oldest := self._oldest_withdrawn()) and self._peer.is_online():
+            self._queries.ask(oldest, is_blocked=self._peer in self._listeners)
+
+    def _forget_withdrawn(self, lane: Lane, serial: int) -> bool:
+        """Those that went before the query with that serial. Whether there were any."""
+        before = len(slots := self._withdrawn.get(lane, deque()))
+        while slots and slots[0][1].sent_before <= serial:
+            self._land(slots.popleft()[1], SlotState.STAGED)
+        return len(slots) < before
 
     def _note_crossing(self, slots: list[Slot], receipt: Receipt) -> None:
         now, paced = self._clock.now, [(slot.sent_at, slot) for slot in slots if slot.sent_at is not None]
@@ -433,8 +427,9 @@ class Window:
         return not delivery.sent_bytes and self._offered_slot(delivery) is not None
 
     def _fits(self, slot: Slot) -> bool:
-        is_cancel = isinstance(slot.parcel.lead, Cancel)
-        return is_cancel or self._flying == 0 or self._flying + slot.parcel.size + OVERHEAD_BYTES <= self.limit
+        if self._flying == 0 or self._flying + slot.parcel.size + OVERHEAD_BYTES <= self.limit:
+            return True
+        return isinstance(lead := slot.parcel.lead, Cancel) and self.deliveries[lead.attempt].is_pressing
 
     def _send(self, delivery: Delivery, slot: Slot, *, keep: bool, is_paced: bool = True) -> None:
         parcel = slot.parcel

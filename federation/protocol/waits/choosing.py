@@ -6,18 +6,20 @@ Each ends with a choice, which the driver then fetches as `get` would.
 from collections.abc import Iterator
 from itertools import chain
 
-from federation.errors import FederationError
+from federation.errors import DuplicateTransferError, FederationError
 from federation.protocol.clock import GRACE_SECONDS, NEVER
 from federation.protocol.effects import Answers
+from federation.protocol.ledger import Ledger
 from federation.protocol.listeners import STAGED
 from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.membership import Membership
 from federation.protocol.peers.presence import Peer, Peers
+from federation.protocol.receive.arrival import Arrival
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.space import Space
-from federation.protocol.rows import Received
+from federation.protocol.rows import FAILED, Received, ReceiveState
 from federation.protocol.waits.waiting import Wait, Waits
-from federation.wire.frames import Goodbye
+from federation.wire.frames import Status
 
 
 class _Choosing(Wait[Answers]):
@@ -38,18 +40,12 @@ class _Choosing(Wait[Answers]):
     def _result(self) -> Answers:
         return [(self._asked[self._choice.peer].party, self._choice)] if self._choice else []
 
-    def _candidates(self) -> Iterator[Received]:
+    def _candidates(self, peer: str, name: str | None = None) -> Iterator[Received]:
         """In order of arrival. Under `resume`, as with `get`, what an earlier process fetched is there again."""
-        self._listeners.add(STAGED, self._wake)
-        for row in chain(self._space.fetched_before() if self._resumes else (), self._space.unfetched()):
-            if row.peer in self._asked and not (
-                row.label in self._space.claimed or row.label in self._inbox.uncommitted
-            ):
+        space = self._space
+        for row in chain(space.fetched_before(peer, name) if self._resumes else (), space.unfetched(peer, name)):
+            if not (row.label in space.claimed or row.label in self._inbox.uncommitted):
                 yield row
-
-    def _trouble_with(self, peer: Peer) -> FederationError | None:
-        self._check_room_for(peer, None)
-        return super()._trouble_with(peer)
 
 
 class Latest(_Choosing):
@@ -63,24 +59,26 @@ class Latest(_Choosing):
         resumes: bool,
         name: str,
         deadline: float,
+        ledger: Ledger,
         broker: Broker,
         me: Peer,
         peer: Peer,
     ) -> None:
         super().__init__(waits, inbox, space, resumes, name, deadline)
         self._broker, self._me, self._peer, self._key = broker, me, peer, (peer.name, name)
-        self._asked[peer.name] = peer
+        self._ledger, self._asked[peer.name] = ledger, peer
         self._newer: set[bytes] | None = None
         """The attempts that were under way once we had caught up. Later ones could keep us waiting for ever."""
         self._superseded: int | None = None
         self._is_pressed = False
 
     def _advance(self) -> bool:
+        if self._choice:
+            return True
         self._wait_for([self._peer])
-        rows = (row for row in self._candidates() if row.name == self.name)
-        newest = max(
-            (row for row in rows if not self._space.is_outdated(row.peer, row.header)), key=Received.age, default=None
-        )
+        self._listeners.add(STAGED, self._wake)
+        rows = (row for row in self._candidates(*self._key) if not self._space.is_outdated(row.peer, row.header))
+        newest = max(rows, key=Received.age, default=None)
         if not self._is_pressed and (not self._has_caught_up() or (newest and self._is_newer_under_way(newest))):
             return False
         if newest:
@@ -101,13 +99,47 @@ class Latest(_Choosing):
     def _is_newer_under_way(self, newest: Received) -> bool:
         if self._superseded is None:
             self._superseded = self._inbox.superseded.get(self._key, 0)
-        if 0 < newest.serial <= self._superseded:
-            return True
-        arrivals, held = self._inbox.arrivals.by_peer[self._peer.name], self._inbox.arrivals.held[self._peer.name]
-        headers = [each.header for each in arrivals.values() if each.header and each not in held]
-        newer = {each.attempt for each in headers if each.name == self.name and each.serial > newest.serial}
+        held = self._inbox.arrivals.held[self._peer.name]
+        newer = {each.attempt for each in self._newer_than(newest.serial) if each not in held}
+        if 0 < newest.serial <= self._superseded:  # The one that superseded it may have failed in its turn.
+            return bool(newer) or not self._is_quiet(self._superseded)
         self._newer = newer if self._newer is None else self._newer & newer
-        return bool(self._newer) or any(label[:2] == self._key for label in self._inbox.uncommitted)
+        return bool(self._newer) or self._is_committing()
+
+    def _newer_than(self, serial: int) -> list[Arrival]:
+        arrivals = self._inbox.arrivals.by_peer[self._peer.name].values()
+        return [each for each in arrivals if each.header and each.name == self.name and each.header.serial > serial]
+
+    def _is_committing(self) -> bool:
+        return any(label[:2] == self._key for label in self._inbox.uncommitted)
+
+    def _is_quiet(self, subject: object) -> bool:
+        """Whether the peer has had time to begin a later value."""
+        is_quiet = self._has_stood(subject, self._inbox.slices[self._peer], self._clock.ping_interval + GRACE_SECONDS)
+        return is_quiet and not self._is_committing()
+
+    def _trouble_with(self, peer: Peer) -> FederationError | None:
+        self._waits.losses.inquire(peer, self.name, None)
+        error = self._lack_of_room_for(peer, None) or self._failure() or self._used_up()
+        return error._about(peer.party, self.name, error.tag) if error else super()._trouble_with(peer)
+
+    def _failure(self) -> FederationError | None:
+        """If the last value that the peer sent has failed."""
+        last, given = self._ledger.find(FAILED, self._key), self._space.newest_serial(*self._key)
+        if last is None or last.serial <= given or self._newer_than(last.serial):
+            return None
+        is_made_up_for = last.status is not Status.DUPLICATE and self._inbox.has_value(last.label)
+        return self._waits.judge.failure_of(last) if not is_made_up_for and self._is_quiet(last.attempt) else None
+
+    def _used_up(self) -> FederationError | None:
+        """Without `resume`, it may well be waiting for the next, unless the peer waits for us in turn."""
+        losses, row = self._waits.losses, self._waits.losses.used_up.get(self._key)
+        if row is None or self._space.is_outdated(row.peer, row.header) or self._newer_than(row.serial):
+            return None
+        is_stuck = losses.is_waiting_for_us(self._peer)
+        if self._resumes or (self._has_stood(losses, is_stuck, self._clock.patience) and is_stuck):
+            return DuplicateTransferError(self._waits.judge.why_not_again(row) or "", None, row.name, row.tag)
+        return None
 
     def _on_trouble(self, peer: Peer, error: FederationError) -> None:
         self._on_timeout(error)
@@ -142,16 +174,31 @@ class Incoming(_Choosing):
         if self._is_for_all and self._listed_in is not self._membership.config:
             self._listed_in = self._membership.config
             self._asked |= {str(party): self._known[party] for party in self._membership.others()}
-        self._choice = next((row for row in self._candidates() if row.name != self._ignored_name), None)
+        self._listeners.add(STAGED, self._wake)
+        self._choice = min(filter(None, map(self._first_from, self._asked)), key=self._place, default=None)
         if self._choice:
             return True
         if len(self.peers) < len(self._asked):
             self._wait_for(self._asked.values())
         is_over = all(map(self._has_closed, self._asked.values())) and not self._inbox.uncommitted
-        return self._has_stood(self, is_over, GRACE_SECONDS) and is_over
+        if is_over := self._has_stood(self, is_over, GRACE_SECONDS) and is_over:
+            self._membership.note_served(self._asked.values())
+        return is_over
+
+    def _first_from(self, peer: str) -> Received | None:
+        return next((row for row in self._candidates(peer) if row.name != self._ignored_name), None)
+
+    def _place(self, row: Received) -> tuple[bool, int]:
+        return row.state is ReceiveState.READY, row.order
 
     def _has_closed(self, peer: Peer) -> bool:
-        return isinstance(peer.farewell, Goodbye) and not self._inbox.arrivals.by_peer[peer.name]
+        return peer.has_closed() and not self._inbox.arrivals.by_peer[peer.name]
+
+    def _trouble_with(self, peer: Peer) -> FederationError | None:
+        if error := self._lack_of_room_for(peer, None):
+            raise error
+        self._waits.losses.inquire(peer, None, None)
+        return super()._trouble_with(peer)
 
     def _judge(self) -> None:
         errors = [self._trouble_with(peer) for peer in self._asked.values() if not self._has_closed(peer)]

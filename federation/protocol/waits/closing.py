@@ -37,7 +37,7 @@ class LastReceipts(ReceiptWait):
         if not window.used or peer.farewell or peer in self._lost or peer.has_ignored_pings():
             return False
         just_met = self._clock.now - max(peer.met_at or NEVER, peer.heard_at) < GRACE_SECONDS
-        return (peer.answered or just_met or window.used > window.limit) and bool(window.unacknowledged())
+        return (peer.answered or just_met or window.used > window.limit) and any(window.unacknowledged())
 
     def _trouble_with(self, peer: Peer) -> FederationError | None:
         """Parties that close while each has no room for the next would wait for each other for ever."""

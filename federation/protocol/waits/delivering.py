@@ -9,7 +9,8 @@ from federation.protocol.ledger import Ledger
 from federation.protocol.peers.presence import Peer
 from federation.protocol.send.failures import Failures
 from federation.protocol.send.sending import Phase, Send, Sending
-from federation.protocol.send.window import Delivery, SlotState, Windows
+from federation.protocol.send.slots import Delivery, SlotState
+from federation.protocol.send.window import Windows
 from federation.protocol.waits.waiting import Wait, Waits
 
 _RETRY_SECONDS = 0.1
@@ -117,7 +118,7 @@ class Flush(ReceiptWait):
         self, waits: Waits, windows: Windows, deadline: float, peers: Iterable[Peer], failures: Failures
     ) -> None:
         super().__init__(waits, windows, deadline)
-        self._sent = {peer: each for peer in list(peers) if (each := windows[peer].unacknowledged())}
+        self._sent = {peer: each for peer in list(peers) if (each := list(windows[peer].unacknowledged()))}
         self._awaited, self._failures = {peer: deque(each) for peer, each in self._sent.items()}, failures
 
     def progress(self) -> list[Progress]:

@@ -8,12 +8,9 @@ from collections.abc import Iterable, Mapping
 from federation.codec.contents import Summary
 from federation.config import Config
 from federation.errors import (
-    RERUN_ADVICE,
     CorruptDataError,
     DuplicateTransferError,
     FederationError,
-    LimitError,
-    PeerAbortedError,
     PeerLostError,
     TransferTimeoutError,
 )
@@ -29,13 +26,6 @@ from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.space import Space
 from federation.protocol.rows import DELIVERED, FAILED, OMITTED, Label, Omitted, Received, ReceiveState
 from federation.protocol.waits.waiting import Wait, Waits
-from federation.wire.frames import Status
-
-_FAILURES: dict[Status, tuple[type[FederationError], str]] = {
-    Status.CANCELLED: (PeerAbortedError, "the peer gave up sending the value"),
-    Status.TOO_LARGE: (LimitError, "the value was refused"),
-    Status.CORRUPT: (CorruptDataError, "the value was refused"),
-}
 
 
 class Fetch(Wait[Answers]):
@@ -176,7 +166,7 @@ class Fetch(Wait[Answers]):
             self._await(peer)
         elif row.state is ReceiveState.RELEASED and row.reason and not row.run:
             raise CorruptDataError(row.reason, peer.party, self.name, self.tag)
-        elif row.state >= ReceiveState.FETCHED and (problem := self._why_not_again(row)):
+        elif row.state >= ReceiveState.FETCHED and (problem := self._waits.judge.why_not_again(row)):
             raise DuplicateTransferError(problem, peer.party, self.name, self.tag)
         else:
             self._answers[label] = row, self._clock.now
@@ -199,12 +189,13 @@ class Fetch(Wait[Answers]):
             self._listeners.remove(label, self._on_staged)
 
     def _trouble_with(self, peer: Peer) -> FederationError | None:
-        self._check_room_for(peer, label := (peer.name, self._request.name, self._request.tag))
+        if error := self._lack_of_room_for(peer, label := (peer.name, self._request.name, self._request.tag)):
+            return error
+        self._waits.losses.inquire(peer, *label[1:])
         is_coming = label in self._inbox.arrivals.named or label in self._inbox.uncommitted
         last = None if is_coming else self._ledger.find(FAILED, label)
         if last and (last.is_superseded or self._has_stood(label, last.attempt, GRACE_SECONDS)):
-            kind, problem = _FAILURES.get(last.status, _FAILURES[Status.CORRUPT])
-            return kind(f"{problem}: {last.reason}", peer.party, self.name, self.tag)
+            return self._waits.judge.failure_of(last)._about(peer.party, self.name, self.tag)
         return super()._trouble_with(peer)
 
     def _on_trouble(self, peer: Peer, error: FederationError) -> None:
@@ -217,19 +208,3 @@ class Fetch(Wait[Answers]):
     def _note_failure(self, peer: str, error: FederationError) -> None:
         seconds = self._clock.now - self._request.began
         self._ledger.note_soon(notes.Fetch(peer, self.name, self.tag, seconds=seconds, reason=type(error).__name__))
-
-    def _why_not_again(self, row: Received) -> str | None:
-        if not row.run:
-            return "`gather` or `latest` went on without this, and it is no longer staged (staging.keep_tags, keep_for)"
-        if row.run == self._ledger.run:
-            return "this name and tag were already fetched; keep the value, or use a new tag"
-        if not self._config.resume:
-            self._space.spare(self._space.values)
-            return f"an earlier process already fetched this; {RERUN_ADVICE}"
-        if row.state is ReceiveState.RELEASED:
-            return (
-                "an earlier process fetched this, and it is no longer staged: only the last "
-                f"{self._config.staging.keep_tags} tags of a name are (staging.keep_tags), while there is room, "
-                "for no longer than staging.keep_for, and not after a connection without resume has closed"
-            )
-        return None

@@ -3,7 +3,17 @@
 from collections.abc import Sequence
 
 from federation.config import Config
-from federation.errors import BrokerError, ConfigError, FederationError, LimitError, PeerAbortedError, PeerLostError
+from federation.errors import (
+    RERUN_ADVICE,
+    BrokerError,
+    ConfigError,
+    CorruptDataError,
+    DuplicateTransferError,
+    FederationError,
+    LimitError,
+    PeerAbortedError,
+    PeerLostError,
+)
 from federation.protocol.clock import NEVER, Clock
 from federation.protocol.ledger import Ledger
 from federation.protocol.peers.broker import Broker
@@ -12,12 +22,18 @@ from federation.protocol.peers.presence import Peer
 from federation.protocol.receive.drops import Drops
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.space import Space
-from federation.protocol.rows import Label
+from federation.protocol.rows import Label, Received, ReceiveState
 from federation.protocol.send.outbox import Outbox
-from federation.wire.frames import Lane
+from federation.wire.frames import Lane, Status
 
 _MISMATCH_SECONDS = 10.0
 _DESCRIBED_PEERS = _LISTED_VALUES = 5
+_FAILURES: dict[Status, tuple[type[FederationError], str]] = {
+    Status.CANCELLED: (PeerAbortedError, "the peer gave up sending the value"),
+    Status.DUPLICATE: (DuplicateTransferError, "the value was refused"),
+    Status.TOO_LARGE: (LimitError, "the value was refused"),
+    Status.CORRUPT: (CorruptDataError, "the value was refused"),
+}
 
 
 class Judge:
@@ -32,11 +48,28 @@ class Judge:
         space: Space,
         drops: Drops,
     ) -> None:
-        self._settings, self._clock, self._ledger, self._broker = config.broker, clock, ledger, broker
+        self._config, self._clock, self._ledger, self._broker = config, clock, ledger, broker
         self._outbox, self._inbox, self._space, self._drops = outbox, inbox, space, drops
 
     def deaf_since(self) -> float | None:
         return self._broker.stalled.get(Lane.CONTROL)
+
+    def why_not_again(self, row: Received) -> str | None:
+        """For a value that was fetched, or released."""
+        if not row.run:
+            return "`gather` or `latest` went on without this, and it is no longer staged (staging.keep_tags)"
+        if row.run == self._ledger.run:
+            return "this name and tag were already fetched; keep the value, or use a new tag"
+        if not self._config.resume:
+            self._space.spare(self._space.values)
+            return f"an earlier process already fetched this; {RERUN_ADVICE}"
+        if row.state is ReceiveState.RELEASED:
+            return (
+                "an earlier process fetched this, and it is no longer staged: only the last "
+                f"{self._config.staging.keep_tags} tags of a name are (staging.keep_tags), while there is room, "
+                "for no longer than staging.keep_for, and not after a connection without resume has closed"
+            )
+        return None
 
     def trouble_with_disk(self, began: float) -> FederationError | None:
         faults = self._ledger.faults.values()
@@ -46,8 +79,8 @@ class Judge:
     def trouble_with_broker(self, since: float) -> BrokerError | None:
         if (cause := self._broker.why_away(since)) is None:
             return None
-        limit = self._clock.timeouts.broker
-        return BrokerError(f"the broker at {self._settings.address} is away (timeouts.broker is {limit:g} s): {cause}")
+        address, limit = self._config.broker.address, self._clock.timeouts.broker
+        return BrokerError(f"the broker at {address} is away (timeouts.broker is {limit:g} s): {cause}")
 
     def trouble_with(self, peer: Peer, since: float, what: str) -> FederationError | None:
         """Its silence counts from `since`."""
@@ -65,8 +98,10 @@ class Judge:
         if silence <= limit:
             return None
         peer.give_up()
-        state = "never joined" if key == "join" else "closed its connection" if peer.farewell else "went silent"
-        if key == "join" and self._settings.mode == "replication":
+        state = "closed its connection" if peer.farewell or peer.has_closed() else "went silent"
+        if key == "join":
+            state = "has not come back" if peer.acquaintance else "never joined"
+        if key == "join" and self._config.broker.mode == "replication":
             state += ", or does not list us among its parties"  # It would have no link by which to say so.
         return PeerLostError(self.explain(f"the peer {state} (timeouts.{key} is {limit:g} s)", what, [peer]))
 
@@ -82,6 +117,10 @@ class Judge:
             if peer.is_online() and peer not in inbox.unblocked:  # It cannot get round to this value.
                 return stalled_at, inbox.slices[peer]
         return object()
+
+    def failure_of(self, row: Received) -> FederationError:
+        kind, problem = _FAILURES.get(row.status, _FAILURES[Status.CORRUPT])
+        return kind(f"{problem}: {row.reason}", None, row.name, row.tag)
 
     def staging_is_full(self) -> LimitError:
         if self._space.capacity() < self._space.limit and not self._space.is_crowded():
@@ -105,9 +144,10 @@ class Judge:
 
     def _describe(self, peer: Peer) -> str:
         """With what came from the peer instead: a mistyped name or tag is the usual cause of a long wait."""
-        state = "is online" if peer.is_online() else "has left" if peer.farewell else "is not answering"
+        state = "is online" if peer.is_online() else "is not answering"
+        state = "has left" if peer.farewell or peer.has_closed() else state
         facts = [f"{peer.party} {state}", *filter(None, [peer.mismatch])]
-        ready = [row for row in self._space.unfetched() if row.peer == peer.name]
+        ready = list(self._space.unfetched(peer.name))
         for label, values in (
             ("has sent, unfetched", ready),
             ("is sending", self._inbox.arrivals.by_peer[peer.name].values()),

@@ -11,6 +11,7 @@ from federation.protocol.clock import NEVER, Clock
 from federation.protocol.effects import Emit, Pause, Result, Ticket, Wake
 from federation.protocol.listeners import Listeners
 from federation.protocol.peers.presence import Peer
+from federation.protocol.receive.losses import Losses
 from federation.protocol.rows import Label
 from federation.protocol.send.scheduler import Scheduler
 from federation.protocol.waits.judge import Judge
@@ -25,8 +26,11 @@ _FULL_SHARE = 0.8
 class Waits(dict["Wait[Any]", Wake]):
     """Those that are under way, each with what wakes its call."""
 
-    def __init__(self, clock: Clock, emit: Emit, listeners: Listeners, scheduler: Scheduler, judge: Judge) -> None:
-        self.clock, self.emit, self.listeners, self.scheduler, self.judge = clock, emit, listeners, scheduler, judge
+    def __init__(
+        self, clock: Clock, emit: Emit, listeners: Listeners, scheduler: Scheduler, judge: Judge, losses: Losses
+    ) -> None:
+        self.clock, self.emit, self.listeners, self.scheduler = clock, emit, listeners, scheduler
+        self.judge, self.losses = judge, losses
         self.seconds: defaultdict[Peer, float] = defaultdict(float)
         """Spent waiting for each peer."""
 
@@ -108,6 +112,7 @@ class Wait(Ticket[Result]):
         raise error
 
     def _on_timeout(self, error: FederationError) -> None:
+        """It can wait no longer for any peer. If this returns, it makes do with what it has."""
         raise error
 
     def _wait_for(self, peers: Iterable[Peer]) -> None:
@@ -134,10 +139,11 @@ class Wait(Ticket[Result]):
         error = self._waits.judge.trouble_with(peer, max(self._since, self.peers.get(peer, NEVER)), self.what)
         return error and error._about(peer.party, self.name, self.tag)
 
-    def _check_room_for(self, peer: Peer, label: Label | None) -> None:
+    def _lack_of_room_for(self, peer: Peer, label: Label | None) -> FederationError | None:
         judge = self._waits.judge
         if self._has_stood(peer, judge.obstacle(peer, label), _FULL_SHARE * self._clock.timeouts.peer):
-            raise judge.staging_is_full()._about(peer.party, self.name, self.tag)
+            return judge.staging_is_full()._about(peer.party, self.name, self.tag)
+        return None
 
     def _has_stood(self, subject: object, fact: object, seconds: float) -> bool:
         """Whether this wait has seen the same `fact` about `subject` for that long."""
@@ -154,7 +160,7 @@ class Wait(Ticket[Result]):
             raise error._about(party, self.name, self.tag)
         deaf_since = judge.deaf_since()
         if deaf_since is not None and self._has_stood(judge, deaf_since, self._clock.timeouts.peer):
-            raise judge.staging_is_full()._about(party, self.name, self.tag)
+            self._on_timeout(judge.staging_is_full()._about(party, self.name, self.tag))
 
     def _explained(self, kind: type[FederationError], problem: str, peers: list[Peer] | None = None) -> FederationError:
         peers = peers or list(self.peers)

@@ -1,0 +1,99 @@
+"""Puts on the disk, in one go, what many commits have written. An explicit `staging.fsync` leaves it little to do.
+
+Values go first, then the audit log, then the journal that names both, and last the `marks`.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from federation.protocol.rows import Received, Row, StoredSlice
+from federation.staging.appending import AppendFile
+from federation.staging.disk import Disk, typed_errors
+from federation.staging.journal import Journal
+from federation.staging.marks import Marks, write_marks
+from federation.staging.values import Extent, Values, slice_file, value_file
+
+
+class Point(NamedTuple):
+    """How far the writing had gone, at a moment between two commits."""
+
+    ends: Marks
+    extents: int
+
+
+class Syncs:
+    """For one thread at a time."""
+
+    def __init__(
+        self, disk: Disk, folder: str, journal: Journal, values: Values, marks: Marks, *, fsync: bool | None
+    ) -> None:
+        self._disk, self._folder, self._journal, self._values = disk, folder, journal, values
+        self.marks, self._fsync, self._has_failed = marks, fsync, False
+        self.audit: AppendFile | None = None
+        """Once it is open."""
+
+    def take_over(self, rows: Sequence[Row], audit_path: str, audit_end: int) -> None:
+        """A killed process may have left these rows' files, and its records, in the page cache alone."""
+        inbox, outbox = self._values.inbox, self._values.outbox
+        if self._fsync is not False:
+            received = [value_file(inbox, row.peer, row.attempt) for row in rows if isinstance(row, Received)]
+            sent = [slice_file(outbox, row.frame) for row in rows if isinstance(row, StoredSlice)]
+            self._sync_files(inbox.folder, [(file.path, 0, 0) for file in received])
+            self._sync_files(outbox.folder, [(file.path, 0, 0) for file in sent])
+            self._sync_files(self._folder, [(audit_path, 0, 0)])
+            self._journal.sync(self._journal.log.end)
+        if self._fsync is None:
+            self._mark(Marks(self._journal.log.end, audit_end), sync=True)
+            self._disk.sync_folder(self._folder)
+        else:
+            self._mark(self.marks._replace(journal=sys.maxsize), sync=True)
+
+    def point(self) -> Point:
+        audit_end = self.audit.end if self.audit else self.marks.audit
+        return Point(Marks(self._journal.log.end, audit_end), len(self._values.unsynced))
+
+    def sync(self, point: Point, slices: Sequence[StoredSlice] = (), *, is_whole: bool = True) -> None:
+        """Later commits may go on meanwhile. Unless it `is_whole`, the journal names other slices that are unsynced."""
+        values = self._values
+        with typed_errors(f"sync {self._folder}"):
+            if self._fsync is None:
+                sent = [(slice_file(values.outbox, each.frame).path, 0, each.length) for each in slices]
+                again, self._has_failed = self._has_failed, True
+                self._sync_files(values.inbox.folder, values.unsynced[: point.extents], again=again)
+                self._sync_files(values.outbox.folder, sent, again=again)
+                self._has_failed = False
+                if self.audit:
+                    self.audit.sync(point.ends.audit)
+                self._journal.sync(point.ends.journal)
+                self._mark(point.ends if is_whole else point.ends._replace(journal=self.marks.journal))
+            elif self.audit:
+                self._mark(self.marks._replace(audit=sys.maxsize))
+            del values.unsynced[: point.extents]
+
+    def compact(self) -> None:
+        """Call it after a whole sync, with no commit since."""
+        with typed_errors(f"compact {self._journal.log.path}"):
+            if self._fsync is None:  # Until the new journal has its name for good, the mark must suit both.
+                self._mark(self.marks._replace(journal=0), sync=True)
+            self._journal.compact()
+        self.sync(self.point())
+
+    def _mark(self, marks: Marks, *, sync: bool = False) -> None:
+        if marks != self.marks or (sync and self._fsync is None):
+            write_marks(self._disk, self._folder, marks, sync=sync)
+            self.marks = marks
+
+    def _sync_files(self, folder: str, extents: Iterable[Extent], *, again: bool = False) -> None:
+        by_path = defaultdict(list)
+        for path, offset, size in extents:
+            by_path[path].append((offset, size))
+        for path, parts in by_path.items():
+            with suppress(FileNotFoundError), self._disk.open(path, write=again and self._disk.exists(path)) as file:
+                for offset, size in parts if again else ():
+                    file.rewrite(offset, size)
+                file.sync()
+        if by_path:
+            self._disk.sync_folder(folder)

@@ -1,0 +1,203 @@
+"""A party comes back without something that it had, while its peer waits for it."""
+
+import pytest
+
+from federation import CorruptDataError, DuplicateTransferError, LimitError, PeerLostError, TransferTimeoutError
+from federation.audit.verification import verify
+from federation.wire.frames import Inquiry, Lane
+from tests.jobs import ARBITER, HOST, HOST2, KIB, MIB, noise
+from tests.protocol.pair import in_background, sleep, wait_until
+
+sizes = pytest.mark.parametrize("size", [80, 300 * KIB, 5 * MIB])
+
+
+@pytest.fixture
+def job(job):
+    job.shared["parties"] = [ARBITER, HOST, HOST2]
+    return job
+
+
+def play_two_rounds(arbiter, client, size, supersede=True):
+    for number in range(2):
+        arbiter.remote(noise(size, number), "model", number, HOST, supersede=supersede)
+        assert client.latest("model", ARBITER)[0] == str(number)
+    arbiter.flush()
+
+
+def assert_finishes_the_round(arbiter, client, size):
+    gathering = in_background(arbiter.gather, "update", 1, HOST)
+    tag, model = client.latest("model", ARBITER, timeout=5)
+    assert (tag, (model == noise(size, 1)).all()) == ("1", True)
+    client.remote("trained", "update", tag, ARBITER)
+    assert list(gathering.result().values()) == ["trained"]
+    with pytest.raises(TransferTimeoutError):
+        client.latest("model", ARBITER, timeout=100)
+
+
+@sizes
+@pytest.mark.parametrize("arbiter_restarts", [False, True])
+def test_a_replaced_client_gets_the_newest_model_again(job, size, arbiter_restarts):
+    play_two_rounds(arbiter := job.connect(ARBITER), job.connect(HOST), size)
+    job.replace(HOST)
+    if arbiter_restarts:
+        job.kill(ARBITER)
+        arbiter = job.connect(ARBITER)
+    assert_finishes_the_round(arbiter, job.connect(HOST), size)
+    assert [each.transfer.tag for each in verify(job.log_of(ARBITER)).entries if each.kind == "send"] == ["0", "1", "1"]
+
+
+@sizes
+@pytest.mark.parametrize("staging", [{"keep_for": 2}, {"keep_tags": 0}])
+def test_a_resumed_client_gets_a_model_again_that_it_has_released(job, size, staging):
+    job.shared |= {"resume": True, "staging": staging}
+    play_two_rounds(arbiter := job.connect(ARBITER), job.connect(HOST), size)
+    job.kill(HOST)
+    sleep(5)
+    assert_finishes_the_round(arbiter, job.connect(HOST), size)
+
+
+def test_a_model_that_was_half_acknowledged_comes_again_in_full(job):
+    arbiter, _ = job.connect(ARBITER), job.connect(HOST)
+    job.line(HOST).download = 2 * MIB
+    arbiter.remote(noise(12 * MIB, 1), "model", 1, HOST, supersede=True)
+    wait_until(lambda: job.staged_bytes(HOST, "in") > 6 * MIB, "half of it")
+    job.replace(HOST)
+    job.line(HOST).download = 1 << 30
+    assert_finishes_the_round(arbiter, job.connect(HOST), 12 * MIB)
+    arbiter.flush()
+
+
+def test_get_and_incoming_find_the_newest_of_each_name_and_the_rest_raises(job):
+    arbiter, client = job.connect(ARBITER), job.connect(HOST)
+    for name, tag in ("model", 0), ("model", 1), ("plan", 0), ("rate", 0):
+        arbiter.remote((name, tag), name, tag, HOST, supersede=True)
+        arbiter.flush()
+    arbiter.remote("once", "secret", 0, HOST)
+    arbiter.flush()
+    job.replace(HOST)
+    client = job.connect(HOST)
+    assert client.get("model", 1, ARBITER) == [("model", 1)]
+    for wait, *arguments in (client.get, "model", 0), (client.get, "secret", 0), (client.latest, "secret"):
+        with pytest.raises(CorruptDataError, match="state_dir has lost it"):
+            wait(*arguments, ARBITER)
+    arrivals = client.incoming(ARBITER)
+    assert {next(arrivals)[3] for _ in range(2)} == {("plan", 0), ("rate", 0)}
+
+
+def test_latest_raises_for_an_expired_value_that_the_sender_does_not_keep(job):
+    job.shared |= {"resume": True, "staging": {"keep_for": 0}}
+    play_two_rounds(arbiter := job.connect(ARBITER), job.connect(HOST), KIB, supersede=False)
+    sleep(2)
+    job.kill(HOST)
+    with pytest.raises(DuplicateTransferError, match="no longer staged"):
+        (client := job.connect(HOST)).latest("model", ARBITER)
+    arbiter.remote("next", "model", 2, HOST)
+    sleep(1)
+    assert client.latest("model", ARBITER) == ("2", "next")
+
+
+def test_without_resume_latest_waits_for_the_next_unless_the_sender_waits_too(job):
+    play_two_rounds(arbiter := job.connect(ARBITER), job.connect(HOST), KIB)
+    job.kill(HOST)
+    waiting = in_background(job.connect(HOST).latest, "model", ARBITER)
+    sleep(300)
+    assert not waiting.done()
+    in_background(arbiter.gather, "update", 1, HOST)
+    with pytest.raises(DuplicateTransferError, match="resume=True"):
+        waiting.result()
+
+
+def test_latest_raises_if_the_newest_value_was_refused(job):
+    arbiter, client = job.connect(ARBITER), job.connect(HOST, staging={"limit": MIB})
+    play_two_rounds(arbiter, client, KIB)
+    arbiter.remote(noise(MIB + KIB), "model", 2, HOST, supersede=True)
+    with pytest.raises(LimitError, match="needs at least"):
+        client.latest("model", ARBITER)
+    arbiter.remote("smaller", "model", 2, HOST, supersede=True)
+    assert client.latest("model", ARBITER) == ("2", "smaller")
+
+
+def test_latest_gives_an_older_value_if_the_one_that_superseded_the_next_never_comes(job):
+    arbiter, client = job.connect(ARBITER), job.connect(HOST, staging={"limit": 6 * MIB})
+    arbiter.remote("first", "model", 1, HOST, supersede=True)
+    arbiter.flush()
+    with job.not_reading(HOST, [Lane.DATA]):
+        arbiter.remote(noise(4 * MIB), "model", 2, HOST, supersede=True)
+        arbiter.remote(noise(8 * MIB), "model", 3, HOST, supersede=True)
+    sleep(1)
+    assert client.latest("model", ARBITER) == ("1", "first")
+
+
+def test_the_room_of_a_value_comes_back_once_its_sender_has_lost_it(job):
+    arbiter, client = job.connect(ARBITER), job.connect(HOST)
+    job.line(HOST).upload = 2 * MIB
+    client.remote(noise(12 * MIB), "update", 0, ARBITER)
+    wait_until(lambda: job.staged_bytes(ARBITER, "in") > 2 * MIB, "some of it")
+    job.replace(HOST)
+    client = job.connect(HOST)
+    client.remote("new", "update", 1, ARBITER)
+    assert arbiter.latest("update", HOST) == ("1", "new")
+    wait_until(lambda: not job.files(ARBITER, "in"), "its room")
+    client.close()
+    assert list(arbiter.incoming(HOST)) == []
+
+
+def test_nobody_is_asked_what_was_lost_unless_one_has_restarted(job):
+    arbiter, client = job.connect(ARBITER), job.connect(HOST)
+    play_two_rounds(arbiter, client, KIB)
+    with pytest.raises(TransferTimeoutError):
+        client.latest("model", ARBITER, timeout=100)
+    assert Inquiry not in job.tap.kinds
+
+
+@pytest.mark.parametrize(("resume", "stays"), [(False, False), (True, True)])
+def test_the_sender_keeps_one_model_until_its_job_is_over(job, resume, stays):
+    play_two_rounds(arbiter := job.connect(ARBITER, resume=resume), job.connect(HOST), 3 * MIB)
+    assert 3 * MIB < job.staged_bytes(ARBITER, "out") < 4 * MIB
+    arbiter.close()
+    assert bool(job.staged_bytes(ARBITER, "out")) == stays
+
+
+@pytest.mark.parametrize("ending", ["kill", "abort", "close"])
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_goodbye_holds_across_our_restart(job, ending, resume):
+    job.shared |= {"resume": resume, "timeouts": {"join": 600, "peer": 5}}
+    server = job.connect(ARBITER)
+    with job.connect(HOST) as client:
+        client.remote("question", "request", 0, ARBITER)
+    sleep(1)
+    {"kill": lambda: job.kill(ARBITER), "abort": lambda: server.abort("stopped"), "close": server.close}[ending]()
+    server = job.connect(ARBITER)
+    assert [each[3] for each in server.incoming(HOST, timeout=5)] == ["question"]
+    is_new_job = ending == "close" and not resume
+    with pytest.raises(PeerLostError, match="has not come back" if is_new_job else "closed its connection"):
+        server.get("request", 1, HOST, timeout=None if is_new_job else 30)
+
+
+def test_a_server_that_has_served_all_its_clients_waits_for_them_when_it_is_run_again(job):
+    for run in range(2):
+        server = job.connect(ARBITER)
+        serving = in_background(list, server.incoming(HOST))
+        sleep(30)
+        with job.connect(HOST) as client:
+            client.remote("question", "request", run, ARBITER)
+        assert len(serving.result()) == 1
+        server.close()
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_a_refusal_holds_across_our_restart_until_it_is_made_up_for(job, is_repeated):
+    arbiter, client = job.connect(ARBITER), job.connect(HOST, staging={"limit": 64 * KIB})
+    with job.not_reading(HOST):
+        arbiter.remote(noise(MIB), "model", 0, HOST)
+    with pytest.raises(LimitError):
+        client.get("model", 0, ARBITER)
+    job.kill(ARBITER)
+    arbiter = job.connect(ARBITER)
+    if is_repeated:
+        arbiter.remote("smaller", "model", 0, HOST)
+    else:
+        with pytest.raises(LimitError, match="needs at least"):
+            arbiter.flush()
+    arbiter.close()
+    job.connect(ARBITER).flush()
