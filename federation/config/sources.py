@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,7 @@ def read_content(content: bytes, root: Node) -> Node:
             _refuse_if_crowded(content, root, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader)
         except yaml.YAMLError:  # libyaml is the faster, but refuses some files that PyYAML reads.
             _refuse_if_crowded(content, root, yaml.SafeLoader)
-        document = yaml.compose(content, yaml.SafeLoader)
+        document = _compose(content)
         if document and _expanded_bytes(document, {}) > _MAX_EXPANDED_BYTES:
             raise root.error("is too large once its aliases (*name) are written out")
         return _from_yaml(document, root) if document else root
@@ -134,6 +135,13 @@ def _with_base(tree: Node, children: tuple[Path, ...]) -> Node:
     if base is None:
         return tree
     return merge(read_file(base.folder / os.path.expanduser(base.text()), children), tree)
+
+
+@lru_cache(4)
+def _compose(content: bytes) -> yaml.Node | None:
+    """It takes most of the time of a `reload`, which seldom finds a file changed."""
+    document: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
+    return document
 
 
 def _refuse_if_crowded(content: bytes, root: Node, loader: Any) -> None:
