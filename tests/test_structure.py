@@ -116,7 +116,7 @@ def test_the_core_is_the_only_way_into_the_protocol():
         assert {name for name in imports_of(file) if name.startswith("federation.protocol.")} <= WAY_IN, file
         assert not re.search(r"\b_?core\._", file.read_text()), file
     config = load_config({"session": "s", "party": "a:1", "parties": ["a:1", "b:2"]})
-    core = Core(config, Clock(config.timeouts, 0, 0), print, print, SimpleNamespace(rows=list), bytes(16), [], 0)
+    core = Core(config, Clock(config.timeouts, 0, 0), print, print, SimpleNamespace(rows=list), bytes(16), 0)
     shown = [getattr(core, name) for name in dir(core) if not name.startswith("_")]
     assert [each for each in shown if not (callable(each) or isinstance(each, bool | float))] == []
 

@@ -79,7 +79,6 @@ from federation.protocol.waits.judge import Judge
 from federation.protocol.waits.waiting import Wait, Waits
 from federation.wire.envelope import Message, message_capacity
 from federation.wire.frames import Abort, Closing, Lane, NoBase, as_reason
-from federation.wire.keyring import Succession
 from federation.wire.statement import Proof
 
 _SERIALS_PER_RUN = 1 << 28
@@ -109,7 +108,6 @@ class Core:
         on_sync_due: Wake,
         history: History,
         incarnation: bytes,
-        successions: list[Succession],
         free_disk: int,
         is_same_run: bool = False,
     ) -> None:
@@ -120,7 +118,7 @@ class Core:
         self._failure: BaseException | None = None
         # The clock keeps serials rising if state_dir is lost, and the journal if the clock is set back.
         first_serial = max(int((clock.epoch + clock.now) * 1e9), last.first_serial + _SERIALS_PER_RUN)
-        own = self._own = Identity(config.party, incarnation, successions, compresses=config.compress)
+        own = self._own = Identity(config.party, incarnation, compresses=config.compress)
         ledger = self._ledger = Ledger(history, clock, emit, last.number + (not is_same_run), on_sync_due)
         self._run = Run(ledger.run, first_serial=first_serial, follows_crash=last.follows_crash or not last.is_closed)
         listeners, scheduler = self._listeners, self._scheduler = Listeners(), Scheduler(clock, ledger, config.window)
@@ -137,7 +135,7 @@ class Core:
         settings = config.resume, min(config.staging.backlog, max(0, free_disk) // 2), first_serial
         sending = self._sending = Sending(clock, ledger, peers, windows, outbox, bases, slices, standing, *settings)
         self._messages = Messages(config, peers, broker, scheduler, windows, bases)
-        membership = self._membership = Membership(config, own, ledger, peers, scheduler, sending, outbox, inbox)
+        membership = self._membership = Membership(config, ledger, peers, scheduler, sending, outbox, inbox)
         losses = self._losses = Losses(clock, ledger, peers, windows, outbox, standing, inbox, space, config.resume)
         parts = peers, broker, membership, windows, outbox, bases, inbox, losses
         self._router = Router(own, clock, ledger, listeners, *parts)
@@ -430,10 +428,10 @@ class Core:
         if self._failure:
             raise FederationError(f"the connection failed: {type(self._failure).__name__}") from self._failure
 
-    def reload(self, config: Config, successions: list[Succession]) -> None:
+    def reload(self, config: Config, has_new_key: bool) -> None:
         self._config = config
         self._space.on_reloaded(config.staging)
-        self._membership.on_reloaded(config, successions)
+        self._membership.on_reloaded(config, has_new_key)
         self._waits.wake_all()
 
     def enter(self, life: Life) -> None:

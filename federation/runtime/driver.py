@@ -38,10 +38,10 @@ class Driver:
         is_same_run: bool,
         on_interrupted: Callable[[], None],
     ) -> None:
-        self.config, self.system, self.area, self._audit = config, system, area, audit
+        self.config, self.keyring, self.system, self.area, self._audit = config, keyring, system, area, audit
         self.clock, self._emitted = Clock(config.timeouts, system.now(), system.wall_clock()), deque[Log | Wake]()
         with typed_errors(f"use {area.folder}"):
-            own = incarnation, keyring.own_successions if keyring else [], area.top.free_bytes()
+            own = incarnation, area.top.free_bytes()
         self.sync_signal, area.syncs.audit = system.signal(), audit.file
         outputs = self._emitted.append, self.sync_signal.set
         self.core = Core(config, self.clock, *outputs, area.journal, *own, is_same_run)
@@ -132,13 +132,13 @@ class Driver:
         self._audit.look_for_deletion()
         self.area.journal.look_for_deletion()
 
-    def reload(self, config: Config, keyring: Keyring | None) -> None:
+    def change_members(self, config: Config, keyring: Keyring | None) -> None:
         """Records it. If this raises, nothing has changed."""
         with self.committing:
             if not self.commit():
                 raise self.fault
             self._audit.write_keys(notes.Keys(parties=list(map(str, config.everyone))), keyring, self.system.now())
-        self.config = config
+        self.keyring = keyring
 
     def is_untidy(self) -> bool:
         return self.area.journal.is_untidy() or self._must_erase()

@@ -90,12 +90,16 @@ class Endpoint:
         keyring = load_keys(config)
         has_new_links = self.link.add_links(config)
         with self._publisher.lock, self.reader.learning:
-            if keyring and (earlier := self._envelopes.keyring):
+            before, earlier, has_new_key = self.driver.config, self.driver.keyring, False
+            if keyring and earlier:
+                has_new_key = [key.public for key in keyring.own] != [key.public for key in earlier.own]
                 keyring = earlier.changed_to(config.party, keyring)
-            self.driver.reload(config, keyring)
-            self.reader.remember_keys()
-            self._envelopes.update(config.everyone, keyring)
-            self.driver.apply(self._core.reload, config, keyring.own_successions if keyring else [])
+            if has_new_key or config.public_keys != before.public_keys or {*config.everyone} != {*before.everyone}:
+                self.driver.change_members(config, keyring)
+                self.reader.remember_keys()
+                self._envelopes.update(config.everyone, keyring)
+            self.driver.config = config
+            self.driver.apply(self._core.reload, config, has_new_key)
             if has_new_links:
                 self.link.fault = BackendError("its links have changed")
         self.driver.commit()

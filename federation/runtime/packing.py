@@ -25,6 +25,7 @@ class Packer:
         self._patcher, self._capacity = Patcher(driver), message_capacity(driver.config.max_message_size)
         self.stats: defaultdict[Party, Stats] = defaultdict(Stats)
         """Only the bytes that were sent, saved and shared."""
+        self.on_new_backend = envelopes.forget_preambles
 
     def pack(self, publish: Publish, slice_frames: list[Buffer] | None = None) -> list[bytes]:
         """`slice_frames` stand for its one slice."""
@@ -35,6 +36,9 @@ class Packer:
             messages = [wrap(publish.receiver, part) for part in split(b"".join(chunks), self._capacity)]
         else:
             messages = [wrap(publish.receiver, chunks)] if chunks else []
+        if messages and not publish.notice:
+            now = self._driver.clock.now
+            messages[:0] = self._envelopes.preamble(publish.receiver, publish.lane, now, keep=publish.keep)
         stats.bytes_sent += sum(map(len, messages))
         return messages
 
@@ -92,6 +96,6 @@ class Packer:
             if keyring and statement:
                 forms.append(signed_form("received", statement))
         if keyring and forms:
-            proof = sign(keyring.own_for(publish.receiver), forms)
+            proof = sign(keyring.own[-1], forms)
             chunks += encode_frame(Signature(proof.signature), len(proof.batch)), proof.batch
         return chunks

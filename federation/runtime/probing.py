@@ -112,19 +112,26 @@ class _Prober:
             if time.monotonic() - asked_at >= _ASKING_SECONDS:
                 asked_at = time.monotonic()
                 for party in silent:
-                    question = self._envelopes.wrap(party, [encode_frame(Probe())])
-                    self._backend.publish(self._way_to(party), question, keep=False)
+                    for question in self._questions(party, is_late=asked_at - began >= seconds / 2):
+                        self._backend.publish(self._way_to(party), question, keep=False)
             for message in self._arrivals():
                 found |= self._read(message)
         found |= {party: PeerFinding(link=self._backend.diagnose(self._way_to(party))) for party in silent}
         return {party: found[party] for party in peers}
+
+    def _questions(self, party: Party, *, is_late: bool) -> list[bytes]:
+        """With several keys we try each. A preamble could move the peer to one that our running job has yet to load."""
+        envelopes = self._envelopes
+        if not is_late and envelopes.keyring and len(envelopes.keyring.own) > 1:
+            return [envelopes.wrap_optional(party, Probe(), key) for key in envelopes.keyring.own]
+        return [envelopes.wrap(party, [encode_frame(Probe())])]
 
     def _way_to(self, party: Party) -> Topic:
         return replace(self._topics[party, Lane.CONTROL], is_occasional=True)
 
     def _read(self, raw: bytes) -> dict[Party, PeerFinding]:
         try:
-            message = self._envelopes.unwrap(raw)
+            message = self._envelopes.unwrap_and_learn(raw)
         except (ConfigError, CorruptDataError) as error:
             return {error.peer: PeerFinding(mismatch=error.args[0])} if error.peer else {}
         match message.frames:

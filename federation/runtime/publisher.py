@@ -13,6 +13,7 @@ class Publisher:
         self._driver, self._core, self._link, self._packer = driver, driver.core, link, packer
         self.lock = driver.system.lock()
         """While it is held, no other thread makes a message."""
+        self._backend: Backend | None = None
 
     def publish_small(self) -> None:
         """On the thread that has just made them, if that is quick, since waking another costs more."""
@@ -42,6 +43,9 @@ class Publisher:
     def _publish(self, backend: Backend, small_only: bool) -> bool:
         if (publish := self._driver.apply(self._core.next_message, backend.unconfirmed(), small_only)) is None:
             return False
+        if backend is not self._backend:
+            self._backend = backend
+            self._packer.on_new_backend()
         topics = self._link.topics
         if publish.patching or publish.followers:
             packed, shared = self._packer.pack_group(publish)

@@ -67,8 +67,9 @@ class Reader:
                         self._driver.commit()
                         self._dispatch()
                     return is_receiving
-                for each in opened:  # noqa: SIM110
-                    if not self._stage(lane, is_connected, each):
+                for each in opened:
+                    is_preamble = each.is_optional and (each.successions or not each.frames)
+                    if not (self._take_preamble if is_preamble else self._stage)(lane, is_connected, each):
                         return False
                 return True
             except Exception as error:
@@ -111,6 +112,18 @@ class Reader:
         if message.frames and type(message.frames[0][0]) in (Shared, Fragment):
             return [] if self._announcements[lane].hold(message) else [self._joiners[lane].join(message)]
         return [message]
+
+    def _take_preamble(self, lane: Lane, is_connected: Callable[[], bool], message: Message) -> bool:
+        """It is no sign of life. What follows it cannot be opened without it, so it is worth a wait for the disk."""
+        if self._core.life() >= Life.LEAVING:
+            return False
+        for succession in message.successions:
+            self._learn(message.sender, succession)
+            while not self._driver.commit():
+                if not self._stall(lane, is_connected):
+                    return False
+            self._driver.apply(self._core.on_stalled, lane, False)
+        return True
 
     def _stage(self, lane: Lane, is_connected: Callable[[], bool], message: Message) -> bool:
         driver, proof, wholes, stuck = self._driver, Proof(), [], None
@@ -186,12 +199,10 @@ class Reader:
         return intake
 
     def _learn(self, sender: Party, succession: Succession) -> Outcome:
-        """The key is used only once a restart would find it, since the peer may then leave messages under it."""
         with self.learning:
             if (keyring := self._envelopes.keyring) and keyring.would_extend(sender, succession):
                 self._driver.apply(self._core.on_succession, sender, succession)
-                if self._driver.commit() and self._driver.sync():
-                    keyring.extend(sender, succession)
+                keyring.extend(sender, succession)
         return Outcome()
 
     def _write(self, sender: Party, write: Write) -> Outcome:

@@ -5,9 +5,13 @@
 Session and parties are 8-byte fingerprints. An incarnation is 16 random bytes that name one connection of
 a party, and the counter numbers its messages to this receiver. `sealing` makes the body. The head keeps
 this shape in every version, so that a newer peer can be named.
+
+A counter of 2**63 or more marks a message as optional: a receiver that lacks its keys ignores it. Those are counted
+apart, so they leave no gaps among the others, and share no nonce with them.
 """
 
 import hashlib
+import math
 import re
 import struct
 from collections import OrderedDict
@@ -20,11 +24,12 @@ import msgspec
 
 from federation.errors import ConfigError, CorruptDataError
 from federation.party import Party
-from federation.wire.frames import MAX_MESSAGE_BYTES, Buffer, Frame, Payload, decode_frames
-from federation.wire.keyring import Keyring
+from federation.wire.frames import MAX_MESSAGE_BYTES, Buffer, Frame, Lane, NewKey, Payload, decode_frames, encode_frame
+from federation.wire.keyring import Keyring, Succession
+from federation.wire.keys import PrivateKey
 from federation.wire.notices import Notice, StrangerError, UnlistedError, read_notice, write_notice
 from federation.wire.ranges import Ranges
-from federation.wire.sealing import Checksums, Guard, Protection, Route, Seals
+from federation.wire.sealing import Checksums, Guard, Protection, Route, Seals, UnknownKeyError
 
 VERSION = 2
 """Only this one is written. Version 1 is read too, since its messages may wait in a broker."""
@@ -34,6 +39,8 @@ OVERHEAD_BYTES = 256
 MAGIC = b"FB"
 _ADDRESS, _COUNTER_BYTES = struct.Struct("<2sBB8s8s8s16s"), 8
 _HEAD_BYTES = _ADDRESS.size + _COUNTER_BYTES
+_FIRST_OPTIONAL = 1 << 63
+_PREAMBLE_SECONDS = 1.0
 _CACHED_ROUTES = 1024
 _REMEMBERED_INCARNATIONS = 4096
 _REMEMBERED_RANGES = 1024
@@ -68,6 +75,14 @@ class Message(msgspec.Struct, frozen=True):
     frames: list[tuple[Frame, Payload]]
     version: int = VERSION
 
+    @property
+    def is_optional(self) -> bool:
+        return self.counter >= _FIRST_OPTIONAL
+
+    @property
+    def successions(self) -> list[Succession]:
+        return [frame.succession for frame, _ in self.frames if isinstance(frame, NewKey)]
+
 
 class Envelopes:
     """Wraps for one thread at a time; unwraps for any number."""
@@ -81,13 +96,18 @@ class Envelopes:
         """Those that were ever listed."""
         self._outgoing: dict[Party, tuple[bytes, Iterator[int], Route]] = {}
         """It outlasts every change of keys, so that no counter repeats."""
+        self._optional_counters = count(_FIRST_OPTIONAL)
         self.update(everyone, keyring)
 
     def update(self, everyone: Iterable[Party], keyring: Keyring | None) -> None:
         """Call it while no thread wraps."""
         self._listed, self.keyring = frozenset(everyone), keyring
         self._parties = self._parties | {self._mark(party): party for party in self._listed}
-        self._guards = Seals(self._name, keyring) if keyring else Checksums()
+        self._written_to: dict[Party, PrivateKey] = {}
+        """The key of ours that each peer last used."""
+        self._preambles_at: dict[Party, dict[Lane, float]] = {}
+        """When we last left one that the broker keeps, unless the peer may have taken it since."""
+        self._guards = Seals(self._name, keyring, self._on_opened) if keyring else Checksums()
         self._incoming = lru_cache(_CACHED_ROUTES)(self._route_from)
 
     def wrap(self, receiver: Party, chunks: Sequence[Buffer]) -> bytes:
@@ -96,13 +116,55 @@ class Envelopes:
         head = address + counter.to_bytes(_COUNTER_BYTES, "little")
         return self._guards.outgoing(route).protect(counter, head, chunks)
 
+    def wrap_optional(self, receiver: Party, frame: Frame, own: PrivateKey) -> bytes:
+        """Under any of our keys."""
+        assert isinstance(self._guards, Seals)
+        address, _, route = self._outgoing.get(receiver) or self._route_to(receiver)
+        counter = next(self._optional_counters)
+        head = address + counter.to_bytes(_COUNTER_BYTES, "little")
+        return self._guards.outgoing_under(own, route).protect(counter, head, [encode_frame(frame)])
+
+    def preamble(self, receiver: Party, lane: Lane, now: float, *, keep: bool) -> list[bytes]:
+        """What must go ahead of a message, so that its receiver gets from whichever key it lists to our newest."""
+        if not (keyring := self.keyring) or not keyring.own_successions or receiver == self._me:
+            return []
+        if keep:  # Whoever reads it may have forgotten all that the peer knows now.
+            left_at = self._preambles_at.setdefault(receiver, {})
+            if now - left_at.get(lane, -math.inf) < _PREAMBLE_SECONDS:
+                return []
+            left_at[lane] = now
+        elif self._written_to.get(receiver) is keyring.own[-1] and lane is not Lane.PROBE:  # The doctor knows less.
+            return []
+        steps = zip(keyring.own_successions, keyring.own, strict=False)
+        return [self.wrap_optional(receiver, NewKey(succession), old) for succession, old in steps]
+
+    def forget_preambles(self) -> None:
+        """They may have been lost with the connection."""
+        self._preambles_at = {}
+
+    def unwrap_and_learn(self, message: bytes) -> Message:
+        """For a reader that stores nothing. It accepts a new key at once."""
+        opened = self.unwrap(message)
+        for succession in opened.successions:
+            if self.keyring and self.keyring.would_extend(opened.sender, succession):
+                self.keyring.extend(opened.sender, succession)
+        return opened
+
     def unwrap(self, message: bytes) -> Message:
-        """Raises `CorruptDataError`, or a `ConfigError` naming the peer if its settings seem to be the cause."""
+        """Raises `CorruptDataError`, or a `ConfigError` naming the peer if its settings seem to be the cause.
+
+        An optional message whose keys we lack has no frames, and proves nothing.
+        """
         if not (_HEAD_BYTES < len(message) <= MAX_MESSAGE_BYTES and message.startswith(MAGIC)):
             raise CorruptDataError("not a fedbus message")
         head, hints = message[:_HEAD_BYTES], message[_HEAD_BYTES : _HEAD_BYTES + self._guards.hints_bytes]
-        sender, incarnation, version, guard = self._incoming(head[:-_COUNTER_BYTES], hints)
-        counter = int.from_bytes(head[-_COUNTER_BYTES:], "little")
+        address, counter = head[:-_COUNTER_BYTES], int.from_bytes(head[-_COUNTER_BYTES:], "little")
+        try:
+            sender, incarnation, version, guard = self._incoming(address, hints)
+        except UnknownKeyError as error:
+            if counter < _FIRST_OPTIONAL:
+                raise
+            return Message(error.peer, _ADDRESS.unpack(address)[-1], counter, len(message), [])
         body = guard.open(counter, head, memoryview(message)[_HEAD_BYTES:])
         return Message(sender, incarnation, counter, len(message), decode_frames(body), version)
 
@@ -117,6 +179,10 @@ class Envelopes:
         elif sender in self._listed and sender != self._me:
             advice = "its operator must add us to its party file, and its job must reload that"
             raise UnlistedError(f"the peer does not list {self._me} among its parties; {advice}", sender)
+
+    def _on_opened(self, sender: Party, own: PrivateKey) -> None:
+        self._written_to[sender] = own
+        self._preambles_at.pop(sender, None)
 
     def _mark(self, party: Party) -> bytes:
         return fingerprint(self._name, party.role, party.party_id)[:8]

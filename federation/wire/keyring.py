@@ -1,8 +1,8 @@
 """The keys that a party uses and accepts, while keys change.
 
 We accept a peer's listed key and those that follow from it by successions, and none that came before. So editing the
-party file cuts off a stolen key, along with whatever it has vouched for. We write to a peer's newest key, and use that
-one of our own to which the peer last wrote. A peer that has yet to hear of our new key so goes on with the old.
+party file cuts off a stolen key, along with whatever it has vouched for. We write to a peer's newest key, and seal
+and sign with our own newest. A peer that lists an older one learns the rest from `Envelopes.preamble`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -50,16 +50,6 @@ def lineage(key: PublicKey, successions: Iterable[Succession]) -> list[PublicKey
     return keys
 
 
-class _Addressed(dict[Party, PrivateKey]):
-    """The key of ours to which each peer last wrote, or else the listed one."""
-
-    def __init__(self, listed: PrivateKey) -> None:
-        self._listed = listed
-
-    def __missing__(self, peer: Party) -> PrivateKey:
-        return self._listed
-
-
 class _Lineages(dict[Party, list[PublicKey]]):
     """The keys that we accept of each party, oldest first. One that is not listed has none."""
 
@@ -75,19 +65,16 @@ class Keyring:
     def __init__(
         self, me: Party, own: Sequence[PrivateKey], listed: Mapping[Party, PublicKey], learnt: Successions | None = None
     ) -> None:
-        """`own` are oldest first, and include the listed one."""
+        """`own` are oldest first."""
         self.own, self.listed = own, listed
         self.own_successions = [Succession.between(old, new) for old, new in pairwise(own)]
         self.successions = {**(learnt or {}), str(me): self.own_successions}
-        self.addressed = _Addressed(next(key for key in own if key.public == listed[me]))
         self._lineages = _Lineages(listed, self.successions)
-        self.own_for, self.accepted = self.addressed.__getitem__, self._lineages.__getitem__
+        self.accepted = self._lineages.__getitem__
 
     def changed_to(self, me: Party, fresh: "Keyring") -> "Keyring":
         """The keys of a party file that was read again, with what we have learnt."""
-        keyring, own = Keyring(me, fresh.own, fresh.listed, self.successions), {key.public: key for key in fresh.own}
-        keyring.addressed |= {peer: own[key.public] for peer, key in list(self.addressed.items()) if key.public in own}
-        return keyring
+        return Keyring(me, fresh.own, fresh.listed, self.successions)
 
     def would_extend(self, party: Party, succession: Succession) -> bool:
         keys = self.accepted(party)

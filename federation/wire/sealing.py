@@ -39,6 +39,10 @@ class Protection(IntEnum):
     SEAL = 1
 
 
+class UnknownKeyError(ConfigError):
+    """A message is sealed under a key that we do not accept, or to one that we do not hold."""
+
+
 class Route(NamedTuple):
     sender: Party
     receiver: Party
@@ -80,26 +84,30 @@ class Checksums:
 class Seals:
     protection, hints_bytes = Protection.SEAL, _HINTS_BYTES
 
-    def __init__(self, session: str, keyring: Keyring) -> None:
-        self._session, self._keyring = session, keyring
+    def __init__(self, session: str, keyring: Keyring, on_opened: Callable[[Party, PrivateKey], None]) -> None:
+        """`on_opened` gets the sender of each authentic message, and the key of ours to which it wrote."""
+        self._session, self._keyring, self._on_opened = session, keyring, on_opened
         self._buffer = BytesIO()
         """Using it again spares clearing one. It copies itself if the last message is still in use."""
         self._secret = cache(PrivateKey.agree_with)
-        self._latest: dict[Party, tuple[PrivateKey, PublicKey, Guard]] = {}
+        self._latest: dict[Party, tuple[PublicKey, Guard]] = {}
 
     def outgoing(self, route: Route) -> Guard:
-        own, theirs = self._keyring.own_for(route.receiver), self._keyring.accepted(route.receiver)[-1]
-        latest = self._latest.get(route.receiver)
-        if latest is None or latest[0] is not own or latest[1] is not theirs:
-            latest = self._latest[route.receiver] = own, theirs, self._seal(route, own, own.public, theirs)
-        return latest[2]
+        theirs, latest = self._keyring.accepted(route.receiver)[-1], self._latest.get(route.receiver)
+        if latest is None or latest[0] is not theirs:
+            latest = self._latest[route.receiver] = theirs, self.outgoing_under(self._keyring.own[-1], route)
+        return latest[1]
+
+    def outgoing_under(self, own: PrivateKey, route: Route) -> Guard:
+        return self._seal(route, own, own.public, self._keyring.accepted(route.receiver)[-1])
 
     def incoming(self, route: Route, hints: bytes) -> Guard:
         theirs = next((key for key in self._keyring.accepted(route.sender) if key.hint == hints[:4]), None)
         own = next((key for key in self._keyring.own if key.public.hint == hints[4:]), None)
         if theirs is None or own is None:
             party = route.receiver if theirs else route.sender
-            raise ConfigError(f"the keys do not match: its public_key for {party} is not the one we have", route.sender)
+            problem = f"the keys do not match: its public_key for {party} is not the one we have"
+            raise UnknownKeyError(problem, route.sender)
         return self._seal(route, own, theirs, own.public)
 
     def _seal(self, route: Route, own: PrivateKey, sender: PublicKey, receiver: PublicKey) -> Guard:
@@ -107,7 +115,7 @@ class Seals:
         context = msgspec.msgpack.encode(["fedbus message key 1", self._session, *ends])
         secret = self._secret(own, receiver if sender is own.public else sender)
         key = HKDF(SHA256(), 32, salt=route.incarnation, info=context).derive(secret)
-        on_opened = partial(self._keyring.addressed.__setitem__, route.sender, own)
+        on_opened = partial(self._on_opened, route.sender, own)
         return _Seal(on_opened, sender.hint + receiver.hint, key, AESGCM(key), self._buffer)
 
 

@@ -4,6 +4,8 @@ from dataclasses import asdict
 
 import pytest
 
+from federation.audit.verification import verify
+from federation.config.key_file import rotate_key_file
 from testbed.certificates import Authority
 from testbed.rabbitmq import TlsRabbitNode
 from testbed.servers import free_port
@@ -49,6 +51,20 @@ def test_an_absent_peer_is_a_warning_and_nothing_is_left(job):
     assert checks[f"peer {HOST}"].startswith("warning: it did not answer")
     assert not [check for check in checks.values() if check.startswith("failed")]
     assert job.deployment.topics(job.session) == []
+
+
+@on("local")
+def test_a_check_in_the_middle_of_a_rotation_disturbs_nobody(job):
+    listed = [job.member(GUEST), job.member(HOST)]
+    rotate_key_file(job.key_file(HOST))
+    guest, host = job.connect(GUEST, parties=listed), job.connect(HOST, parties=listed)
+    host.remote("before", "value", 0, GUEST)
+    host.flush()
+    rotate_key_file(job.key_file(GUEST))  # The running guest has yet to load it.
+    assert doctor(job, wait=90, parties=listed)[f"peer {HOST}"].startswith("ok: it is online")
+    host.remote("after", "value", 1, GUEST)
+    assert guest.get("value", 1, HOST) == ["after"]
+    assert not {"keys", "refusal"} & {entry.kind for entry in verify(job.log_of(HOST)).entries}
 
 
 @on("local")

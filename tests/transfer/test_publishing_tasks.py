@@ -6,14 +6,18 @@ import pyarrow as pa
 import pytest
 
 from federation import PeerAbortedError, Table
+from federation.audit.verification import verify
 from federation.codec.layout import ColumnsEntry
+from federation.config.key_file import rotate_key_file
 from federation.integrations.spark import publishing
 from federation.tables.held import HeldColumns
-from federation.wire.frames import Slice
+from federation.wire.frames import Lane, Slice
+from federation.wire.keys import PrivateKey
 from mq_backends import BackendError
+from testbed.servers import wait_until
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, Workers, noise
-from tests.taps import Tap
+from tests.taps import Tap, dropping
 
 COLUMNS = pa.table({"x": noise(7 * MIB)})
 
@@ -77,6 +81,41 @@ def test_workers_that_fail_leave_an_error_and_no_slices(job):
     with pytest.raises(PeerAbortedError, match="RuntimeError"):
         host.get("value", 0, GUEST)
     assert job.staged_bytes(GUEST, "out") == 0
+
+
+@on("local")
+def test_an_absent_peer_that_lists_an_old_key_opens_what_workers_sent(job, monkeypatch):
+    """It reads the data topic first, and only the workers' own preambles are left there."""
+
+    def is_connections_preamble(message):
+        return message.lane is Lane.DATA and message.opened.is_optional
+
+    def hold_control(message):
+        if message.receiver == HOST and message.lane is Lane.CONTROL:
+            wait_until(lambda: "keys" in kinds(), "the key to come by the data topic")
+
+    def kinds():
+        return [entry.kind for entry in verify(job.log_of(HOST)).entries]
+
+    listed = [job.member(GUEST), job.member(HOST)]
+    rotate_key_file(job.key_file(GUEST))
+    tap = Tap(job, dropping(is_connections_preamble)).install(monkeypatch.setattr)
+    tap.before_reading = hold_control
+    tap.envelopes_of(HOST)  # While the guest's file ends in the key that it uses.
+    with job.connect(GUEST) as guest:
+        rotate_key_file(job.key_file(GUEST))  # The connection could not open an answer to this one.
+        guest.remote(Table(Spliced(Workers()), 3), "value", 0, HOST)
+    assert job.connect(HOST, parties=listed).get("value", 0, GUEST)[0].to_arrow() == COLUMNS
+    assert (kinds().count("keys"), kinds().count("refusal")) == (1, 0)
+
+
+@on("local")
+def test_the_connection_sends_what_workers_have_no_key_for(job):
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    job.key_file(GUEST).write_text(PrivateKey.generate().reveal())
+    guest.remote(Table(Spliced(Workers()), 3), "value", 0, HOST)
+    assert host.get("value", 0, GUEST)[0].to_arrow() == COLUMNS
+    assert guest.stats()[host.party].resends == 0
 
 
 @on("rabbitmq")

@@ -2,12 +2,14 @@
 
 import os
 import threading
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
 from federation import LimitError, TransferTimeoutError
+from federation.config.key_file import rotate_key_file
 from federation.integrations.spark import receiving
 from federation.integrations.spark.receiving import ExecutorReceiving
 from federation.integrations.spark.spool import CONTROL_BYTES, collect
@@ -65,6 +67,24 @@ def test_the_connection_neither_reads_nor_writes_a_slice(job, monkeypatch):
     assert np.array_equal(job.connect(HOST, Workers(run_apart)).get("value", 0, GUEST)[0], VALUE)
     assert 0 < max(sizes) < CONTROL_BYTES
     assert VALUE.nbytes < job.staged_bytes(HOST, "in") < VALUE.nbytes + MIB
+
+
+@on("local")
+def test_workers_learn_a_key_that_changes_among_the_slices(job, opened_here):
+    listed = [job.member(GUEST), job.member(HOST)]
+    for tag in range(2):
+        with job.connect(GUEST) as guest:
+            guest.remote(VALUE, "value", tag, HOST)
+        rotate_key_file(job.key_file(GUEST))
+
+    def run(function, task):
+        if function is collect:  # As if the control topic had yet to be read.
+            task = replace(task, successions={})
+        return run_apart(function, task)
+
+    host = job.connect(HOST, Workers(run), parties=listed)
+    assert all(np.array_equal(host.get("value", tag, GUEST)[0], VALUE) for tag in range(2))
+    assert opened_here == []
 
 
 def die_at_second(method, marker, function, task):

@@ -5,6 +5,7 @@ Each slice is put in the outbox first. The connection then treats it as its own,
 """
 
 import secrets
+import time
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import closing
@@ -17,7 +18,7 @@ from blake3 import blake3
 
 from federation.codec.layout import Span, StreamWriter
 from federation.config import Config
-from federation.config.key_file import load_keys
+from federation.config.key_file import read_all_keys
 from federation.errors import EncodingError
 from federation.integrations.spark.executors import Workers, open_task_backend, share_out
 from federation.integrations.spark.settings import TaskSettings
@@ -30,7 +31,8 @@ from federation.staging.values import slice_file, store_slice
 from federation.wire.compression import compress
 from federation.wire.envelope import OVERHEAD_BYTES, Envelopes
 from federation.wire.frames import Lane, Slice, encode_frame
-from federation.wire.keyring import Successions
+from federation.wire.keyring import Keyring, Successions
+from federation.wire.keys import PublicKey
 from federation.wire.slicing import SLICE_FIELDS_BYTES
 from mq_backends import BackendError
 
@@ -66,6 +68,8 @@ class PublishTask:
     receivers: list[Party]
     slices: Sequence[tuple[Slice, list[Extent]]]
     successions: Successions
+    own_key: PublicKey | None
+    """The connection's newest. The key file may have changed since the connection read it."""
 
 
 class Outcome(NamedTuple):
@@ -109,7 +113,8 @@ def _send_wave(upload: Upload, contents: list[list[Extent]], workers: Workers, s
     loan = driver.apply(core.lend, upload.attempt, size, frames[-1].offset + stride)
     try:
         settings = TaskSettings(driver.config, scratch)
-        task = PublishTask(settings, outbox, loan.parties, (), driver.area.successions())
+        own_key = driver.keyring.own[-1].public if driver.keyring else None
+        task = PublishTask(settings, outbox, loan.parties, (), driver.area.successions(), own_key)
         shares = share_out(list(zip(frames, contents, strict=True)), workers)
         outcomes = workers.map(run_task, [replace(task, slices=share) for share in shares])
     except BaseException:
@@ -138,15 +143,22 @@ def run_task(task: PublishTask) -> Outcome:
 def _publish(task: PublishTask, config: Config, slices: Sequence[StoredSlice]) -> bool:
     if not task.receivers:
         return False
-    topics = Topics(config.session)
+    topics, keyring = Topics(config.session), None
+    if config.private_key and task.own_key:
+        own = read_all_keys(config.private_key)
+        while own and own[-1].public != task.own_key:
+            own.pop()
+        if not own:
+            return False
+        keyring = Keyring(config.party, own, config.public_keys, task.successions)
     # An incarnation of its own gives each run of a task its own message key, so no nonce is used twice.
-    envelopes = Envelopes(
-        config.session, config.party, config.everyone, secrets.token_bytes(16), load_keys(config, task.successions)
-    )
+    envelopes = Envelopes(config.session, config.party, config.everyone, secrets.token_bytes(16), keyring)
     with closing(open_task_backend(config)) as backend:
         for stored in slices:
             chunks = [encode_frame(stored.frame, stored.length), slice_file(task.outbox, stored.frame).read()]
             for receiver in task.receivers:
-                backend.publish(topics[receiver, Lane.DATA], envelopes.wrap(receiver, chunks), keep=True)
+                preamble = envelopes.preamble(receiver, Lane.DATA, time.monotonic(), keep=True)
+                for message in *preamble, envelopes.wrap(receiver, chunks):
+                    backend.publish(topics[receiver, Lane.DATA], message, keep=True)
         # Only after the confirms is the connection's next query sure to follow these slices.
         return backend.flush(config.timeouts.broker)

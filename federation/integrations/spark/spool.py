@@ -132,7 +132,7 @@ class _Collector:
         """What is amiss with a message is for the connection to find, and to record."""
         self._room -= len(raw)
         try:
-            message = self._envelopes.unwrap(raw)
+            message = self._envelopes.unwrap_and_learn(raw)
             strides = [frame.stride for frame, _ in message.frames if isinstance(frame, Slice)]
             if strides and (min(strides) < _SMALLEST_STRIDE or sum(strides[1:]) > self._room):
                 return raw

@@ -6,7 +6,7 @@ from federation.config import Config
 from federation.party import Party, as_party
 from federation.protocol import notes
 from federation.protocol.ledger import Ledger
-from federation.protocol.peers.presence import Identity, Peer, Peers
+from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.rows import KeyChange
 from federation.protocol.send.outbox import Outbox
@@ -37,7 +37,6 @@ class Membership:
     def __init__(
         self,
         config: Config,
-        own: Identity,
         ledger: Ledger,
         peers: Peers,
         scheduler: Scheduler,
@@ -45,7 +44,7 @@ class Membership:
         outbox: Outbox,
         inbox: Inbox,
     ) -> None:
-        self.config, self._own, self._peers, self._scheduler = config, own, peers, scheduler
+        self.config, self._peers, self._scheduler = config, peers, scheduler
         self._ledger, self._sending, self._outbox, self._inbox = ledger, sending, outbox, inbox
         self._strangers = 0
         self._served: dict[Peer, None] = {}
@@ -53,11 +52,9 @@ class Membership:
     def others(self) -> list[Party]:
         return [party for party in self.config.everyone if party != self.config.party]
 
-    def on_reloaded(self, config: Config, successions: list[Succession]) -> None:
+    def on_reloaded(self, config: Config, has_new_key: bool) -> None:
         before, self.config, listed = self.config, config, set(config.everyone)
-        has_new_key = successions != self._own.successions or before.private_key != config.private_key
         has_new_key |= before.public_keys.get(config.party) != config.public_keys.get(config.party)
-        self._own.change_keys(successions)
         for party in before.everyone:
             if party not in listed:  # What it has delivered whole can still be fetched.
                 (peer := self._peers[party]).remove()
@@ -72,7 +69,6 @@ class Membership:
             elif not has_new_key and before.public_keys.get(party) == config.public_keys.get(party):
                 continue
             self._outbox.on_reconnected(peer)
-            peer.announce_keys()
 
     def restore(self, names: Iterable[str], *, is_handed_over: bool) -> list[Party]:
         """Those that earlier processes dealt with. Returns the ones that were removed while we were not running."""

@@ -14,8 +14,7 @@ from federation.protocol.ledger import Ledger
 from federation.protocol.rows import Acquaintance, Contact
 from federation.protocol.send.scheduler import Scheduler
 from federation.protocol.views import Presence
-from federation.wire.frames import Abort, Feature, Frame, Goodbye, Lane, NewKey, Ping, Pong, PresenceFrame, as_reason
-from federation.wire.keyring import Succession
+from federation.wire.frames import Abort, Feature, Frame, Goodbye, Lane, Ping, Pong, PresenceFrame, as_reason
 from federation.wire.notices import Notice
 
 _NOBODY = bytes(16)
@@ -24,15 +23,12 @@ _NOBODY = bytes(16)
 class Identity:
     """What we tell our peers of ourselves."""
 
-    def __init__(self, party: Party, incarnation: bytes, successions: list[Succession], *, compresses: bool) -> None:
-        self.party, self.name, self.incarnation, self.successions = party, str(party), incarnation, successions
+    def __init__(self, party: Party, incarnation: bytes, *, compresses: bool) -> None:
+        self.party, self.name, self.incarnation = party, str(party), incarnation
         self.features = int(Feature.SHARED | Feature.PATCH if compresses else Feature.SHARED)
 
     def take_plain_slices_only(self) -> None:
         self.features = 0
-
-    def change_keys(self, successions: list[Succession]) -> None:
-        self.successions = successions
 
 
 class Peer:
@@ -123,10 +119,6 @@ class Peer:
     def tell(self, frame: Frame, lane: Lane = Lane.CONTROL) -> None:
         if self.is_listed:
             self._scheduler.tell(self.name, frame, lane)
-
-    def announce_keys(self) -> None:
-        for succession in self._own.successions if self.answered else ():
-            self.tell(NewKey(succession))
 
     def ping(self) -> None:
         """The serial is our clock in milliseconds, so an answer says when it was asked for."""
@@ -258,10 +250,7 @@ class Peer:
         self.on_round_trip(self._clock.now - self._clock.began - pong.serial / 1000)
         if not pong.lacks_receipts:
             self.had_receipts_at_ping = max(self.had_receipts_at_ping, pong.serial)
-        self.features = pong.features
-        if not self.answered:
-            self.answered = True
-            self.announce_keys()
+        self.features, self.answered = pong.features, True
 
 
 class Peers(dict[Party, Peer]):
