@@ -119,7 +119,7 @@ class Reader:
             return False
         for succession in message.successions:
             self._learn(message.sender, succession)
-            while not self._driver.commit():
+            while not (self._driver.commit() and self._driver.sync()):
                 if not self._stall(lane, is_connected):
                     return False
             self._driver.apply(self._core.on_stalled, lane, False)
