@@ -13,6 +13,7 @@ _HEARTBEAT_SECONDS = 3.0
 
 Mangler = Callable[[str, Topic, bytes], list[tuple[float, bytes]]]
 """From a sender, a topic and a message to what the topic gets, each after a delay."""
+Hook = Callable[[Sequence[Topic], bytes], None]
 
 
 @dataclass
@@ -53,9 +54,7 @@ class Broker:
 
 
 class SimulatedBackend(Backend):
-    def __init__(
-        self, settings: Settings, broker: Broker, line: Line, process: Process, before: Callable[[Topic, bytes], None]
-    ) -> None:
+    def __init__(self, settings: Settings, broker: Broker, line: Line, process: Process, before: Hook) -> None:
         """`before` is called for each message that it is given, and may kill."""
         super().__init__(settings)
         self._broker, self._line, self._process, self._before = broker, line, process, before
@@ -92,7 +91,7 @@ class SimulatedBackend(Backend):
         self._send(topics, message, keep=False)
 
     def _send(self, topics: Sequence[Topic], message: bytes, keep: bool) -> None:
-        self._before(topics[0], message)
+        self._before(topics, message)
         self.check()
         now = self._broker.scheduler.now
         self._free_at = max(now, self._free_at) + len(message) / self._line.upload

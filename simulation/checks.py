@@ -1,7 +1,8 @@
-"""The promises of docs/guarantees.md, checked as things happen and at the end of a run."""
+"""The promises of docs/guarantees.md, checked as things happen. `space` and `audits` check the others."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from federation import (
@@ -11,27 +12,19 @@ from federation import (
     FederationError,
     LimitError,
     Party,
+    PeerAbortedError,
     PeerLostError,
     Progress,
     TransferTimeoutError,
     UnsafePayloadError,
 )
-from federation.audit.entries import Entry
-from federation.audit.log import log_path
-from federation.audit.verification import verify
-from federation.protocol.rows import Received, StoredSlice, space_for
 from federation.runtime.addressing import Topics
-from federation.staging.journal import read_rows
-from federation.staging.store import Store
-from federation.staging.values import slice_file, value_file
 from federation.wire.frames import Closing, Header, Lane, NoBase, Patch, Receipt, Shared, Slice, Small, Status
 from federation.wire.notices import is_notice
 from federation.wire.sharing import is_shared
 from mq_backends import Topic
-from simulation.disk import SimulatedDisk
-from simulation.job import TIMEOUTS, Kind, Transfer
-from simulation.site import GET_SECONDS, Site
-from simulation.tasks import Process
+from simulation.job import GET_SECONDS, TIMEOUTS, Kind, Transfer
+from simulation.site import Site
 
 if TYPE_CHECKING:
     from simulation.world import World
@@ -44,17 +37,21 @@ class Checks:
         self._world, self._violate = world, world.scheduler.violate
         topics = Topics(world.sites[0].config.session)
         self._readers = {topics[site.party, lane].name: site for site in world.sites for lane in Lane}
-        self._envelopes = {site: world.envelopes_of(site.party, bytes(16)) for site in world.sites}
+        self._envelopes = {site: world.operators.envelopes_of(site.party, bytes(16)) for site in world.sites}
         self.has_damaged_values: set[Site] = set()
         self._absent_until = {site.party: math.inf for site in world.sites}
         self._line_troubled_until: defaultdict[Party, float] = defaultdict(float)
         self._interfered_at: defaultdict[frozenset[str], float] = defaultdict(float)
-        self._cannot_remove: set[Site] = set()
-        self._published: set[tuple[Party, Party, str]] = set()
+        self.replaced: set[Site] = set()
+        self.lost_power: set[Site] = set()
+        """Under the default durability, so that their last records may be gone."""
+        self.short_of_disk: set[Site] = set()
+        self._apart: set[frozenset[Party]] = set()
+        self._starts: Counter[Party] = Counter()
+        self._keys_changed_at = -math.inf
         self._ways: defaultdict[bytes, list[set[Party]]] = defaultdict(list)
         self._turned_away_by: defaultdict[Site, set[Site]] = defaultdict(set)
         """The peers that have told each site that they have no room."""
-        self._sent_at: dict[tuple[Transfer, Party], float] = {}
 
     @property
     def _now(self) -> float:
@@ -67,6 +64,27 @@ class Checks:
 
     def note_presence(self, party: Party) -> None:
         self._absent_until[party] = self._now
+        self._starts[party] += 1
+
+    def has_restarted(self, site: Site) -> bool:
+        return self._starts[site.party] > 1
+
+    def note_removal(self, owner: Party, member: Party, seconds: float) -> None:
+        self._apart.add(frozenset([owner, member]))
+        pair = frozenset([str(owner), str(member)])
+        self._interfered_at[pair] = max(self._interfered_at[pair], self._now + seconds + TIMEOUTS.peer)
+
+    def were_apart(self, one: Party, other: Party) -> bool:
+        return frozenset([one, other]) in self._apart
+
+    def note_new_keys(self) -> None:
+        """The runbook's wait for receipts is skipped, so messages under a retired key are lost."""
+        self._keys_changed_at = self._now
+
+    def could_keep_news(self, follower: Site) -> bool:
+        publisher = self._world.sites[0]
+        has_suffered = publisher in self.replaced | self.lost_power | self.short_of_disk or self._world.is_unsound
+        return not (has_suffered or self.were_apart(publisher.party, follower.party))
 
     def note_line_trouble(self, site: Site, seconds: float) -> None:
         until = self._now + seconds + _RECONNECTING_SECONDS
@@ -74,28 +92,14 @@ class Checks:
 
     def note_interference(self, sender: str, topic: Topic) -> None:
         if reader := self._readers.get(topic.name):
-            self._interfered_at[frozenset([sender, str(reader.party)])] = self._now
-
-    def note_disk_failure(self, site: Site, operation: str) -> None:
-        if operation == "remove":
-            self._cannot_remove.add(site)
+            pair = frozenset([sender, str(reader.party)])
+            self._interfered_at[pair] = max(self._interfered_at[pair], self._now)
 
     # Calls
 
     def on_value(self, site: Site, transfer: Transfer, value: Any) -> None:
         if not transfer.is_value(value):
             self._violate(f"{site.party} got a wrong value for {transfer}")
-
-    def on_sent(self, site: Site, transfer: Transfer, receivers: tuple[Party, ...]) -> None:
-        for receiver in receivers:
-            self._sent_at.setdefault((transfer, receiver), self._now)
-
-    def on_news(self, site: Site, last: int, tag: str, value: Any) -> None:
-        """`last` is the tag that `latest` last gave this process."""
-        if not self._world.job.news(int(tag)).is_value(value):
-            self._violate(f"{site.party} got a wrong value from latest, for tag {tag}")
-        if int(tag) <= last and not self._world.is_unsound:
-            self._violate(f"latest gave {site.party} tag {tag} after tag {last}")
 
     def on_progress(self, site: Site, progress: Progress) -> None:
         if progress.done < 0 or (progress.total is not None and progress.done > progress.total):
@@ -110,8 +114,15 @@ class Checks:
         world, peer = self._world, error.peer
         if (failure := world.failures.get(site.process)) and not world.is_unsound:
             self._violate(f"the connection of {site.party} ended for good: {failure}")
-        if isinstance(error, PeerLostError) and not self._has_ended_on_damage(peer):
-            interfered_at = self._interfered_at[frozenset([str(site.party), str(peer)])]
+        world.space.on_error(site, began, error)
+        if "the keys do not match" in error.args[0].partition(";")[0] and began > world.recovered_at + TIMEOUTS.peer:
+            self._violate(f"{site.party} cannot talk to a peer that has followed the runbook: {error}")
+        if (
+            isinstance(error, PeerLostError)
+            and "removed from" not in str(error)
+            and not self._has_ended_on_damage(peer)
+        ):
+            interfered_at = max(self._interfered_at[frozenset([str(site.party), str(peer)])], self._keys_changed_at)
             excused_until = max(self._absent_until[peer], self._line_troubled_until[peer], interfered_at)
             # A `remote` leaves a lost receiver behind, and says so only once the others are served.
             if excused_until < (began if call == "remote" else self._now) - 2 * TIMEOUTS.peer:
@@ -123,7 +134,7 @@ class Checks:
         ):
             self._violate(f"{site.party} blamed a disk that works: {error}")
         if isinstance(error, BrokerError):
-            interfered_at = self._interfered_at[frozenset([str(site.party)])]
+            interfered_at = max(self._interfered_at[frozenset([str(site.party)])], self._keys_changed_at)
             if max(self._line_troubled_until[site.party], interfered_at) < self._now - 2 * TIMEOUTS.broker:
                 self._violate(f"{site.party} blamed a broker that works: {error}")
         if isinstance(error, TransferTimeoutError) and call == "get" and began > world.recovered_at and world.is_calm():
@@ -140,9 +151,20 @@ class Checks:
     def is_final(self, site: Site, transfer: Transfer, error: FederationError) -> bool:
         """Whether this error is the right last word on a value."""
         if isinstance(error, DuplicateTransferError):
-            if transfer not in site.maybe_fetched and not self._world.is_unsound:
+            if transfer not in site.receiver.maybe_fetched and not self._world.is_unsound:
                 self._violate(f"{site.party} never fetched a value, and cannot: {error}")
+            has_room = site.is_roomy and site not in self.short_of_disk | self.has_damaged_values
+            if "went on without" in str(error) and has_room and not self._world.is_unsound:
+                self._violate(f"{site.party} let a value expire that it had not fetched: {error}")
             return True
+        if isinstance(error, CorruptDataError) and "state_dir has lost it" in str(error):
+            if site not in self.replaced | self.has_damaged_values and not self._world.is_unsound:
+                self._violate(f"{site.party} lost a value that it had acknowledged: {error}")
+            return True
+        if isinstance(error, PeerAbortedError) and "removed the receiver" in str(error):
+            return True
+        if isinstance(error, TransferTimeoutError) and site in self.replaced:  # It has lost the refusal itself.
+            return transfer.kind is Kind.OVERSIZED or self.were_apart(site.party, transfer.sender)
         if isinstance(error, CorruptDataError) and "the staged value was" in str(error):
             if site not in self.has_damaged_values and not self._world.is_unsound:
                 self._violate(f"{site.party} lost a value from a sound disk: {error}")
@@ -162,9 +184,11 @@ class Checks:
 
     def on_publish(self, site: Site, topic: Topic, message: bytes) -> None:
         """Logged, then sent; and stored, then acknowledged."""
-        has_frames = not (is_shared(message) or is_notice(message))
-        if not has_frames or (reader := self._readers.get(topic.name)) is None:
+        if is_notice(message) or (reader := self._readers.get(topic.name)) is None:
             return
+        if is_shared(message):
+            return self._world.space.on_payload(site, reader, message)
+        fsync = self._world.job.fsync
         for frame, _ in self._envelopes[reader].unwrap(message).frames:
             if isinstance(frame, Receipt) and frame.status is Status.NO_ROOM:
                 self._turned_away_by[reader].add(site)
@@ -179,82 +203,20 @@ class Checks:
             if isinstance(frame, Shared | NoBase):
                 self._world.faults.seen[type(frame).__name__] += 1
             if isinstance(frame, Slice | Patch):
-                self._published.add((site.party, reader.party, frame.attempt.hex()))
-                if not self._holds(site, "/audit/", frame.attempt.hex().encode()):
+                self._world.space.on_payload(site, reader, message)
+                self._world.audits.published.add((site.party, reader.party, frame.attempt.hex()))
+                if not self._holds(site, "/audit/", frame.attempt.hex().encode(), is_synced=bool(fsync)):
                     self._violate(f"{site.party} published a slice that its audit log does not know of")
             if isinstance(frame, Receipt) and frame.status is Status.COMPLETE:
-                is_stored = any(self._holds(site, name, frame.attempt) for name in ("/journal", "/archive"))
-                if not (is_stored and self._holds(site, "/audit/", frame.attempt.hex().encode())):
-                    self._violate(f"{site.party} acknowledged a value that it had not stored and logged")
+                holds = partial(self._holds, site, is_synced=fsync is not False)
+                is_stored = any(holds(name, frame.attempt) for name in ("/journal", "/archive"))
+                if not (is_stored and holds("/audit/", frame.attempt.hex().encode())):
+                    self._violate(f"{site.party} acknowledged a value that it had not synced and logged")
 
     def _check_patch(self, site: Site, reader: Site, patch: Patch) -> None:
         self._world.faults.seen["Patch against a base" if patch.base else "Patch"] += 1
         if patch.base and {site.party, reader.party} not in self._ways[patch.base]:
             self._violate(f"{site.party} refers {reader.party} to a value that did not pass between them")
 
-    def on_written(self, site: Site, path: str) -> None:
-        if self._world.is_unsound or site in self._cannot_remove or site in self.has_damaged_values:
-            return
-        if "/in/" in path:
-            if (used := sum(space_for(len(each.content)) for each in site.volume.under("/in/"))) > site.largest_limit:
-                self._violate(f"{site.party} stages {used} bytes, past its limit of {site.largest_limit}")
-        elif "/out/" in path:
-            limit = len(self._world.sites) * (site.largest_share + 2 * 8192 * self._world.job.unit)
-            if (used := sum(len(each.content) for each in site.volume.under("/out/"))) > limit:
-                self._violate(f"the outbox of {site.party} holds {used} bytes, past its limit of {limit}")
-
-    def on_remove(self, site: Site, path: str) -> None:
-        """Forgotten, then removed."""
-        folder, side, _ = path.rsplit("/", 2)
-        files = site.volume.files
-        if side in ("in", "out") and path in files and f"{folder}/journal" in files and not self._world.is_unsound:
-            store = Store(f"{folder}/{side}")
-            for row in read_rows(self._disk_of(site), folder):
-                is_slice = isinstance(row, StoredSlice) and slice_file(store, row.frame).path == path
-                is_value = isinstance(row, Received) and value_file(store, row.peer, row.attempt).path == path
-                if (is_slice or is_value) and not getattr(row, "is_inline", False):
-                    self._violate(f"{site.party} removes a file that its journal still names: {row}")
-
-    def _disk_of(self, site: Site) -> SimulatedDisk:
-        return SimulatedDisk(site.volume, Process(self._world.scheduler), lambda operation, path: None)
-
-    def _holds(self, site: Site, part: str, text: bytes) -> bool:
-        return any(text in (each.synced if self._world.job.fsync else each.content) for each in site.volume.under(part))
-
-    # The end
-
-    def audit_logs(self) -> None:
-        if self._world.is_unsound:
-            return
-        logs = {site.party: self._entries(site) for site in self._world.sites}
-        for site in self._world.sites:
-            entries = logs[site.party]
-            outcomes = {(each.peer, _attempt(each)) for each in entries if each.kind in ("send", "incomplete")}
-            for sender, receiver, attempt in sorted(self._published):
-                if sender == site.party and (str(receiver), attempt) not in outcomes:
-                    self._violate(f"the log of {sender} does not say what became of its slices for {receiver}")
-            for transfer in site.fetched:
-                self._check_transfer(transfer, site.party, logs)
-
-    def _check_transfer(self, transfer: Transfer, receiver: Party, logs: dict[Party, list[Entry]]) -> None:
-        def about(log: list[Entry], peer: Party, *kinds: str) -> list[Entry]:
-            named = [each for each in log if each.kind in kinds and each.peer == str(peer)]
-            return [each for each in named if ((each.transfer or each).name, (each.transfer or each).tag) == label]
-
-        label, senders_log = (transfer.name, transfer.tag), logs[transfer.sender]
-        received = {entry.transfer for entry in about(logs[receiver], transfer.sender, "receive")}
-        if not received or not received <= {entry.transfer for entry in about(senders_log, receiver, "send")}:
-            self._violate(f"the logs do not show that {receiver} received {transfer}")
-        if not about(senders_log, receiver, "receipt", "refusal"):
-            self._violate(f"{transfer.sender} has no receipt for {transfer}")
-        sent_at = self._sent_at.get((transfer, receiver), math.inf)
-        is_sent_again = any(each.time.timestamp() > sent_at + 0.001 for each in about(senders_log, receiver, "send"))
-        if is_sent_again and not about(senders_log, receiver, "refusal"):
-            self._violate(f"{transfer} was lost after remote had returned, and nobody was told")
-
-    def _entries(self, site: Site) -> list[Entry]:
-        return verify(log_path(site.config), disk=self._disk_of(site)).entries
-
-
-def _attempt(entry: Entry) -> str | None:
-    return entry.transfer.attempt if entry.transfer else entry.attempt
+    def _holds(self, site: Site, part: str, text: bytes, *, is_synced: bool) -> bool:
+        return any(text in (each.synced if is_synced else each.content) for each in site.volume.under(part))

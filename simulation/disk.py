@@ -9,9 +9,10 @@ from typing import BinaryIO
 
 from federation.staging.disk import Disk, File
 from federation.wire.frames import Buffer
-from simulation.tasks import Process
+from simulation.tasks import Process, Scheduler
 
 _SECTOR_BYTES = 512
+_GROWING = ".tfrecord", "/archive"
 
 Hook = Callable[[str, str], None]
 """Is called with an operation and its path before each, and may sleep, raise or kill."""
@@ -36,6 +37,19 @@ class Volume:
         self.files: dict[str, Inode] = {}
         self.synced_names: dict[str, Inode] = {}
         self.locks: dict[str, Process] = {}
+
+    def clear(self) -> None:
+        self.files.clear()
+        self.synced_names.clear()
+
+    def reader(self, *, synced: bool = False) -> "SimulatedDisk":
+        """For a check. With `synced`, it sees only the bytes that are sure to outlast a power cut."""
+        volume = Volume(self.capacity)
+        for path, inode in self.files.items():
+            volume.files[path] = seen = Inode() if synced else inode
+            if synced and path.endswith("/journal"):
+                seen.content = bytearray(inode.synced)
+        return SimulatedDisk(volume, Process(Scheduler()), lambda operation, path: None)
 
     def under(self, part: str) -> list[Inode]:
         return [inode for path, inode in self.files.items() if part in path]
@@ -183,7 +197,9 @@ class SimulatedDisk(Disk):
         volume.synced_names |= {name: inode for name, inode in volume.files.items() if is_within(name)}
 
     def free_bytes(self, folder: str) -> int:
-        return self.volume.capacity - sum(len(inode.content) for inode in self.volume.files.values())
+        """The records that only grow are left out. They would dwarf the values of a simulated job."""
+        files = self.volume.files.items()
+        return self.volume.capacity - sum(len(inode.content) for path, inode in files if not path.endswith(_GROWING))
 
     def _inode(self, path: str) -> Inode:
         if (inode := self.volume.files.get(path)) is None:

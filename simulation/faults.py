@@ -4,7 +4,7 @@ import errno
 import math
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from simulation.tasks import Process
 if TYPE_CHECKING:
     from simulation.world import World
 
+_AMPLE, _DISK_MARGIN_BYTES = 1 << 40, 8 << 20
 _FAILING_OPERATIONS = {
     errno.ENOSPC: ("write", "sync"),
     errno.EFBIG: ("write",),
@@ -32,15 +33,20 @@ class Faults:
         self.counts: Counter[str] = Counter()
         self.seen: Counter[str] = Counter()
         """The frames that show whether the run reached sharing and patches."""
-        self._message_rate, self._kill_rate = chance.choice([0, 0.1, 0.3, 0.5]), chance.choice([0, 0.0005, 0.003])
+        self.message_rate, self._kill_rate = chance.choice([0, 0.1, 0.3, 0.5]), chance.choice([0, 0.0005, 0.003])
         self._write_rate = chance.choice([0, 0.01, 0.05])
         self._failing: dict[Site, tuple[int, str]] = {}
         """The error of a disk that is failing, and the part of the paths that it concerns."""
+        self._short_of_descriptors: set[Site] = set()
+        self._capacities: dict[Site, int] = {}
         self._kinds: list[Callable[[Site], None]] = [
             *(self._kill, self._leave, self._reset, self._swallow, self._take_line_down, self._refuse),
             *(self._slow_down, self._restart_broker, self._fail_disk, self._fill_disk, self._harm_outbox),
-            *(self._harm_staged, self._lose_power, self._send_nonsense),
+            *(self._harm_staged, self._lose_power, self._send_nonsense, self._run_out_of_descriptors),
+            *(self._remove_member, self._rotate_keys),
         ]
+        if world.may_forget:
+            self._kinds += [self._replace_disk]
         if world.may_lose_data:
             self._kinds += [self._harm_records, self._wipe_state]
         # Leaving some kinds out of each run gives the others room to pile up.
@@ -50,6 +56,19 @@ class Faults:
         self.counts[kind] += 1
         self._world.trace(f"FAULT {kind}" + (f" at {site.party}" if site else ""))
 
+    def begin(self) -> None:
+        """Some disks are small until well after the other faults, and some rotations are under way from the start."""
+        world, chance = self._world, self._chance
+        for site in world.sites:
+            if chance.random() < 0.15:
+                self.count("small disk", site)
+                world.checks.short_of_disk.add(site)
+                self._resize(site, _DISK_MARGIN_BYTES + chance.choice([2, 3, 6]) * world.job.smallest_limit())
+                world.scheduler.later(world.calm_at - world.scheduler.now + 60, partial(self._resize, site, _AMPLE))
+        for _ in range(chance.choice([0, 0, 5, 12])):
+            self._rotate_keys(world.sites[0])
+        world.scheduler.later(chance.random(), self.strike)
+
     def strike(self) -> None:
         """One of the larger faults, and the next a while later."""
         if not self._world.is_calm():
@@ -58,7 +77,7 @@ class Faults:
 
     def mangle(self, sender: str, topic: Topic, message: bytes) -> list[tuple[float, bytes]]:
         chance = self._chance
-        if self._world.is_calm() or chance.random() >= self._message_rate:
+        if self._world.is_calm() or chance.random() >= self.message_rate:
             return [(0, message)]
         at = chance.randrange(len(message))
         fates: dict[str, list[tuple[float, bytes]]] = {
@@ -74,18 +93,19 @@ class Faults:
         self._world.checks.note_interference(sender, topic)
         return fates[fate]
 
-    def before_publish(self, site: Site, process: Process, topic: Topic, message: bytes) -> None:
+    def before_publish(self, site: Site, process: Process, topics: Sequence[Topic], message: bytes) -> None:
         self._between_effects(site, process)
-        self._world.checks.on_publish(site, topic, message)
+        for topic in topics:
+            self._world.checks.on_publish(site, topic, message)
 
     def before_disk(self, site: Site, process: Process, operation: str, path: str) -> None:
         if operation == "read" and path.endswith("/archive"):  # The core reads it under its lock, and cannot try again.
             return process.check()
         self._between_effects(site, process)
         if operation == "remove":
-            self._world.checks.on_remove(site, path)
+            self._world.space.on_remove(site, path)
         if operation == "written":
-            return self._world.checks.on_written(site, path)
+            return self._world.space.on_written(site, path)
         error, part = self._failing.get(site, (0, ""))
         if (
             not error
@@ -94,9 +114,12 @@ class Faults:
             and self._chance.random() < self._write_rate
         ):
             error = errno.ENOSPC
+        if site in self._short_of_descriptors and operation == "open" and self._chance.random() < 0.5:
+            error, part = errno.EMFILE, ""
         if error and operation in _FAILING_OPERATIONS[error] and part in path:
             self.count("disk operation failed", site)
-            self._world.checks.note_disk_failure(site, operation)
+            if operation == "remove":
+                self._world.space.cannot_remove.add(site)
             raise OSError(error, os.strerror(error))
 
     def _between_effects(self, site: Site, process: Process) -> None:
@@ -120,10 +143,46 @@ class Faults:
 
     def _lose_power(self, site: Site) -> None:
         self._kill(site)
-        if self._world.job.fsync or self._world.may_lose_data:
+        world, fsync = self._world, self._world.job.fsync
+        if fsync or (world.may_forget if fsync is None else world.may_lose_data):
             self.count("power lost", site)
             site.volume.lose_power(self._chance)
-            self._world.is_unsound |= not self._world.job.fsync
+            world.is_unsound |= fsync is False
+            if fsync is None:
+                world.checks.lost_power.add(site)
+
+    def _replace_disk(self, site: Site) -> None:
+        self._kill(site)
+        self.count("disk replaced", site)
+        site.volume.clear()
+        site.news.forget()
+        self._world.checks.replaced.add(site)
+
+    def _remove_member(self, site: Site) -> None:
+        world, removed = self._world, self._world.operators.removed[site.party]
+        member = self._chance.choice([party for party in world.job.parties if party != site.party])
+        if member not in removed:
+            self.count("member removed", site)
+            removed.add(member)
+            if self._chance.random() < 0.3:
+                self._kill(site)
+            seconds = self._for_a_while(partial(removed.remove, member), longest=3 * TIMEOUTS.peer)
+            world.recovered_at = max(world.recovered_at, world.scheduler.now + seconds + 2)  # Until it has reloaded.
+            world.checks.note_removal(site.party, member, seconds)
+
+    def _rotate_keys(self, _: Site) -> None:
+        if steps := self._world.operators.next_steps(self._world.sites):
+            self.count("step of a key rotation")
+            self._chance.choice(steps)()
+            self._world.checks.note_new_keys()
+
+    def _run_out_of_descriptors(self, site: Site) -> None:
+        self.count("descriptors ran short", site)
+        self._short_of_descriptors.add(site)
+        self._for_a_while(partial(self._short_of_descriptors.discard, site), longest=2 * TIMEOUTS.peer)
+
+    def _resize(self, site: Site, capacity: int) -> None:
+        site.volume.capacity = self._capacities[site] = capacity
 
     def _leave(self, site: Site) -> None:
         self.count("party restarted", site)
@@ -186,7 +245,8 @@ class Faults:
     def _fill_disk(self, site: Site) -> None:
         self.count("disk filled", site)
         site.volume.capacity = 0
-        self._for_a_while(partial(setattr, site.volume, "capacity", 1 << 40), longest=2 * TIMEOUTS.peer)
+        self._world.checks.short_of_disk.add(site)
+        self._for_a_while(lambda: self._resize(site, self._capacities.get(site, _AMPLE)), longest=2 * TIMEOUTS.peer)
 
     def _harm(self, site: Site, *parts: str) -> bool:
         files = site.volume.files
@@ -208,7 +268,7 @@ class Faults:
             self._world.checks.has_damaged_values.add(site)
 
     def _harm_records(self, site: Site) -> None:
-        self._world.is_unsound |= self._harm(site, "/journal", "/archive", "/audit/", "/ledger.db")
+        self._world.is_unsound |= self._harm(site, "/journal", "/archive", "/audit/", "/ledger.db", "/synced")
 
     def _wipe_state(self, site: Site) -> None:
         self.count("state_dir removed", site)

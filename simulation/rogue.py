@@ -18,15 +18,19 @@ if TYPE_CHECKING:
 
 def send_nonsense(world: "World", victim: "Site") -> None:
     chance = world.chance
-    attempt, envelopes = chance.randbytes(16), world.envelopes_of(ROGUE, chance.randbytes(16))
+    attempt, envelopes = chance.randbytes(16), world.operators.envelopes_of(ROGUE, chance.randbytes(16))
     bodies: list[list[tuple[Frame, bytes]]]
     if chance.random() < 0.02:
         bodies = [
             [(Header(chance.randbytes(16), "flood", str(tag), Dtype.OBJECT), b"") for tag in range(MOST_ARRIVALS + 2)]
         ]
         world.scheduler.later(TIMEOUTS.peer, lambda: send_nonsense(world, victim))
+    elif chance.random() < 0.2:  # As a sender does that is killed for good, it takes room and never fills it.
+        header = Header(attempt, "hoard", "0", Dtype.OBJECT, at_least=victim.config.staging.limit - 4096)
+        bodies = [[(header, b""), (Slice(attempt, 1, 4, 4), b"data")]]
     else:
         bodies = [_frames(chance, attempt) for _ in range(chance.randint(1, 4))]
+    world.space.hoarded_at[victim] = world.scheduler.now
     for body in bodies:
         chunks = [chunk for frame, payload in body for chunk in (frames.encode_frame(frame, len(payload)), payload)]
         topic = Topics(victim.config.session)[victim.party, chance.choice([Lane.CONTROL, Lane.DATA])]
@@ -56,6 +60,11 @@ def _frames(chance: random.Random, attempt: bytes) -> list[tuple[Frame, bytes]]:
         frames.Signature(bytes(64)),
         frames.Fragment(chance.choice([0, 4]), 8),
         frames.Pong(attempt, 1),
+        frames.Inquiry(chance.choice([None, "news"]), chance.choice([None, "1"])),
+        frames.Delivered(Header(attempt, "nonsense", "0", Dtype.OBJECT), chance.random() < 0.5, chance.random() < 0.5),
+        frames.Again(attempt, "news"),
+        frames.Stalled(attempt),
+        frames.Disowned(attempt),
     ]
     if chance.random() < 0.4:
         return value if chance.random() < 0.7 else chance.sample(value, 3)

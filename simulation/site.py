@@ -1,43 +1,33 @@
 """One party: its disk and line, which last, and its processes, which come and go.
 
-Its program is what a careful user would write. One thread sends and one fetches. Each tries again after an error, and
-a new process repeats all its sends under `resume`.
+Its program is what a careful user would write. It has a `sender`, a `receiver` and, for `news`, a third thread. Each
+tries again after an error, and a new process repeats all its sends under `resume`.
 """
 
 import atexit
 import random
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from federation import (
-    BrokerError,
-    CorruptDataError,
-    DuplicateTransferError,
-    Federation,
-    FederationError,
-    LimitError,
-    Party,
-    PeerLostError,
-    TransferTimeoutError,
-    UnsafePayloadError,
-)
+from federation import CorruptDataError, Federation, FederationError, Party
 from federation.config import Config
 from federation.config.schema import Staging
 from federation.runtime.system import System
 from federation.staging.journal import Thresholds
 from simulation.broker import Line, SimulatedBackend
 from simulation.disk import SimulatedDisk, Volume
-from simulation.job import TIMEOUTS, Kind, SourceError, Transfer
+from simulation.job import EGRESS, GET_SECONDS
+from simulation.news import News
+from simulation.receiver import Receiver
+from simulation.sender import Sender
 from simulation.tasks import Process, SimulatedLock, SimulatedSignal
 
 if TYPE_CHECKING:
     from simulation.world import World
 
-GET_SECONDS = 5 * TIMEOUTS.peer
 _TRIES_WHEN_UNSOUND = 2
 
 
@@ -62,18 +52,16 @@ class SimulatedSystem(System):
 class Site:
     def __init__(self, world: "World", party: Party, config: Config) -> None:
         self.world, self.party, self.config = world, party, config
+        """The last is what its running process has taken."""
         self.volume, self.line = Volume(capacity=1 << 40), Line(str(party))
         self.process = Process(world.scheduler)
         self.process.kill()
         self.fed: Federation | None = None
-        self.edition = 0
-        """The latest that it has sent or fetched, as its checkpoint says."""
+        self.is_roomy = world.chance.random() < 0.2
+        """Whether it never lacks the room to keep a value."""
         self.largest_limit = self.largest_share = self.least_limit = 0
-        self.unfetched = deque(each for each in world.job.transfers if party in each.receivers)
-        self.fetched: list[Transfer] = []
-        self.maybe_fetched: set[Transfer] = set()
-        """A call for them ended with their process, or went on without them."""
-        self.has_sent_all = self.is_finished = False
+        self.sender, self.receiver, self.news = Sender(self), Receiver(self), News(self)
+        self.is_finished = False
         self.leave_by: str | None = None
         """Asks the process to `close` or `abort`, and to start again."""
         self.calls: dict[str, tuple[str, float, tuple[Party, ...]]] = {}
@@ -82,7 +70,7 @@ class Site:
 
     def start(self) -> None:
         self.process, self.fed, self.leave_by, self.calls = Process(self.world.scheduler), None, None, {}
-        self.has_sent_all = False
+        self.sender.is_done = False
         self._choose_settings(self.world.chance)
         self.process.spawn(partial(self._main, self.process))
 
@@ -92,59 +80,21 @@ class Site:
             self.line.cut()
             if fed := self.fed:
                 atexit.unregister(fed._close_at_exit)
-            self.fed, self.has_sent_all = None, False
+            self.fed, self.sender.is_done = None, False
             self.world.checks.note_absence(self.party)
             if not self.is_finished:
                 self.world.scheduler.later(away, self.start)
 
-    def _kill_if_running(self, process: Process) -> None:
-        if process is self.process:
-            self.kill(away=1)
+    def is_up_to_date(self) -> bool:
+        return self.process.is_dead or self.config == self.world.operators.applied_to(self.config)
 
-    def _choose_settings(self, chance: random.Random) -> None:
-        job = self.world.job
-        limit = max(self.least_limit, job.smallest_limit() * chance.choice([1, 2, 10]))
-        backlog = chance.choice([0, 20_000 * job.unit, 1 << 30, 1 << 30])
-        window = chance.choice([4096, 16_384, 1 << 20]) * job.unit
-        self.config = replace(
-            self.config,
-            max_message_size=chance.choice([4096, 4096, 8192]) * job.unit,
-            window=window,
-            compress=chance.random() < 0.9,
-            staging=Staging(limit, backlog, chance.choice([0, 1, 2]), job.fsync),
-        )
-        self.largest_limit, self.largest_share = (
-            max(self.largest_limit, limit),
-            max(self.largest_share, window + backlog),
-        )
-
-    def _main(self, process: Process) -> None:
-        world = self.world
-        try:
-            fed = self.fed = Federation(self.config, None, SimulatedSystem(self, process))
-        except FederationError as error:
-            process.check()
-            world.checks.on_connect_error(self, error)
-            if isinstance(error, CorruptDataError):  # As its operator would.
-                self.volume.files.clear()
-                self.volume.synced_names.clear()
-            return self.kill(away=1)
-        world.checks.note_presence(self.party)
-        for work in self._send_all, self._fetch_all, self._follow_news:
-            process.spawn(partial(work, fed, process))
-        while not (self.leave_by or world.is_job_done()):
-            process.sleep(0.5)
-        world.checks.note_absence(self.party)
-        self.is_finished = self.leave_by is None
-        how = self.leave_by = self.leave_by or world.chance.choice(["close", "destroy"])
-        if world.is_unsound:  # A peer that gave up on a lost value may never make room.
-            world.scheduler.later(10 * GET_SECONDS, partial(self._kill_if_running, process))
-        with self._calling("main", how, ()):
-            fed.abort("told to") if how == "abort" else fed.close() if how == "close" else fed.destroy()
-        self.kill(away=world.chance.choice([0.1, 3]))
+    def is_done(self) -> bool:
+        # A receiver that has given up on a lost value may hold its senders back for good.
+        has_sent_all = self.sender.is_done or (self.world.is_unsound and self.fed is not None)
+        return has_sent_all and not (self.receiver.unfetched or self.leave_by) and self.news.is_done()
 
     @contextmanager
-    def _calling(self, thread: str, call: str, parties: tuple[Party, ...]) -> Iterator[list[FederationError]]:
+    def calling(self, thread: str, call: str, parties: tuple[Party, ...] = ()) -> Iterator[list[FederationError]]:
         """Yields a list, which takes the call's error. Any other kind of exception ends the run."""
         errors: list[FederationError] = []
         calls, process, began = self.calls, self.process, self.world.scheduler.now
@@ -161,157 +111,79 @@ class Site:
         finally:
             del calls[thread]
 
-    def _gives_up(self, task: object) -> bool:
-        """Where a disk has lost what was acknowledged, trying again may never help."""
+    def gives_up(self, task: object) -> bool:
+        """Where records were damaged or never synced, trying again may never help."""
         if self.world.is_unsound and self.world.is_calm():
             self._tries[task] = self._tries.get(task, 0) + 1
         return self._tries.get(task, 0) > _TRIES_WHEN_UNSOUND
 
-    def _send_all(self, fed: Federation, process: Process) -> None:
-        world, chance = self.world, self.world.chance
-        mine = {(each.name, each.tag): each for each in world.job.transfers if each.sender == self.party}
-        unsent = deque((each, each.receivers) for each in mine.values())
-        self._repeat_with_another_value(fed)
-        self._publish_news(fed, process)
-        while not self.leave_by:
-            if unsent:
-                transfer, receivers = unsent.popleft()
-                if not (self._send(fed, transfer, receivers) or self._gives_up(transfer)):
-                    is_split = chance.random() < 0.3
-                    unsent.extend([(transfer, (each,)) for each in receivers] if is_split else [(transfer, receivers)])
-                    process.sleep(0.5)
-                elif chance.random() < 0.5 and not world.is_calm():
-                    process.sleep(chance.random() * 4)
-                continue
-            with self._calling("sender", "flush", ()) as errors:
-                fed.flush(GET_SECONDS if world.is_unsound else None, progress=self._progress())
-            if not errors or self._gives_up("flush"):
-                self.has_sent_all = not self.leave_by
-                return
-            error = errors[0]
-            is_refusal = not isinstance(error, BrokerError | PeerLostError | TransferTimeoutError | UnsafePayloadError)
-            failed = mine.get((error.name or "", error.tag or ""))
-            if is_refusal and error.name == "news":
-                self._publish_news(fed, process)
-            if is_refusal and error.peer and failed and not _is_too_large(failed, error):
-                unsent.append((failed, (error.peer,)))
-            process.sleep(0.2)
+    def on_full_staging(self) -> None:
+        self._tries["room"] = tries = self._tries.get("room", 0) + 1
+        if tries % 3 == 0:  # As the error advises.
+            self.least_limit, self.leave_by = 10 * self.world.job.smallest_limit(), self.leave_by or "abort"
 
-    def _send(self, fed: Federation, transfer: Transfer, receivers: tuple[Party, ...]) -> bool:
-        world = self.world
-        fails = transfer.kind is Kind.TABLE and not world.is_calm() and world.chance.random() < 0.2
-        try:
-            with self._calling("sender", "remote", receivers) as errors:
-                fed.remote(
-                    transfer.value(fails=fails), transfer.name, transfer.tag, receivers, progress=self._progress()
-                )
-        except SourceError:
-            world.faults.count("a source raises")
-            return False
-        if not errors:
-            world.checks.on_sent(self, transfer, receivers)
-            return True
-        error = errors[0]
-        return len(receivers) == 1 and (_is_too_large(transfer, error) or isinstance(error, DuplicateTransferError))
-
-    def _publish_news(self, fed: Federation, process: Process) -> None:
-        """Any edition from the last planned one on is the end. A new process sends one, in case that one was lost."""
-        job = self.world.job
-        if job.editions and self.party == job.parties[0]:
-            last = max(job.editions, self.edition + 1)
-            while self.edition < last and not self.leave_by:
-                self.edition += 1
-                news = job.news(self.edition)
-                with self._calling("sender", "remote", ()) as errors:
-                    fed.remote(news.value(), news.name, news.tag, news.receivers, supersede=True)
-                last += bool(errors) and self.edition == last and not self._gives_up("news")
-                process.sleep(self.world.chance.random() * 2)
-
-    def _follow_news(self, fed: Federation, process: Process) -> None:
-        job, last = self.world.job, 0
-        while self.party != job.parties[0] and self.edition < job.editions and not self.leave_by:
-            with self._calling("news", "latest", ()) as errors:
-                tag, value = fed.latest("news", job.parties[0], timeout=GET_SECONDS)
-                self.world.checks.on_news(self, last, tag, value)
-                self.edition = last = int(tag)
-            if errors and (self._gives_up("news") or "the staged value was" in str(errors[0])):
-                self.edition = job.editions
-            process.sleep(self.world.chance.random() * 3)
-
-    def _repeat_with_another_value(self, fed: Federation) -> None:
-        """What a receiver has fetched was made by an earlier process, so this must do nothing."""
-        sent = [(each, site) for site in self.world.sites for each in site.fetched if each.sender == self.party]
-        if sent and not self.world.may_lose_data:
-            transfer, site = self.world.chance.choice(sent)
-            for _ in range(2):
-                with self._calling("sender", "remote", ()):
-                    fed.remote(self.world.chance.choice([0, print]), transfer.name, transfer.tag, site.party)
-
-    def _fetch_again(self, fed: Federation) -> None:
-        transfer = self.world.chance.choice(self.fetched)
-        with self._calling("receiver", "get again", ()):
-            self.world.checks.on_value(
-                self, transfer, fed.get(transfer.name, transfer.tag, transfer.sender, timeout=0)[0]
-            )
-
-    def _fetch_all(self, fed: Federation, process: Process) -> None:
-        world = self.world
-        while self.unfetched and not self.leave_by:
-            if not world.is_calm() and world.chance.random() < 0.3:
-                self.unfetched.rotate(-world.chance.randrange(4))
-                process.sleep(world.chance.random() * 4)
-                if self.fetched:
-                    self._fetch_again(fed)
-            first = self.unfetched[0]
-            alike = [each for each in self.unfetched if (each.name, each.tag) == (first.name, first.tag)]
-            wanted = {each.sender: each for each in alike[: world.chance.choice([1, 5])]}
-            were_uncertain = self.maybe_fetched & set(wanted.values())
-            self.maybe_fetched.update(wanted.values())
-            with self._calling("receiver", "get", tuple(wanted)) as errors:
-                self._fetch(fed, first.name, first.tag, wanted)
-            if errors:
-                self.maybe_fetched -= set(wanted.values()) - were_uncertain
-                self._on_fetch_error(wanted, errors[0])
-                process.sleep(0.2)
-        if not self.leave_by:
-            with self._calling("receiver", "barrier", ()):
-                fed.barrier("end", world.job.parties, timeout=2)
-
-    def _fetch(self, fed: Federation, name: str, tag: str, wanted: dict[Party, Transfer]) -> None:
-        chance, senders = self.world.chance, list(wanted)
-        options: Any = {"timeout": GET_SECONDS, "progress": self._progress()}
-        if (method := chance.random()) < 0.15:
-            for sender, value in fed.as_completed(name, tag, senders, **options):
-                self._on_value(wanted[sender], value)
-        elif method < 0.3 and not self.world.is_calm():
-            options["timeout"] = chance.choice([0, 2, GET_SECONDS])
-            answers = fed.gather(name, tag, senders, at_least=chance.randint(0, len(senders)), **options)
-            for sender, value in answers.items():
-                self._on_value(wanted[sender], value)
-        else:
-            for sender, value in zip(senders, fed.get(name, tag, senders, **options), strict=True):
-                self._on_value(wanted[sender], value)
-
-    def _on_value(self, transfer: Transfer, value: Any) -> None:
-        self.world.checks.on_value(self, transfer, value)
-        self.fetched.append(transfer)
-        self.unfetched.remove(transfer)
-
-    def _on_fetch_error(self, wanted: dict[Party, Transfer], error: FederationError) -> None:
-        self.unfetched.rotate(-1)
-        transfer = wanted.get(error.peer) or next(iter(wanted.values()))
-        if transfer in self.unfetched and (
-            self.world.checks.is_final(self, transfer, error) or self._gives_up(transfer)
-        ):
-            self.unfetched.remove(transfer)
-        elif isinstance(error, LimitError) and "staging is full" in str(error):
-            self._tries["room"] = tries = self._tries.get("room", 0) + 1
-            if tries % 3 == 0:  # As the error advises.
-                self.least_limit, self.leave_by = 10 * self.world.job.smallest_limit(), "abort"
-
-    def _progress(self) -> Callable[[Any], None] | None:
+    def progress(self) -> Callable[[Any], None] | None:
         return partial(self.world.checks.on_progress, self) if self.world.chance.random() < 0.15 else None
 
+    def _kill_if_running(self, process: Process) -> None:
+        if process is self.process:
+            self.kill(away=1)
 
-def _is_too_large(transfer: Transfer, error: FederationError) -> bool:
-    return transfer.kind is Kind.OVERSIZED and "needs at least" in str(error)
+    def _choose_settings(self, chance: random.Random) -> None:
+        job = self.world.job
+        limit = max(self.least_limit, job.smallest_limit() * (25 if self.is_roomy else chance.choice([1, 2, 10])))
+        backlog = chance.choice([0, 20_000 * job.unit, 1 << 30, 1 << 30])
+        window = chance.choice([4096, 16_384, 1 << 20]) * job.unit
+        keep_tags, keep_for = 1000 if self.is_roomy else chance.choice([0, 1, 2]), chance.choice([None, None, 0, 3])
+        self.config = replace(
+            self.world.operators.applied_to(self.config),
+            max_message_size=chance.choice([4096, 4096, 8192]) * job.unit,
+            window=window,
+            compress=chance.random() < 0.9,
+            staging=Staging(limit, backlog, keep_tags, job.fsync, keep_for),
+            egress=EGRESS if job.has_egress else None,
+        )
+        self.largest_limit = max(self.largest_limit, limit)
+        self.largest_share = max(self.largest_share, window + backlog)
+
+    def _main(self, process: Process) -> None:
+        world = self.world
+        try:
+            fed = self.fed = Federation(self.config, None, SimulatedSystem(self, process), self._read_party_file)
+        except FederationError as error:
+            process.check()
+            world.checks.on_connect_error(self, error)
+            if isinstance(error, CorruptDataError):  # As its operator would.
+                self.volume.clear()
+            return self.kill(away=1)
+        world.checks.note_presence(self.party)
+        for work in () if world.has_done_job else (self.sender.run, self.receiver.run, self.news.follow):
+            process.spawn(partial(work, fed, process))
+        while not (self.leave_by or world.is_job_done()):
+            if not self.is_up_to_date() or world.chance.random() < 0.02:
+                self._reload(fed)
+            process.sleep(0.5)
+        if not self.leave_by and world.job.server == self.party and not world.is_unsound:
+            self.receiver.serve_to_the_end(fed, process)
+        world.checks.note_absence(self.party)
+        self.is_finished = self.leave_by is None
+        how = self.leave_by = self.leave_by or world.chance.choice(["close", "destroy"])
+        if world.is_unsound:  # A peer that gave up on a lost value may never make room.
+            world.scheduler.later(10 * GET_SECONDS, partial(self._kill_if_running, process))
+        with self.calling("main", how) as errors:
+            fed.abort("told to") if how == "abort" else fed.close() if how == "close" else fed.destroy()
+        if how == "destroy" and not errors:
+            world.space.on_destroyed(self)
+        self.kill(away=world.chance.choice([0.1, 3]))
+
+    def _read_party_file(self) -> Config:
+        self._read = self.world.operators.applied_to(self.config)
+        return self._read
+
+    def _reload(self, fed: Federation) -> None:
+        records = self.world.audits.reloads_of(self)
+        with self.calling("main", "reload"):
+            fed.reload()
+            if self._read == self.config and self.world.audits.reloads_of(self) > records:
+                self.world.scheduler.violate(f"{self.party} logged its keys again, though nothing had changed")
+            self.config = self._read

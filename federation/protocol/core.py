@@ -127,7 +127,8 @@ class Core:
         space = self._space = Space(config.staging, clock, ledger, free_disk)
         limits = config.window, message_capacity(config.max_message_size), int.from_bytes(incarnation[:7])
         windows = self._windows = Windows(partial(Window, clock, scheduler, listeners, *limits))
-        bases = self._bases = Bases(own, ledger, windows, space, spare := min(config.staging.limit, free_disk) // 4)
+        spare = min(config.staging.limit, max(0, free_disk)) // 4
+        bases = self._bases = Bases(own, ledger, windows, space, spare)
         slices = self._slices = Slices(clock, ledger, bases)
         standing = self._standing = StandingValues(ledger, slices, spare)
         outbox = self._outbox = Outbox(config, clock, ledger, windows, bases, slices, standing, self._run.follows_crash)
