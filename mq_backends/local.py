@@ -11,7 +11,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -107,19 +107,27 @@ class _Reader:
             self._lock = FileLock(folder / "lock")
         except BlockingIOError:
             raise TopicBusyError(f"{folder.name} already has a reader") from None
-        with suppress(FileExistsError):
-            os.mkfifo(folder / "bell")
-        self._bell = os.open(folder / "bell", os.O_RDWR | os.O_NONBLOCK)
-        self._thread = threading.Thread(target=self._run, name="fedbus-local-reader", daemon=True)
-        self._thread.start()
+        with ExitStack() as undo:
+            undo.callback(self._lock.release)
+            with suppress(FileExistsError):
+                os.mkfifo(folder / "bell")
+            self._bell = os.open(folder / "bell", os.O_RDWR | os.O_NONBLOCK)
+            self._thread = threading.Thread(target=self._run, name="fedbus-local-reader", daemon=True)
+            undo.callback(self._end_thread)
+            self._thread.start()
+            undo.pop_all()
 
     def stop(self) -> None:
+        self._end_thread()
+        self._lock.release()
+
+    def _end_thread(self) -> None:
         self._stopping = True
         with suppress(BlockingIOError):
             os.write(self._bell, b"\0")
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
         os.close(self._bell)
-        self._lock.release()
 
     def _run(self) -> None:
         bell = select.poll()

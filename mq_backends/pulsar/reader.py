@@ -25,7 +25,13 @@ class Reader:
         # Held from delivery to acknowledgement, so that closing does not come between the two.
         self._handling = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="fedbus-pulsar-reader", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:
+            self._stopping = True
+            with suppress(BackendError):
+                self.close()
+            raise
 
     def check(self) -> None:
         """The client would subscribe again by itself, and hide that the broker may have lost messages."""
