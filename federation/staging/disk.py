@@ -112,7 +112,12 @@ class Disk:
 
     def move(self, path: str, target: str) -> None:
         """Atomic within a file system, and a copy between two."""
-        shutil.move(path, target)
+        try:
+            os.rename(path, target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # `shutil` would copy, and leave our descriptors on the deleted file.
+                raise
+            shutil.move(path, target)
 
     def link(self, path: str, target: str) -> None:
         os.link(path, target)
