@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from functools import partial
 from operator import attrgetter
@@ -217,11 +217,15 @@ class Federation(FederationBase):
         with self._lock:
             if self._ending is _Ending.DESTROYED:
                 return
-            if self._ending is _Ending.CLOSED:
-                self._open()
-                if self._abort_reason is not None:
-                    self._endpoint.driver.apply(self._endpoint.driver.core.repeat_abort, self._abort_reason)
-            self._endpoint.prepare_to_destroy(None if parties is None else peers)
+            with ExitStack() as undo:
+                if self._ending is _Ending.CLOSED:
+                    self._open()
+                    undo.callback(self._endpoint.abort, self._abort_reason)  # The caller will not close it again.
+                    undo.callback(self._begin_closing)
+                    if self._abort_reason is not None:
+                        self._endpoint.driver.apply(self._endpoint.driver.core.repeat_abort, self._abort_reason)
+                self._endpoint.prepare_to_destroy(None if parties is None else peers)
+                undo.pop_all()
             self._begin_closing()
             self._endpoint.destroy(self._abort_reason)
             self._ending = _Ending.DESTROYED

@@ -34,7 +34,6 @@ from federation.staging.disk import typed_errors
 from federation.wire.envelope import Envelopes
 from federation.wire.frames import as_reason
 from federation.wire.keyring import Keyring
-from mq_backends import BackendError
 
 
 class Endpoint:
@@ -79,16 +78,17 @@ class Endpoint:
             if engine is not None or is_spooled:  # The engine of an earlier process may have left slices.
                 self.use_engine(engine)
             self.link.open(self.reader.take)
+            telemetry.observe(self)
+            undo.callback(self._stop_threads)
+            self._syncer.start()
+            self._background.start()
             undo.pop_all()
-        self._background.start()
-        self._syncer.start()
-        telemetry.observe(self)
 
     def reload(self, config: Config) -> None:
-        """If it raises, nothing has changed."""
+        """If it raises, nothing has changed, but that new links may have been made."""
         self.driver.apply(self._core.check_open)
         keyring = load_keys(config)
-        has_new_links = self.link.add_links(config)
+        self.link.add_links(config)
         with self._publisher.lock, self.reader.learning:
             before, earlier, has_new_key = self.driver.config, self.driver.keyring, False
             if keyring and earlier:
@@ -100,18 +100,16 @@ class Endpoint:
                 self._envelopes.update(config.everyone, keyring)
             self.driver.config = config
             self.driver.apply(self._core.reload, config, has_new_key)
-            if has_new_links:
-                self.link.fault = BackendError("its links have changed")
         self.driver.commit()
         self._background.dispatch()
 
     def use_engine(self, engine: Any) -> None:
         with self._attaching:
+            receiving = self.downloads.receiving = self.downloads.receiving or spark().receiving_for(self)
+            receiving.start(engine)  # It may refuse the engine.
             if engine is not None and self.engine is None:
                 self.driver.apply(self._core.take_plain_slices_only)
             self.engine = engine
-            receiving = self.downloads.receiving = self.downloads.receiving or spark().receiving_for(self)
-            receiving.start(engine)
 
     def let_go(self, has_ended_well: bool = False) -> FederationError | None:
         """Of everything, without a word to the peers. Returns why the last commit failed, if it did."""
@@ -141,9 +139,11 @@ class Endpoint:
             self._take_leave(None, may_return=True)
             self._raise_failure(None, True)
 
-    def abort(self, reason: str) -> None:
+    def abort(self, reason: str | None) -> None:
+        """Without a reason it leaves as promptly, but says goodbye."""
         with suppress(FederationError), self._shutting_down():
-            self.driver.apply(self._core.note, notes.Abort(reason=as_reason(reason)))
+            if reason is not None:
+                self.driver.apply(self._core.note, notes.Abort(reason=as_reason(reason)))
             with suppress(FederationError):
                 self.waiter.wait(self.driver.apply(self._core.hand_over, COURTESY_SECONDS))
             self._take_leave(reason, may_return=True)

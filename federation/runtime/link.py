@@ -61,8 +61,8 @@ class Link:
                 has_warned = True
                 self._pause(min(left, _RETRY_SECONDS))
 
-    def add_links(self, config: Config) -> bool:
-        """For new parties and routes. True if we must connect again to use them.
+    def add_links(self, config: Config) -> None:
+        """For new parties and routes. We then connect again, to use them.
 
         The links to former members stay, so that they can be told, and so that `remove` finds those links.
         """
@@ -72,13 +72,12 @@ class Link:
         )
         is_same = set(config.everyone) == set(known.everyone) and config.broker.routes == known.broker.routes
         if is_same or config.broker.mode != "replication":
-            return False
+            return
         try:
             open_any(nodes := nodes_of(config), self._system.open_backend).close()
         except BackendError as error:
             raise BrokerError(f"cannot link the new parties to the broker at {self.address}: {error}") from None
-        self._config, self._nodes = config, nodes
-        return True
+        self._config, self._nodes, self.fault = config, nodes, BackendError("its links have changed")
 
     def connect(self) -> None:
         backend = self._newest = open_any(self._nodes, self._system.open_backend)

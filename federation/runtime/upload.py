@@ -214,6 +214,9 @@ class Upload:
                     driver.apply(self._core.disk_room_for, self.attempt, error, failing_since, self._call.deadline)
                 )
                 driver.commit()
+            except BaseException:  # As by Ctrl-C. The core does not know of this file yet.
+                values.remove([StoredSlice(frame, 0, 0)])
+                raise
 
     def _make_way(self, size: int) -> None:
         driver = self.driver
