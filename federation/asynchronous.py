@@ -5,6 +5,7 @@ import inspect
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from types import TracebackType
@@ -200,14 +201,19 @@ def connect_async(config: ConfigSource | None = None, *, engine: Any = None, **o
 
 
 async def _open(connect: Callable[[], Federation]) -> AsyncFederation:
-    opening = asyncio.get_running_loop().run_in_executor(None, connect)
+    def undo() -> None:
+        if not (opening.cancelled() or opening.exception()):
+            opening.result().close()
+
+    # On a thread of its own, `undo` follows the opening whatever becomes of this task.
+    opening = (thread := ThreadPoolExecutor(1, "fedbus-connect")).submit(connect)
     try:
-        return AsyncFederation(await asyncio.shield(opening))
+        return AsyncFederation(await asyncio.wrap_future(opening))
     except asyncio.CancelledError:  # A connection that nobody holds would keep the party from connecting again.
-        await asyncio.wait([opening])
-        if not opening.exception():
-            await asyncio.to_thread(opening.result().close)
+        await asyncio.shield(asyncio.wrap_future(thread.submit(undo)))
         raise
+    finally:
+        thread.shutdown(wait=False)
 
 
 def _on_this_loop(callback: ProgressCallback | None) -> ProgressCallback | None:

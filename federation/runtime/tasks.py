@@ -52,8 +52,7 @@ class Threads:
                 if record:
                     thread.submit(record)
         except BaseException as error:
-            if not isinstance(error, Exception):
-                task.is_cancelled = True
+            task.is_cancelled = True
             unwound = thread.submit(task.unwind)
             if isinstance(error, Exception | asyncio.CancelledError):
                 await asyncio.shield(asyncio.wrap_future(unwound))
@@ -82,6 +81,8 @@ class _Task(Signal, Caller):
     def resume(self) -> float | None:
         """Returns the longest that the call now wants to wait, or None once it has ended."""
         if self._greenlet is None:
+            if self.is_cancelled:  # An executor keeps the work for which it could not start a thread.
+                return None
             self._greenlet = greenlet(self._run)
             self._greenlet.gr_context = self._context
         self._resumed_at = time.monotonic()
