@@ -16,7 +16,7 @@ from federation.codec.values import decode
 from federation.engines import Receiving
 from federation.errors import CorruptDataError, DuplicateTransferError, FederationError, LimitError, UnsafePayloadError
 from federation.party import Party
-from federation.protocol.effects import Request
+from federation.protocol.effects import Answers, Request, Ticket
 from federation.protocol.rows import INLINE_BYTES, Received
 from federation.runtime import telemetry
 from federation.runtime.calls import Call, Waiter
@@ -44,9 +44,9 @@ class Downloads:
         driver, core, caller = self._driver, self._core, self._driver.system.caller()
         is_sure = not (caller.can_be_cancelled or call.callback or engine)
         fetch = core.new_fetch(Request(call.name, call.tag, call.began, call.deadline, at_least, is_sure))
+        values: list[Fetched] = []
         try:
             driver.apply(core.start_fetch, fetch, parties)
-            values: list[Fetched] = []
             summaries: dict[str, Summary] = {}
             for party, row in self._waiter.wait(fetch, call):
                 try:
@@ -61,12 +61,12 @@ class Downloads:
                 call.report(driver.apply(core.progress, fetch))
             finish = partial(driver.apply, core.finish_fetch, fetch, summaries, self._on_room)
             if caller.can_be_cancelled:
-                caller.if_cancelled(partial(driver.apply, core.abandon_fetch, fetch))
+                caller.if_cancelled(partial(self._abandon, fetch, values))
                 caller.on_return(finish, self._waiter.settle)
             else:
                 finish()
         except BaseException:
-            driver.apply(core.abandon_fetch, fetch)
+            self._abandon(fetch, values)
             raise
         finally:
             # If this fails, the values are still good. It is tried again before anything made of them can be sent.
@@ -108,6 +108,11 @@ class Downloads:
         awaited = self._driver.apply(self._core.not_yet_met, call.name, call.tag, parties)
         self.fetch(call, awaited, len(awaited))
 
+    def _abandon(self, fetch: Ticket[Answers], values: list[Fetched]) -> None:
+        self._driver.apply(self._core.abandon_fetch, fetch)
+        for table in [table for each in values for table in each.tables]:
+            table.release()  # Nobody else can, and an engine's pin lasts until then.
+
     def _fetch_chosen(self, call: Call, party: Party, row: Received) -> Fetched | None:
         """None if another thread was sooner."""
         with suppress(DuplicateTransferError):
@@ -137,10 +142,10 @@ class Downloads:
         outer = decoded.set(contents := Contents())
         try:
             value, tables = decode(views, policy, open_received)
-            if engine is not None and self.receiving:
-                self.receiving.attach(tables, engine, views.readable if row.is_inline else assembly.file)
             for table in tables:
                 table._add_to(contents)
+            if engine is not None and self.receiving:
+                self.receiving.attach(tables, engine, views.readable if row.is_inline else assembly.file)
         except OSError as error:
             raise disk_error(error, "read the staged value") from None
         finally:

@@ -9,15 +9,20 @@ from federation.staging.folders import HeldFolder, hold_new_folder
 from federation.staging.store import StagedFile
 
 
-def pin(stream: StagedFile | memoryview, state_dir: Path) -> Path:
-    """A small value has no file, so it gets one here."""
+def new_pin(state_dir: Path) -> Path:
     path = Path(_folder(state_dir / "pins", os.getpid()).path, secrets.token_hex(16))
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path
+
+
+def pin(stream: StagedFile | memoryview, path: Path) -> StagedFile:
+    """A small value has no file, so it gets one here."""
+    file = StagedFile(str(path))
     if isinstance(stream, StagedFile):
         os.link(stream.path, path)
     else:
-        StagedFile(str(path)).write(0, stream)
-    return path
+        file.write(0, stream)
+    return file
 
 
 @cache

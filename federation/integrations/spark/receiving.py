@@ -8,13 +8,13 @@ No task waits for a peer, so receiving cannot tie up the cluster.
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from federation.integrations.spark.executors import Workers, executors_of, share_out
-from federation.integrations.spark.pins import pin
+from federation.integrations.spark.pins import new_pin, pin
 from federation.integrations.spark.settings import TaskSettings
 from federation.integrations.spark.spool import CONTROL_BYTES, CollectTask, collect, spooled
 from federation.runtime import log
@@ -46,12 +46,15 @@ class ExecutorReceiving:
             self._thread.start()
 
     def attach(self, tables: Sequence[Table], engine: Any, stream: StagedFile | memoryview) -> None:
-        for table in tables:
-            from federation.integrations.spark.reading import distribute  # It imports pyspark.
+        with ExitStack() as undo:
+            for table in tables:
+                from federation.integrations.spark.reading import distribute  # It imports pyspark.
 
-            file = pin(stream, self._driver.config.state_dir)
-            stream = StagedFile(str(file))
-            table._attach(partial(distribute, engine=engine, file=file), partial(file.unlink, missing_ok=True))
+                file = new_pin(self._driver.config.state_dir)
+                unpin = undo.callback(partial(file.unlink, missing_ok=True))
+                stream = pin(stream, file)
+                table._attach(partial(distribute, engine=engine, file=file), unpin)
+            undo.pop_all()
 
     def assemble(self, value: Assembly) -> None:
         if workers := self._workers:
