@@ -39,8 +39,15 @@ def hold_new_folder(root: str, prefix: str) -> HeldFolder:
         _remove_if_abandoned(path)
     while True:
         path = tempfile.mkdtemp(prefix=prefix, dir=root)
-        with suppress(FileNotFoundError):  # Another process swept it before we held it.
+        try:
             return _hold(path, os.O_CREAT)
+        except FileNotFoundError:  # Another process swept it before we held it.
+            pass
+        except BaseException:
+            with suppress(OSError):  # Without a descriptor, which may be what we lack.
+                DISK.remove(f"{path}/{_LOCK}")
+                os.rmdir(path)
+            raise
 
 
 def _hold(path: str, flags: int = 0) -> HeldFolder:

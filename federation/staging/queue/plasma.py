@@ -29,9 +29,14 @@ class PlasmaQueue:
         if not isinstance(max_bytes, int) or max_bytes < 0:
             raise ConfigError(f"max_bytes must be a whole number of bytes, or 0 for no limit, not {max_bytes!r}")
         self._maxsize, self._max_bytes = maxsize if maxsize > 0 else math.inf, max_bytes or math.inf
+        self._folders = []
         try:
-            self._folders = create_folders(directory)
-            self._state = SharedState(self._folders[0].path)
+            with ExitStack() as undo:
+                for folder in create_folders(directory):
+                    self._folders.append(folder)
+                    undo.callback(folder.release)
+                self._state = SharedState(self._folders[0].path)
+                undo.pop_all()
         except OSError as error:
             raise ConfigError(f"cannot make the queue's folder: {error}") from None
         self._stores = [folder.store for folder in self._folders]

@@ -3,14 +3,13 @@
 A change is one small write, so a process that is killed has made all of it or none.
 """
 
-import errno
 import fcntl
 import os
 import select
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
@@ -76,11 +75,8 @@ class SharedState:
 
     def _ring(self) -> None:
         """A writer that opens a FIFO and hangs up wakes all of its readers, and leaves nothing to clear."""
-        try:
+        with suppress(OSError):  # Mostly nobody is waiting. The change is made anyway, and waiters look again soon.
             os.close(os.open(self._bell, os.O_WRONLY | os.O_NONBLOCK))
-        except OSError as error:
-            if error.errno != errno.ENXIO:  # Nobody is waiting.
-                raise
 
 
 def _encode(counts: Counts) -> bytes:
