@@ -7,6 +7,7 @@ import stat
 import tempfile
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
@@ -52,13 +53,18 @@ class Files:
         for name in listing:
             _check_place(target / name, name.endswith("/"), overwrite)
         target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".fedbus-", dir=target) as scratch:
+        temporary = tempfile.TemporaryDirectory(prefix=".fedbus-", dir=target, ignore_cleanup_errors=True)
+        with temporary as scratch, ExitStack() as undo:
             _write(Path(scratch), listing, chunks)
             for name in listing:
+                is_new = not os.path.lexists(path := target / name)
                 if name.endswith("/"):
-                    (target / name).mkdir(exist_ok=True)
+                    path.mkdir(exist_ok=True)
                 else:
-                    Path(scratch, name).replace(target / name)
+                    Path(scratch, name).replace(path)
+                if is_new:  # It would be in the way of the next try.
+                    undo.callback(path.rmdir if name.endswith("/") else path.unlink)
+            undo.pop_all()
         return target if self.is_folder else target / listing[0]
 
     def __reduce__(self) -> tuple[Any, ...]:

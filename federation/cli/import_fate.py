@@ -1,12 +1,12 @@
 """`fedbus import-fate`"""
 
-import os
 from pathlib import Path
 
 import click
 import yaml
 
 from federation.config import load_config
+from federation.config.editing import create
 from federation.config.fate import ENGINES, Conversion, convert_files
 from federation.config.templates import file_stem
 from federation.errors import KEYS_ADVICE
@@ -41,14 +41,13 @@ def import_fate(
 
 
 def _write_new(file: Path, conversion: Conversion) -> None:
-    mode = 0o600 if conversion.holds_password else 0o666
+    text = yaml.safe_dump(conversion.party_file, sort_keys=False, allow_unicode=True)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise click.ClickException(f"cannot make the folder {file.parent}: {error.strerror}") from None
     try:
-        with open(file, "x", encoding="utf-8", opener=lambda path, flags: os.open(path, flags, mode)) as stream:
-            yaml.safe_dump(conversion.party_file, stream, sort_keys=False, allow_unicode=True)
+        create(file, text, is_secret=conversion.holds_password)
     except FileExistsError:
         raise click.ClickException(f"{file} exists; remove it or choose another --out") from None
     except OSError as error:

@@ -1,6 +1,5 @@
 """`fedbus init`"""
 
-import os
 import re
 import secrets
 import shlex
@@ -13,6 +12,7 @@ import click
 
 from federation.cli.failures import Failure
 from federation.config.broker import Broker
+from federation.config.editing import create
 from federation.config.sources import literal, read_mapping
 from federation.config.templates import SHARED_FILE, file_stem, own_file_text, shared_file_text
 from federation.config.values import section
@@ -91,10 +91,8 @@ def _write_all_or_none(folder: Path, files: Mapping[str, _NewFile]) -> None:
         for name, file in files.items():
             path = folder / name
             try:
-                descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if file.is_secret else 0o666)
+                create(path, file.text, is_secret=file.is_secret)
             except FileExistsError:
                 raise Failure(f"{path} exists, so nothing was written; choose another folder") from None
             undo.callback(path.unlink)
-            with open(descriptor, "w", encoding="utf-8") as stream:
-                stream.write(file.text)
         undo.pop_all()

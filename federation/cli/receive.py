@@ -16,7 +16,7 @@ from federation.cli.moving import connected, format_option, keywords_as_flags, p
 from federation.cli.options import load_party_file, name_option, party_file_argument, session_option, tag_option
 from federation.cli.raw import file_content
 from federation.cli.text import say, size
-from federation.errors import DuplicateTransferError
+from federation.errors import DuplicateTransferError, FederationError
 from federation.files import Files
 from federation.party import as_party
 from federation.runtime.cleanup import remove_fetched
@@ -46,13 +46,15 @@ def receive(
     target = _checked_target(out)
     unwritten = staging_folder(config) / f"unwritten-{fingerprint(str(party), name, tag)[:16].hex()}"
     staging = replace(config.staging, keep_tags=max(1, config.staging.keep_tags))
-    resuming = replace(config, staging=staging, resume=config.resume or os.path.exists(unwritten))
+    was_marked = os.path.exists(unwritten)
+    resuming = replace(config, staging=staging, resume=config.resume or was_marked)
     with connected(resuming) as fed, progress_bar("Receiving") as progress:
         unwritten.touch()
         try:
             (value,) = fed.get(name, tag, party, progress=progress)
-        except DuplicateTransferError:
-            unwritten.unlink()
+        except FederationError as error:  # It has fetched nothing.
+            if isinstance(error, DuplicateTransferError) or not was_marked:
+                unwritten.unlink(missing_ok=True)
             raise
     try:
         with keywords_as_flags():

@@ -20,6 +20,17 @@ from federation.wire.keys import PublicKey
 _NEWLINE = re.compile(r"\r\n|\n|\r")
 
 
+def create(path: Path, text: str, *, is_secret: bool) -> None:
+    """All or nothing, since half a file would be in the way of the next try. It replaces none."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if is_secret else 0o666)
+    try:
+        with open(descriptor, "w", encoding="utf-8") as file:
+            file.write(text)
+    except BaseException:
+        path.unlink()
+        raise
+
+
 def rewrite(path: Path, content: bytes) -> None:
     """All or nothing. The file keeps its owner and mode, and a link to it stays a link."""
     path = path.resolve()

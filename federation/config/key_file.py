@@ -3,11 +3,10 @@
 Version 1 is one key. Version 2, which a rotation writes, is a heading and then one key on each line, oldest first.
 """
 
-import os
 import re
 from pathlib import Path
 
-from federation.config.editing import rewrite
+from federation.config.editing import create, rewrite
 from federation.config.schema import Config
 from federation.errors import ConfigError
 from federation.wire.keyring import MOST_KEYS, Keyring, Successions
@@ -23,8 +22,7 @@ _WRAPPED_HEADING = re.compile(r"\s*".join(map(re.escape, "".join(_HEADING.split(
 def create_key_file(path: Path) -> PrivateKey:
     key = PrivateKey.generate()
     try:
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            print(key.reveal(), file=file)
+        create(path, f"{key.reveal()}\n", is_secret=True)
     except OSError as error:
         raise ConfigError(f"cannot create {path}: {error.strerror}") from None
     return key

@@ -47,8 +47,12 @@ class StagedFile:
     def replace_with(self, content: Buffer) -> None:
         """It is never seen half written."""
         (draft := self.at(f"{self.path}.draft")).remove()
-        draft.write(0, content)
-        draft.move_to(self)
+        try:
+            draft.write(0, content)
+            draft.move_to(self)
+        except BaseException:
+            draft.remove()
+            raise
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         with self.disk.open(self.path) as file:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 import msgspec
@@ -46,11 +46,16 @@ class StateFile:
     def writing(self, saved: Saved) -> Iterator[None]:
         """It is written before the block, and takes effect if the block ends well."""
         draft = self._path.with_suffix(".new")
-        with typed_errors(f"write {draft}"), draft.open("wb") as file:
-            file.write(msgspec.msgpack.encode(saved))
-            if self._fsync:
-                file.flush()
-                os.fsync(file.fileno())
-        yield
-        with typed_errors(f"write {self._path}"):
-            draft.replace(self._path)
+        try:
+            with typed_errors(f"write {draft}"), draft.open("wb") as file:
+                file.write(msgspec.msgpack.encode(saved))
+                if self._fsync:
+                    file.flush()
+                    os.fsync(file.fileno())
+            yield
+            with typed_errors(f"write {self._path}"):
+                draft.replace(self._path)
+        except BaseException:
+            with suppress(OSError):
+                draft.unlink()
+            raise

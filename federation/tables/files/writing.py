@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -114,8 +114,11 @@ def _new_folder(target: Location) -> Iterator[Location]:
             system.move(draft.path, target.path)
         else:  # Object stores cannot rename a folder, and an existing one keeps its permissions.
             system.create_dir(target.path)
-            for file in draft.children():
-                system.move(file.path, f"{target}/{posixpath.basename(file.path)}")
+            with ExitStack() as undo:  # Some of the parts would pass for the whole table.
+                for file in draft.children():
+                    system.move(file.path, part := f"{target}/{posixpath.basename(file.path)}")
+                    undo.callback(system.delete_file, part)
+                undo.pop_all()
     finally:
         with suppress(OSError):
             system.delete_dir(draft.path)

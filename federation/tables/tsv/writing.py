@@ -20,6 +20,8 @@ def write_lines(path: str, lines: Iterable[bytes], create: Creator) -> None:
             binary.write(offset.to_bytes(OFFSET_TYPE.itemsize, "little"))
             decimal.write(b"%d\n" % offset)
             offset += data.write(line)
+        binary.flush()  # A full disk must show before the first of the three takes its name.
+        decimal.flush()
 
 
 def write_indexes(path: str, offsets: Offsets, create: Creator) -> None:
