@@ -31,7 +31,12 @@ class RecordFileWriter:
         self._has_failed = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, args=[flush_seconds], name="fedbus-records", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:
+            self._closed.set()
+            self._writer.close()
+            raise
 
     def write(self, record: bytes) -> None:
         """If this raises, the record was not taken."""

@@ -37,6 +37,7 @@ def run_together(launches: Sequence[Launch]) -> None:
         for launch in launches:
             with interrupts_deferred():  # Or a process could be started and not be on the list.
                 players.append(_Player(launch, width, outcomes, printing))
+                players[-1].follow()
         for _ in players:
             if error := _next_outcome(outcomes, players):
                 raise error
@@ -71,6 +72,8 @@ class _Player:
             threading.Thread(target=self._relay, args=(pipe, ours.fileno()), daemon=True)
             for pipe, ours in [(self.process.stdout, sys.stdout), (self.process.stderr, sys.stderr)]
         ]
+
+    def follow(self) -> None:
         for thread in [self.watcher, *self.relays]:
             thread.start()
 
@@ -117,6 +120,6 @@ def _stop(players: Sequence[_Player], printing: threading.Lock) -> None:
 def _join(threads: Sequence[threading.Thread]) -> list[threading.Thread]:
     """Wait a while, and return the threads that have yet to end."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    for thread in threads:
+    for thread in filter(threading.Thread.is_alive, threads):  # One may never have started.
         thread.join(max(0, deadline - time.monotonic()))
     return [thread for thread in threads if thread.is_alive()]
