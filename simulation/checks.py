@@ -161,7 +161,8 @@ class Checks:
             if site not in self.replaced | self.has_damaged_values and not self._world.is_unsound:
                 self._violate(f"{site.party} lost a value that it had acknowledged: {error}")
             return True
-        if isinstance(error, PeerAbortedError) and "removed the receiver" in str(error):
+        is_given_up = isinstance(error, PeerAbortedError) or error.args[0].startswith("the value was refused")
+        if is_given_up and self.were_apart(site.party, transfer.sender):  # Its sender may have discarded it.
             return True
         if isinstance(error, TransferTimeoutError) and site in self.replaced:  # It has lost the refusal itself.
             return transfer.kind is Kind.OVERSIZED or self.were_apart(site.party, transfer.sender)

@@ -45,14 +45,14 @@ class Receiver:
         """It is killed after the others have closed, and must still know that they have."""
         site, others = self._site, [each for each in self._world.sites if each is not self._site]
         while not all(each.is_finished and each.process.is_dead for each in others):
-            self._take_any(fed, 0)
+            self._take_any(fed, 0, "main")
             process.sleep(1)
         process.sleep(3)
         if not self._has_restarted_to_serve:
             self._has_restarted_to_serve = True
             site.kill(away=1)
         process.check()
-        with site.calling("receiver", "incoming") as errors:
+        with site.calling("main", "incoming") as errors:
             for arrived in fed.incoming([each.party for each in others]):
                 self._on_arrived(*arrived)
         if errors:
@@ -93,11 +93,11 @@ class Receiver:
             (value,) = fed.get(transfer.name, transfer.tag, transfer.sender, timeout=0)
             self._world.checks.on_value(self._site, transfer, value)
 
-    def _take_any(self, fed: Federation, timeout: float) -> None:
+    def _take_any(self, fed: Federation, timeout: float, thread: str = "receiver") -> None:
         """A value that cannot be decoded is passed over, and a kill may come just as one is returned."""
         site, were_uncertain = self._site, set(self.maybe_fetched)
         self.maybe_fetched.update(self.unfetched)
-        with site.calling("receiver", "incoming"):
+        with site.calling(thread, "incoming"):
             for arrived in fed.incoming(self._world.job.parties, timeout=timeout):
                 self._on_arrived(*arrived)
         if site not in self._world.checks.has_damaged_values:

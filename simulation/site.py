@@ -174,6 +174,9 @@ class Site:
             fed.abort("told to") if how == "abort" else fed.close() if how == "close" else fed.destroy()
         if how == "destroy" and not errors:
             world.space.on_destroyed(self)
+        elif how == "destroy":
+            with self.calling("main", "close"):
+                fed.close()
         self.kill(away=world.chance.choice([0.1, 3]))
 
     def _read_party_file(self) -> Config:

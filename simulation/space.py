@@ -104,12 +104,8 @@ class Space:
         held += [row for row in rows if isinstance(row, StoredSlice) and row.frame.attempt not in standing]
         partial = [row for row in self._received(site) if row.state is ReceiveState.PARTIAL]
         held += [row for row in partial if row.peer != str(ROGUE)]
-        if site not in self.cannot_remove:
-            named = self._files_of(site, rows)
-            held += [
-                path for path in site.volume.files if path.rsplit("/", 2)[1] in ("in", "out") and path not in named
-            ]
-        return held
+        files = [path for path in site.volume.files if path.rsplit("/", 2)[1] in ("in", "out")]
+        return [*held, *sorted(set(files) - self._files_of(site, rows))]
 
     def on_destroyed(self, site: Site) -> None:
         if not self._world.is_unsound and (left := [path for path in site.volume.files if "/staging/" in path]):

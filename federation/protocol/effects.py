@@ -189,7 +189,7 @@ class Write(Struct, frozen=True):
     closing: tuple[Closing, Proof] | None
     """Counts only if all the slices are written."""
     needs_sync: bool = False
-    """Whether its room is that of files which the next sync removes."""
+    """Whether it takes the place of files that the next sync removes."""
 
 
 class Check(Struct, frozen=True):

@@ -21,6 +21,7 @@ Label = tuple[str, str, str]
 
 INLINE_BYTES = 64 << 10
 """A value whose one payload is no larger lies in the journal, and has no file."""
+UNSYNCED = "the sender's own copy was lost before it was synced, so the value must be sent again"
 _BLOCK_BYTES, _ROW_BYTES = 4096, 256
 
 

@@ -20,6 +20,7 @@ class Upkeep:
         with suppress(OSError):
             driver.apply(driver.core.on_measured, driver.area.top.free_bytes())
         driver.area.values.remove_spares()
+        driver.area.values.remove_again()
         self._status.update()
         self.is_idle = driver.apply(driver.core.is_idle)
         self.due_at = driver.system.now() + (driver.clock.idle_tick if self.is_idle else driver.clock.tick)

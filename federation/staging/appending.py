@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from federation.errors import CorruptDataError
 from federation.staging.disk import Disk, File
@@ -34,7 +34,17 @@ class AppendFile:
         self._synced = 0
         self._is_deleted = self._has_failed = False
         if fsync is not False:
-            disk.sync_folder(os.path.dirname(path))
+            with self.closing_on_error():
+                disk.sync_folder(os.path.dirname(path))
+
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """The error may be kept for long, and with it all that its frames refer to."""
+        try:
+            yield
+        except BaseException:
+            self.file.close()
+            raise
 
     def replay(self, synced: int = sys.maxsize) -> Iterator[tuple[int, bytes]]:
         """Each record with the offset of its data, up to a torn one. Moves `end` past them."""
@@ -64,6 +74,8 @@ class AppendFile:
         if self._is_deleted:
             raise FileNotFoundError(errno.ENOENT, "it was deleted")
         self._size = self.end = start + len(content)
+        if self._fsync:
+            self._synced = self.end
         return start + HEAD_BYTES
 
     def sync(self, end: int) -> None:

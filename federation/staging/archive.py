@@ -27,12 +27,13 @@ class Archive:
         """The journal vouches for the first `size` bytes, and still has the rows that lie beyond."""
         self._log, self._buckets = AppendFile(disk, path, fsync=fsync), buckets
         self._newest = array("Q", bytes(8 * buckets if size else 0))
-        for offset, record in self._log.replay() if size else ():
-            self._newest[_LINK.unpack_from(record)[1] % buckets] = offset
-            if self._log.end >= size:
-                break
-        if self._log.end != size:
-            raise CorruptDataError(f"{path} is cut short")
+        with self._log.closing_on_error():
+            for offset, record in self._log.replay() if size else ():
+                self._newest[_LINK.unpack_from(record)[1] % buckets] = offset
+                if self._log.end >= size:
+                    break
+            if self._log.end != size:
+                raise CorruptDataError(f"{path} is cut short")
 
     @property
     def size(self) -> int:

@@ -164,7 +164,7 @@ class StagingArea(HeldArea):
             outbox = Store(f"{self.folder}/out", fsync=True, disk=self._disk)
             rows = migration.convert(self.folder, inbox, outbox) if version else []
             remove_marks(self._disk, self.folder)
-            write_journal(self._disk, self.folder, [(row, None) for row in rows], fsync=True)
+            write_journal(self._disk, self.folder, [(row, None) for row in rows], fsync=True)[0].file.close()
             self._disk.sync_folder(self.folder)
         if version < VERSION:
             migration.mark_version(self.top, VERSION)

@@ -135,10 +135,11 @@ class Journal:
         """Beyond its first `synced` bytes, a commit counts only if the audit log's `logged` bytes have its records."""
         self._disk, self._folder, self._thresholds, self._fsync = disk, folder, thresholds, fsync
         self.log, self._contents = AppendFile(disk, f"{folder}/{JOURNAL}", fsync=fsync), _Contents()
-        head = self._contents.replay(self.log.path, self.log.replay(synced), synced, logged)
+        with self.log.closing_on_error():
+            head = self._contents.replay(self.log.path, self.log.replay(synced), synced, logged)
+            self._archive = Archive(disk, f"{folder}/archive", head.archive_bytes, thresholds.buckets, fsync=fsync)
         if self._contents.unlogged_at is not None:
             self.log.forget_from(self._contents.unlogged_at)
-        self._archive = Archive(disk, f"{folder}/archive", head.archive_bytes, thresholds.buckets, fsync=fsync)
         self._readable = self.log.file, self._contents.bodies
         """Replaced together, so that a reader never has one file's offsets for another."""
         self._is_name_unsynced = False
@@ -208,7 +209,7 @@ class Journal:
         self.archive()
         if self._live_bytes() > self._disk.free_bytes(self._folder) // 2:
             raise LimitError(f"cannot compact {self.log.path}: the disk is too full")
-        if self._fsync is None:
+        if self._fsync is not False:
             self._archive.sync()
         bodies = self._contents.bodies
         rows = ((row, self.read_body(key) if key in bodies else None) for key, row in self._contents.live.items())
@@ -234,28 +235,31 @@ def write_journal(
     """It takes its name only when whole. The caller syncs the folder."""
     path, contents = f"{folder}/{JOURNAL}", _Contents()
     disk.remove(draft := f"{path}.draft")
-    log = AppendFile(disk, draft, fsync=fsync)
     try:
-        log.append([_encode(_Head(VERSION, archive_bytes))])
-        batch: dict[Key, Row | None] = {}
-        bodies: dict[Key, bytes] = {}
-        size = 0
-        for row, body in rows:
-            batch[row.key], size = row, size + _ROW_BYTES + len(body or b"")
-            if body is not None:
-                bodies[row.key] = body
-            if size >= _RECORD_BYTES:
+        with (log := AppendFile(disk, draft, fsync=fsync)).closing_on_error():
+            log.append([_encode(_Head(VERSION, archive_bytes))])
+            for batch, bodies in _in_batches(rows):
                 contents.append(log, batch, bodies, 0)
-                batch, bodies, size = {}, {}, 0
-        contents.append(log, batch, bodies, 0)
-        if fsync is None:
-            log.sync(log.end)
-        disk.move(log.path, path)
-    except OSError:
-        disk.remove(log.path)
+            if fsync is None:
+                log.sync(log.end)
+            disk.move(draft, path)
+    except BaseException:
+        disk.remove(draft)
         raise
     log.path = path
     return log, contents
+
+
+def _in_batches(rows: Iterable[tuple[Row, bytes | None]]) -> Iterator[tuple[dict[Key, Row], dict[Key, bytes]]]:
+    batch, bodies, size = dict[Key, Row](), dict[Key, bytes](), 0
+    for row, body in rows:
+        batch[row.key], size = row, size + _ROW_BYTES + len(body or b"")
+        if body is not None:
+            bodies[row.key] = body
+        if size >= _RECORD_BYTES:
+            yield batch, bodies
+            batch, bodies, size = {}, {}, 0
+    yield batch, bodies
 
 
 def read_rows(disk: Disk, folder: str) -> list[Row]:

@@ -14,6 +14,8 @@ from msgspec.structs import replace
 
 from federation.errors import CorruptDataError
 from federation.protocol.rows import (
+    UNSYNCED,
+    Failure,
     Key,
     Received,
     ReceiveState,
@@ -53,6 +55,8 @@ def corrections(rows: list[Row], doubtful: Mapping[Key, Sequence[Row | None]], v
     for row in rows if lost else ():
         if isinstance(row, Sent) and row.header.attempt in lost and row.state is SendState.COMPLETE:
             changes[row.key] = replace(row, state=SendState.OPEN)  # As if the power had gone during `remote`.
+            failure = Failure(row.label, row.header.attempt, CorruptDataError.__name__, UNSYNCED)
+            changes[failure.key] = failure
         elif isinstance(row, Standing) and row.sent.header.attempt in lost:
             changes[row.key] = None
     return changes

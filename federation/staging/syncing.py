@@ -1,6 +1,7 @@
-"""Puts on the disk, in one go, what many commits have written. An explicit `staging.fsync` leaves it little to do.
+"""Puts on the disk, in one go, what many commits have written.
 
-Values go first, then the audit log, then the journal that names both, and last the `marks`.
+Values go first, then the audit log, then the journal that names both, and last the `marks`. Under `staging.fsync:
+true` only the marks are left to do, and under `false` nothing is.
 """
 
 import sys
@@ -45,7 +46,6 @@ class Syncs:
             self._sync_files(outbox.folder, [(file.path, 0, 0) for file in sent])
             self._sync_files(self._folder, [(audit_path, 0, 0)])
             self._journal.sync(self._journal.log.end)
-        if self._fsync is None:
             self._mark(Marks(self._journal.log.end, audit_end), sync=True)
             self._disk.sync_folder(self._folder)
         else:
@@ -65,6 +65,7 @@ class Syncs:
                 self._sync_files(values.inbox.folder, values.unsynced[: point.extents], again=again)
                 self._sync_files(values.outbox.folder, sent, again=again)
                 self._has_failed = False
+            if self._fsync is not False:
                 if self.audit:
                     self.audit.sync(point.ends.audit)
                 self._journal.sync(point.ends.journal)
@@ -76,13 +77,13 @@ class Syncs:
     def compact(self) -> None:
         """Call it after a whole sync, with no commit since."""
         with typed_errors(f"compact {self._journal.log.path}"):
-            if self._fsync is None:  # Until the new journal has its name for good, the mark must suit both.
+            if self._fsync is not False:  # Until the new journal has its name for good, the mark must suit both.
                 self._mark(self.marks._replace(journal=0), sync=True)
             self._journal.compact()
         self.sync(self.point())
 
     def _mark(self, marks: Marks, *, sync: bool = False) -> None:
-        if marks != self.marks or (sync and self._fsync is None):
+        if marks != self.marks or (sync and self._fsync is not False):
             write_marks(self._disk, self._folder, marks, sync=sync)
             self.marks = marks
 

@@ -66,6 +66,7 @@ class Values:
         """Of received values, oldest first."""
         self._spares: dict[bytes, deque[StagedFile]] = {}
         """By attempt, while it is being encoded: the files of its slices that are no longer needed."""
+        self._unremoved: dict[str, StagedFile | Assembly] = {}
 
     def store_slice(self, frame: Slice, payload: Buffer) -> StoredSlice:
         """Writing over a spare file takes half the time. Call `end_storing` after the last slice."""
@@ -76,16 +77,22 @@ class Values:
             except IndexError:  # There is none.
                 pass
             except OSError:
-                _remove_quietly(spare)
+                self._remove_quietly(spare)
         return store_slice(self.outbox, frame, payload)
 
     def end_storing(self, attempt: bytes) -> None:
-        _remove_all(self._spares.pop(attempt, deque()))
+        self._remove_all(self._spares.pop(attempt, deque()))
 
     def remove_spares(self) -> None:
         """Call it now and then, since a value's source may stall."""
         for spares in list(self._spares.values()):
-            _remove_all(spares)
+            self._remove_all(spares)
+
+    def remove_again(self) -> None:
+        """What could not be removed before."""
+        for path in list(self._unremoved):
+            if file := self._unremoved.pop(path, None):
+                self._remove_quietly(file)
 
     def read_slice(self, stored: StoredSlice) -> bytes:
         try:
@@ -103,6 +110,7 @@ class Values:
         return Assembly(value_file(self.inbox, peer, attempt))
 
     def write(self, assembly: Assembly, offset: int, data: Buffer) -> None:
+        self._unremoved.pop(assembly.file.path, None)  # The value is coming again.
         assembly.write(offset, data, may_sync=not self._is_grouped)
         self.unsynced.append((assembly.file.path, offset, len(data)))
 
@@ -143,31 +151,32 @@ class Values:
     def remove(self, rows: Iterable[StoredSlice | Received]) -> None:
         for row in rows:
             if isinstance(row, Received):
-                _remove_quietly(self.assembly(row.peer, row.attempt))
+                self._remove_quietly(self.assembly(row.peer, row.attempt))
                 continue
             spares = self._spares.get(row.frame.attempt, deque()) if row.length == row.frame.stride else deque()
             spares.append(slice_file(self.outbox, row.frame))
             # Asked afterwards, as its thread may just have ended.
             if self._spares.get(row.frame.attempt) is not spares:
-                _remove_all(spares)
+                self._remove_all(spares)
 
     def dispose(self, chores: Iterable[tuple[Chore, StoredSlice | Received]]) -> None:
         for chore, row in chores:
             if isinstance(row, Received) or chore is Chore.REMOVE:
                 self.remove([row])
             elif chore is Chore.REMOVE_BASE:
-                _remove_quietly(slice_file(self.bases, row.frame))
+                self._remove_quietly(slice_file(self.bases, row.frame))
             else:
                 file = slice_file(self.outbox, row.frame)
                 try:
                     file.disk.move(file.path, slice_file(self.bases, row.frame).path)
                 except OSError:
-                    _remove_quietly(file)
+                    self._remove_quietly(file)
 
     def sweep(self, rows: list[Row]) -> None:
         """Remove the files that no live row names."""
         wanted = {slice_file(self.outbox, row.frame).path for row in rows if isinstance(row, StoredSlice)}
-        wanted |= {value_file(self.inbox, row.peer, row.attempt).path for row in rows if isinstance(row, Received)}
+        received = [row for row in rows if isinstance(row, Received) and row.stride and not row.is_inline]
+        wanted |= {value_file(self.inbox, row.peer, row.attempt).path for row in received}
         for file in [
             *map(self.outbox.file, self.outbox.names()),
             *map(self.bases.file, self.bases.names()),
@@ -176,13 +185,13 @@ class Values:
             if file.path not in wanted:
                 Assembly(file).remove()
 
+    def _remove_all(self, files: deque[StagedFile]) -> None:
+        with suppress(IndexError):  # Another thread may be emptying it too.
+            while True:
+                self._remove_quietly(files.pop())
 
-def _remove_all(files: deque[StagedFile]) -> None:
-    with suppress(IndexError):  # Another thread may be emptying it too.
-        while True:
-            _remove_quietly(files.pop())
-
-
-def _remove_quietly(file: StagedFile | Assembly) -> None:
-    with suppress(OSError):  # The next process sweeps it.
-        file.remove()
+    def _remove_quietly(self, file: StagedFile | Assembly) -> None:
+        try:
+            file.remove()
+        except OSError:
+            self._unremoved[(file.file if isinstance(file, Assembly) else file).path] = file

@@ -68,7 +68,9 @@ def check(data: bytes) -> None:
 
 
 def _take_in(message: Message) -> None:
-    core = Core(_CONFIG, Clock(_CONFIG.timeouts, 0, 0), lambda _: None, _NoHistory(), bytes(16), _FREE_BYTES)
+    core = Core(
+        _CONFIG, Clock(_CONFIG.timeouts, 0, 0), lambda _: None, lambda: None, _NoHistory(), bytes(16), _FREE_BYTES
+    )
     core.on_connected(can_share=False)
     smalls = [(frame, bytes(body)) for frame, body in message.frames if isinstance(frame, frames.Small)]  # type: ignore[arg-type]
     wholes = [check_small("fuzz", str(GUEST), str(HOST), frame, body, Proof()) for frame, body in smalls]

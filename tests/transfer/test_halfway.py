@@ -131,8 +131,7 @@ def test_connect(job):
         if not fault.error:
             fed.close()
         wait_until(lambda: set(threading.enumerate()) <= threads, f"the threads to end after {fault.failed}", 10)
-        # The journal's files close when the error is collected, and keep nobody out.
-        assert [path for path in open_files(job.folder) if "/journal" not in path] == [], fault.failed
+        assert list(open_files(job.folder)) == [], fault.failed
         assert list(job.folder.rglob("*.draft")) == [], fault.failed
         federation.connect(config).close()
 
@@ -158,10 +157,11 @@ def test_a_send_that_is_interrupted_as_it_writes_leaves_no_slice(job):
 
 @on("local")
 def test_a_journal_whose_compaction_cannot_rename_keeps_later_values(job):
-    with job.connect(HOST) as host:
+    with job.connect(HOST, staging={"keep_for": 0}) as host:
         with Fault(0, [(os, "rename")]) as fault:
-            host._endpoint.driver.area.journal.tidy(erase=True)
-        assert fault.failed
+            host.remote(0, "erased", 0, HOST)
+            host.get("erased", 0, HOST)
+            wait_until(lambda: fault.failed, "the journal to be compacted")
         host.remote(1, "value", 0, HOST)
         host.flush()
     assert job.connect(HOST).get("value", 0, HOST, timeout=10) == [1]

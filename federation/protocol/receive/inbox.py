@@ -260,7 +260,11 @@ class Inbox:
         if slices:
             if not self._make_room(peer, arrival):
                 return self._hold_back(arrival)
-            return Write(arrival.attempt, slices, closing, self._space.is_overdrawn())
+            # A value that comes again must not be written before its earlier file is removed.
+            needs_sync = self._space.is_overdrawn() or (
+                not arrival.extent and arrival.attempt in self._recalled.values()
+            )
+            return Write(arrival.attempt, slices, closing, needs_sync)
         if 0 < arrival.room.size < arrival.wanted:  # A slice overtook the header, and a later value may be next.
             arrival.want(0)
             self._make_room(peer, arrival)

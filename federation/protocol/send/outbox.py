@@ -15,7 +15,7 @@ from federation.protocol.clock import Clock
 from federation.protocol.effects import Check, Ending, Parcel
 from federation.protocol.ledger import Ledger
 from federation.protocol.peers.presence import Peer
-from federation.protocol.rows import SENT, Label, SendState, Sent, Standing, StoredSlice
+from federation.protocol.rows import SENT, UNSYNCED, Label, SendState, Sent, Standing, StoredSlice
 from federation.protocol.send.bases import Bases
 from federation.protocol.send.failures import Failures
 from federation.protocol.send.slices import Slices
@@ -286,6 +286,8 @@ class Outbox:
         for row in rows:
             if row.state is SendState.OPEN:
                 self.note_incomplete(row, None, "the process that was sending it ended")
+                if row.closing:  # It was complete, until a power cut took its slices.
+                    self._ledger.note(notes.Refusal(*row.label, reason=UNSYNCED))
                 self._ledger.put(row := replace(row, state=SendState.CANCELLED))
             self.parked[row.peer].append((row, held := slices[row.header.attempt] * (row.state is SendState.COMPLETE)))
             for parcel in held:

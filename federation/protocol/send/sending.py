@@ -211,8 +211,9 @@ class Sending(dict[bytes, Send]):
         send.parcels.append(parcel := slice_parcel(stored))
         send.size += stored.frame.size
         self._bases.add(send.name, stored, send.peers)
-        self._standing.add(send.attempt, parcel)
         self._outbox.hold(parcel, send.deliveries, published_to)
+        if send.deliveries:
+            self._standing.add(send.attempt, parcel)
         if send.size >= notes.UNLOGGED_BYTES:
             self.announce(send.attempt)
 
