@@ -7,6 +7,7 @@ from itertools import count
 
 import click
 
+from simulation.plants import PLANTS
 from simulation.tasks import Violation
 from simulation.world import World
 
@@ -16,7 +17,10 @@ from simulation.world import World
 @click.option("--runs", type=int, help="Stop after this many seeds. By default, once there were enough faults.")
 @click.option("--faults", default=100_000, show_default=True)
 @click.option("--trace", is_flag=True, help="Print each fault, error and log line as it happens.")
-def main(seed: int, runs: int | None, faults: int, trace: bool) -> None:
+@click.option("--plant", type=click.Choice(list(PLANTS)), help="Put this fault into the product. The run should fail.")
+def main(seed: int, runs: int | None, faults: int, trace: bool, plant: str | None) -> None:
+    if plant:
+        click.get_current_context().with_resource(PLANTS[plant]())
     injected, began = Counter[str](), time.process_time()
     for done, current in enumerate(count(seed), 1):
         try:

@@ -165,7 +165,8 @@ class Checks:
         if is_given_up and self.were_apart(site.party, transfer.sender):  # Its sender may have discarded it.
             return True
         if isinstance(error, TransferTimeoutError) and site in self.replaced:  # It has lost the refusal itself.
-            return transfer.kind is Kind.OVERSIZED or self.were_apart(site.party, transfer.sender)
+            was_repeat = any(each.party == transfer.sender for each in self.replaced | self.lost_power)
+            return was_repeat or transfer.kind is Kind.OVERSIZED or self.were_apart(site.party, transfer.sender)
         if isinstance(error, CorruptDataError) and "the staged value was" in str(error):
             if site not in self.has_damaged_values and not self._world.is_unsound:
                 self._violate(f"{site.party} lost a value from a sound disk: {error}")

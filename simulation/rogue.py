@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 def send_nonsense(world: "World", victim: "Site") -> None:
     chance = world.chance
     attempt, envelopes = chance.randbytes(16), world.operators.envelopes_of(ROGUE, chance.randbytes(16))
+    lanes = [Lane.CONTROL, Lane.DATA]
     bodies: list[list[tuple[Frame, bytes]]]
     if chance.random() < 0.02:
         bodies = [
@@ -26,14 +27,15 @@ def send_nonsense(world: "World", victim: "Site") -> None:
         ]
         world.scheduler.later(TIMEOUTS.peer, lambda: send_nonsense(world, victim))
     elif chance.random() < 0.2:  # As a sender does that is killed for good, it takes room and never fills it.
-        header = Header(attempt, "hoard", "0", Dtype.OBJECT, at_least=victim.config.staging.limit - 4096)
+        header = Header(attempt, "hoard", "0", Dtype.OBJECT, at_least=world.job.smallest_limit() - 6000)
         bodies = [[(header, b""), (Slice(attempt, 1, 4, 4), b"data")]]
+        lanes = [Lane.DATA]
     else:
         bodies = [_frames(chance, attempt) for _ in range(chance.randint(1, 4))]
     world.space.hoarded_at[victim] = world.scheduler.now
     for body in bodies:
         chunks = [chunk for frame, payload in body for chunk in (frames.encode_frame(frame, len(payload)), payload)]
-        topic = Topics(victim.config.session)[victim.party, chance.choice([Lane.CONTROL, Lane.DATA])]
+        topic = Topics(victim.config.session)[victim.party, chance.choice(lanes)]
         world.broker.put(topic.name, envelopes.wrap(victim.party, chunks), keep=False)
 
 

@@ -121,5 +121,5 @@ class Space:
     def _files_of(self, site: Site, rows: list[Row]) -> set[str]:
         inbox, outbox = (Store(f"{staging_folder(site.config)}/{side}") for side in ("in", "out"))
         slices = [slice_file(outbox, row.frame) for row in rows if isinstance(row, StoredSlice) and not row.is_inline]
-        received = [row for row in rows if isinstance(row, Received) and not row.is_inline]
+        received = [row for row in rows if isinstance(row, Received) and row.stride and not row.is_inline]
         return {file.path for file in [*slices, *(value_file(inbox, row.peer, row.attempt) for row in received)]}

@@ -132,7 +132,7 @@ class Core:
         slices = self._slices = Slices(clock, ledger, bases)
         standing = self._standing = StandingValues(ledger, slices, spare)
         outbox = self._outbox = Outbox(config, clock, ledger, windows, bases, slices, standing, self._run.follows_crash)
-        inbox = self._inbox = Inbox(config.session, clock, ledger, listeners, peers, scheduler, space)
+        inbox = self._inbox = Inbox(config.session, clock, ledger, listeners, peers, broker, scheduler, space)
         settings = config.resume, min(config.staging.backlog, max(0, free_disk) // 2), first_serial
         sending = self._sending = Sending(clock, ledger, peers, windows, outbox, bases, slices, standing, *settings)
         self._messages = Messages(config, peers, broker, scheduler, windows, bases)

@@ -194,11 +194,19 @@ class Upload:
             self._caller.pause()
 
     def _store(self, frame: Slice, payload: Buffer) -> StoredSlice:
-        driver, values, failing_since = self.driver, self.driver.area.values, None
+        driver, values = self.driver, self.driver.area.values
         if driver.apply(self._core.is_outbox_overdrawn, False):
             driver.sync()
         if frame.position == 1:
             self._exits().callback(values.end_storing, self.attempt)
+        try:
+            return self._write(frame, payload)
+        except BaseException:  # The core does not know of this file yet.
+            values.remove([StoredSlice(frame, 0, 0)])
+            raise
+
+    def _write(self, frame: Slice, payload: Buffer) -> StoredSlice:
+        driver, values, failing_since = self.driver, self.driver.area.values, None
         while True:
             try:
                 with typed_errors(f"write in {values.outbox.folder}"):
@@ -214,9 +222,6 @@ class Upload:
                     driver.apply(self._core.disk_room_for, self.attempt, error, failing_since, self._call.deadline)
                 )
                 driver.commit()
-            except BaseException:  # As by Ctrl-C. The core does not know of this file yet.
-                values.remove([StoredSlice(frame, 0, 0)])
-                raise
 
     def _make_way(self, size: int) -> None:
         driver = self.driver

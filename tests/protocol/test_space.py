@@ -151,3 +151,19 @@ def test_choosing_a_value_costs_the_same_however_many_others_are_unfetched(three
         choose = {"latest": lambda: guest.latest("model", HOST), "incoming": lambda: next(guest.incoming(HOST))}[call]
         costs.append(calls_in(choose))
     assert costs[2] < 1.5 * costs[1]
+
+
+def test_a_value_that_is_stuck_in_the_broker_is_not_taken_for_one_that_has_stopped(three):
+    for party in HOST, HOST2:
+        three.line(party).upload = 2 * MIB
+    senders = [three.connect(party) for party in (HOST, HOST2)]
+    for sender in senders:
+        sender.remote(noise(6 * MIB), "update", 0, GUEST)
+    for closing in [in_background(sender.close) for sender in senders]:
+        closing.result()
+    guest = three.connect(GUEST, staging={"limit": 7 * MIB}, timeouts={"peer": 2})
+    with pytest.raises(LimitError, match="staging is full"):
+        guest.get("update", 0, [HOST, HOST2])
+    sleep(60)
+    guest.close()
+    assert len(three.connect(GUEST).get("update", 0, [HOST, HOST2])) == 2

@@ -26,6 +26,8 @@ class Arrival:
         self.stride, self.extent, self.staged = row.stride, row.extent, Ranges(row.staged)
         self.bytes_staged, self.checksum = row.bytes_staged()[0], row.checksum
         self.wanted, self.room = max(row.space, row.header.at_least if row.header else 0), Reservation()
+        self.reach = row.extent
+        """How long its file may be. A write that failed may have gone beyond the `extent`."""
         self.began = self.fed_at = self.fitted_at = now
         """The last is when it was last seen not to be too large for the disk."""
         self.failing_since: float | None = None
@@ -63,6 +65,9 @@ class Arrival:
     def want(self, size: int, *, is_inline: bool = False) -> None:
         """Room for at least that much of the stream, or for a small value's payload."""
         self.wanted = space_for(size if is_inline else max(self.wanted, size), is_inline=is_inline)
+
+    def on_writing(self, frame: Slice) -> None:
+        self.reach = max(self.reach, frame.offset + frame.size)
 
     def admit(self, frame: Slice) -> None:
         if frame.size > frame.stride or self.stride not in (0, frame.stride):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from federation.protocol.clock import NEVER, Clock
 from federation.protocol.ledger import Ledger
+from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.presence import Peers
 from federation.protocol.receive.arrival import Arrival, RefusalError
 from federation.protocol.receive.space import Space
@@ -17,9 +18,16 @@ MOST_ARRIVALS = 4096
 
 class Arrivals:
     def __init__(
-        self, clock: Clock, ledger: Ledger, peers: Peers, space: Space, evict: Callable[[Arrival, str], None]
+        self,
+        clock: Clock,
+        ledger: Ledger,
+        peers: Peers,
+        broker: Broker,
+        space: Space,
+        evict: Callable[[Arrival, str], None],
     ) -> None:
-        self._clock, self._ledger, self._peers, self._space, self._evict = clock, ledger, peers, space, evict
+        self._clock, self._ledger, self._space, self._evict = clock, ledger, space, evict
+        self._peers, self._broker = peers, broker
         self.named: dict[Label, list[Arrival]] = {}
         self.by_peer: defaultdict[str, dict[bytes, Arrival]] = defaultdict(dict)
         self.held: defaultdict[str, dict[Arrival, None]] = defaultdict(dict)
@@ -75,7 +83,9 @@ class Arrivals:
                 is_behind = not (may_jump or arrival.room.size)
                 break
             del held[first]
-        has_room = not is_behind and (space.reserve(arrival.room, arrival.wanted) or self._make_way(arrival))
+        has_room = not is_behind and (
+            space.reserve(arrival.room, arrival.wanted) or self._make_way(arrival, is_sender_there)
+        )
         if has_room:
             held.pop(arrival, None)
         else:
@@ -92,18 +102,19 @@ class Arrivals:
             )
         return has_room
 
-    def _make_way(self, needy: Arrival) -> bool:
+    def _make_way(self, needy: Arrival, is_sender_there: bool) -> bool:
         """Values that have stopped halfway give up the room that they have not used, and then, if need be, the rest.
 
-        That is only if their senders are silent, or `gather` has gone on without them.
+        That is only if their senders are silent, or `gather` has gone on without them. Nor is one given up whose
+        slices may merely be stuck in the broker, behind those of a sender that is away.
         """
         since, space = self._clock.now - self._clock.patience, self._space
         stopped = [each for each in self if each.room.size and each is not needy and self._has_stopped(each, since)]
         for each in stopped:
-            space.shrink(each.room, space_for(each.extent))
+            space.shrink(each.room, space_for(each.reach))
             self.held[each.peer].pop(each, None)
         stopped.sort(key=lambda each: each.fed_at)
-        while stopped and not space.reserve(needy.room, needy.wanted):
+        while stopped and is_sender_there and not self._broker.stalled and not space.reserve(needy.room, needy.wanted):
             if not space.would_fit(needy.wanted - needy.room.size, sum(each.room.size for each in stopped)):
                 return False
             self._evict(stopped.pop(0), "it stopped halfway, and the receiver needed its room")

@@ -15,6 +15,7 @@ from federation.protocol.clock import NEVER, Clock
 from federation.protocol.effects import Check, Outcome, Whole, Write
 from federation.protocol.ledger import Ledger
 from federation.protocol.listeners import STAGED, Listeners
+from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.receive.arrival import Arrival, RefusalError
 from federation.protocol.receive.arrivals import Arrivals
@@ -52,12 +53,13 @@ class Inbox:
         ledger: Ledger,
         listeners: Listeners,
         peers: Peers,
+        broker: Broker,
         scheduler: Scheduler,
         space: Space,
     ) -> None:
         self._session, self._clock, self._ledger, self._listeners = session, clock, ledger, listeners
         self._peers, self._scheduler, self._space = peers, scheduler, space
-        self.arrivals = Arrivals(clock, ledger, peers, space, self._evict)
+        self.arrivals = Arrivals(clock, ledger, peers, broker, space, self._evict)
         self.superseded: dict[tuple[str, str], int] = {}
         """By peer and name, a serial above which there is known to be a value."""
         self.uncommitted: set[Label] = set()
@@ -260,6 +262,8 @@ class Inbox:
         if slices:
             if not self._make_room(peer, arrival):
                 return self._hold_back(arrival)
+            for each, _ in slices:
+                arrival.on_writing(each)
             # A value that comes again must not be written before its earlier file is removed.
             needs_sync = self._space.is_overdrawn() or (
                 not arrival.extent and arrival.attempt in self._recalled.values()
@@ -357,7 +361,7 @@ class Inbox:
             del self._recalled[row.label[:2]]
         row = replace(row, status=why.status, reason=why.reason, is_superseded=why.is_superseded)
         if arrival.stride:
-            self._ledger.dispose(replace(row, space=arrival.room.size and space_for(arrival.extent)))
+            self._ledger.dispose(replace(row, space=space_for(arrival.reach)))
         if arrival.bytes_staged or (why.reason and why.status is Status.CANCELLED):
             self._note_incomplete(arrival, why.reason or "the sender withdrew it")
         if arrival.name is not None:
