@@ -23,7 +23,7 @@ from federation.wire.frames import Closing, Header, Lane, NoBase, Patch, Receipt
 from federation.wire.notices import is_notice
 from federation.wire.sharing import is_shared
 from mq_backends import Topic
-from simulation.job import GET_SECONDS, TIMEOUTS, Kind, Transfer
+from simulation.job import GET_SECONDS, NEWS_BYTES, TIMEOUTS, Kind, Transfer
 from simulation.site import Site
 
 if TYPE_CHECKING:
@@ -84,7 +84,8 @@ class Checks:
     def could_keep_news(self, follower: Site) -> bool:
         publisher = self._world.sites[0]
         has_suffered = publisher in self.replaced | self.lost_power | self.short_of_disk or self._world.is_unsound
-        return not (has_suffered or self.were_apart(publisher.party, follower.party))
+        has_room = publisher.smallest_limit > 5 * NEWS_BYTES
+        return has_room and not (has_suffered or self.were_apart(publisher.party, follower.party))
 
     def note_line_trouble(self, site: Site, seconds: float) -> None:
         until = self._now + seconds + _RECONNECTING_SECONDS
@@ -115,7 +116,8 @@ class Checks:
         if (failure := world.failures.get(site.process)) and not world.is_unsound:
             self._violate(f"the connection of {site.party} ended for good: {failure}")
         world.space.on_error(site, began, error)
-        if "the keys do not match" in error.args[0].partition(";")[0] and began > world.recovered_at + TIMEOUTS.peer:
+        is_mismatch = "the keys do not match" in error.args[0].partition(";")[0] and not world.is_unsound
+        if is_mismatch and began > world.recovered_at + TIMEOUTS.peer:
             self._violate(f"{site.party} cannot talk to a peer that has followed the runbook: {error}")
         if (
             isinstance(error, PeerLostError)
@@ -137,7 +139,8 @@ class Checks:
             interfered_at = max(self._interfered_at[frozenset([str(site.party)])], self._keys_changed_at)
             if max(self._line_troubled_until[site.party], interfered_at) < self._now - 2 * TIMEOUTS.broker:
                 self._violate(f"{site.party} blamed a broker that works: {error}")
-        if isinstance(error, TransferTimeoutError) and call == "get" and began > world.recovered_at and world.is_calm():
+        is_timeout = isinstance(error, TransferTimeoutError) and self._now - began > GET_SECONDS - 1
+        if is_timeout and call == "get" and began > world.recovered_at:
             sender = next(each for each in world.sites if each.party == peer)
             what, since, parties = sender.calls.get("sender", ("", math.inf, ()))
             if (what, parties) == ("remote", (site.party,)) and since < self._now - GET_SECONDS + 1:

@@ -35,6 +35,7 @@ class Faults:
         """The frames that show whether the run reached sharing and patches."""
         self.message_rate, self._kill_rate = chance.choice([0, 0.1, 0.3, 0.5]), chance.choice([0, 0.0005, 0.003])
         self._write_rate = chance.choice([0, 0.01, 0.05])
+        self._cut_rate = chance.choice([0, 0, 0.03])
         self._failing: dict[Site, tuple[int, str]] = {}
         """The error of a disk that is failing, and the part of the paths that it concerns."""
         self._short_of_descriptors: set[Site] = set()
@@ -43,7 +44,7 @@ class Faults:
             *(self._kill, self._leave, self._reset, self._swallow, self._take_line_down, self._refuse),
             *(self._slow_down, self._restart_broker, self._fail_disk, self._fill_disk, self._harm_outbox),
             *(self._harm_staged, self._lose_power, self._send_nonsense, self._run_out_of_descriptors),
-            *(self._remove_member, self._rotate_keys),
+            *(self._remove_member, self._rotate_keys, self._hoard),
         ]
         if world.may_forget:
             self._kinds += [self._replace_disk]
@@ -74,6 +75,11 @@ class Faults:
         if not self._world.is_calm():
             self._chance.choice(self._kinds)(self._chance.choice(self._world.sites))
             self._world.scheduler.later(self._chance.expovariate(0.7), self.strike)
+
+    def strike_follower(self, site: Site, *, is_last: bool) -> None:
+        """Between `latest` and its checkpoint, which is the worst moment."""
+        if is_last and not self._world.is_calm() and self._chance.random() < 0.3:
+            self._chance.choice([self._kill, self._replace_disk] if self._world.may_forget else [self._kill])(site)
 
     def mangle(self, sender: str, topic: Topic, message: bytes) -> list[tuple[float, bytes]]:
         chance = self._chance
@@ -114,6 +120,16 @@ class Faults:
             and self._chance.random() < self._write_rate
         ):
             error = errno.ENOSPC
+        if operation == "remove" and not self._world.is_calm() and self._chance.random() < self._write_rate:
+            error, part = errno.EIO, ""
+        if (
+            operation == "sync"
+            and "/in" in path
+            and not self._world.is_calm()
+            and self._chance.random() < self._cut_rate
+        ):
+            self._lose_power(site)
+            process.check()
         if site in self._short_of_descriptors and operation == "open" and self._chance.random() < 0.5:
             error, part = errno.EMFILE, ""
         if error and operation in _FAILING_OPERATIONS[error] and part in path:
@@ -160,7 +176,8 @@ class Faults:
 
     def _remove_member(self, site: Site) -> None:
         world, removed = self._world, self._world.operators.removed[site.party]
-        member = self._chance.choice([party for party in world.job.parties if party != site.party])
+        others, owed = [party for party in world.job.parties if party != site.party], world.space.creditors_of(site)
+        member = self._chance.choice([party for party in others if str(party) in owed] or others)
         if member not in removed:
             self.count("member removed", site)
             removed.add(member)
@@ -226,6 +243,8 @@ class Faults:
         self.count("line slowed", site)
         direction = self._chance.choice(["upload", "download"])
         setattr(site.line, direction, 8192 * self._world.job.unit * self._chance.choice([1, 4]))
+        if not site.config.compress:  # An oversized value then queues for longer than pacing can help.
+            self._world.checks.note_line_trouble(site, 8 * TIMEOUTS.peer)
         usual = site.line.usual_upload if direction == "upload" else math.inf
         self._for_a_while(partial(setattr, site.line, direction, usual), longest=8 * TIMEOUTS.peer)
 
@@ -279,3 +298,7 @@ class Faults:
     def _send_nonsense(self, site: Site) -> None:
         self.count("nonsense from a peer", site)
         rogue.send_nonsense(self._world, site)
+
+    def _hoard(self, site: Site) -> None:
+        self.count("an upload stops for good", site)
+        rogue.hoard(self._world, site)

@@ -47,6 +47,7 @@ class News:
                 if int(tag) <= last and not self._world.is_unsound:
                     self._world.scheduler.violate(f"latest gave {site.party} tag {tag} after tag {last}")
                 last = int(tag)
+                self._world.faults.strike_follower(site, is_last=last >= job.editions)
                 process.sleep(self._world.chance.random() * 3)  # A kill may come before the checkpoint.
                 self.on_edition(tag, value)
             if errors and (site.gives_up("news") or self._is_final(errors[0])):
@@ -79,6 +80,6 @@ class News:
         if not (error.tag or "").isdigit() or int(error.tag or 0) < self._job.editions:
             return False
         is_gone = "state_dir has lost it" in str(error) or "no longer staged" in str(error)
-        if is_gone and publisher.is_roomy and checks.could_keep_news(self._site):
+        if is_gone and checks.could_keep_news(self._site):
             self._world.scheduler.violate(f"{self._site.party} was not sent the newest edition again: {error}")
         return is_gone or publisher.sender.is_done

@@ -18,24 +18,31 @@ if TYPE_CHECKING:
 
 def send_nonsense(world: "World", victim: "Site") -> None:
     chance = world.chance
-    attempt, envelopes = chance.randbytes(16), world.operators.envelopes_of(ROGUE, chance.randbytes(16))
-    lanes = [Lane.CONTROL, Lane.DATA]
+    attempt = chance.randbytes(16)
     bodies: list[list[tuple[Frame, bytes]]]
     if chance.random() < 0.02:
         bodies = [
             [(Header(chance.randbytes(16), "flood", str(tag), Dtype.OBJECT), b"") for tag in range(MOST_ARRIVALS + 2)]
         ]
         world.scheduler.later(TIMEOUTS.peer, lambda: send_nonsense(world, victim))
-    elif chance.random() < 0.2:  # As a sender does that is killed for good, it takes room and never fills it.
-        header = Header(attempt, "hoard", "0", Dtype.OBJECT, at_least=world.job.smallest_limit() - 6000)
-        bodies = [[(header, b""), (Slice(attempt, 1, 4, 4), b"data")]]
-        lanes = [Lane.DATA]
     else:
         bodies = [_frames(chance, attempt) for _ in range(chance.randint(1, 4))]
+    _send(world, victim, bodies, [Lane.CONTROL, Lane.DATA])
+
+
+def hoard(world: "World", victim: "Site") -> None:
+    """As a sender does that is killed for good, it takes room and never fills it."""
+    attempt, size = world.chance.randbytes(16), world.job.smallest_limit() - 6000
+    header = Header(attempt, "hoard", "0", Dtype.OBJECT, at_least=size)
+    _send(world, victim, [[(header, b""), (Slice(attempt, 1, 4, 4), b"data")]], [Lane.DATA])
+
+
+def _send(world: "World", victim: "Site", bodies: list[list[tuple[Frame, bytes]]], lanes: list[Lane]) -> None:
+    envelopes = world.operators.envelopes_of(ROGUE, world.chance.randbytes(16))
     world.space.hoarded_at[victim] = world.scheduler.now
     for body in bodies:
         chunks = [chunk for frame, payload in body for chunk in (frames.encode_frame(frame, len(payload)), payload)]
-        topic = Topics(victim.config.session)[victim.party, chance.choice(lanes)]
+        topic = Topics(victim.config.session)[victim.party, world.chance.choice(lanes)]
         world.broker.put(topic.name, envelopes.wrap(victim.party, chunks), keep=False)
 
 

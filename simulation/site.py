@@ -60,6 +60,7 @@ class Site:
         self.is_roomy = world.chance.random() < 0.2
         """Whether it never lacks the room to keep a value."""
         self.largest_limit = self.largest_share = self.least_limit = 0
+        self.smallest_limit = 1 << 62
         self.sender, self.receiver, self.news = Sender(self), Receiver(self), News(self)
         self.is_finished = False
         self.leave_by: str | None = None
@@ -143,7 +144,7 @@ class Site:
             staging=Staging(limit, backlog, keep_tags, job.fsync, keep_for),
             egress=EGRESS if job.has_egress else None,
         )
-        self.largest_limit = max(self.largest_limit, limit)
+        self.smallest_limit, self.largest_limit = min(self.smallest_limit, limit), max(self.largest_limit, limit)
         self.largest_share = max(self.largest_share, window + backlog)
 
     def _main(self, process: Process) -> None:

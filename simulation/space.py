@@ -77,8 +77,8 @@ class Space:
             if any(row.is_kept and not row.is_inline and row.kept_since < began for row in self._received(site)):
                 self._violate(f"{site.party} keeps fetched values, though it needs their disk: {error}")
         elif "staging is full" in str(error) and self.hoarded_at.get(site, began) < began - TIMEOUTS.peer:
-            holders = [row for row in self._received(site) if row.space and not row.is_kept]
-            if holders and all(row.peer == str(ROGUE) and row.state is ReceiveState.PARTIAL for row in holders):
+            hoards = [row for row in self._received(site) if row.peer == str(ROGUE) and row.space > 8192]
+            if hoards and site not in self._world.checks.short_of_disk and began > self._world.calm_at:
                 self._violate(f"{site.party} holds room for a sender that is long gone: {error}")
 
     @contextmanager
@@ -106,6 +106,10 @@ class Space:
         held += [row for row in partial if row.peer != str(ROGUE)]
         files = [path for path in site.volume.files if path.rsplit("/", 2)[1] in ("in", "out")]
         return [*held, *sorted(set(files) - self._files_of(site, rows))]
+
+    def creditors_of(self, site: Site) -> set[str]:
+        """Those to whom it owes a value."""
+        return set() if self._world.is_unsound else {row.peer for row in self._rows(site) if isinstance(row, Sent)}
 
     def on_destroyed(self, site: Site) -> None:
         if not self._world.is_unsound and (left := [path for path in site.volume.files if "/staging/" in path]):

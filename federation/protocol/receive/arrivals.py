@@ -111,7 +111,9 @@ class Arrivals:
         since, space = self._clock.now - self._clock.patience, self._space
         stopped = [each for each in self if each.room.size and each is not needy and self._has_stopped(each, since)]
         for each in stopped:
-            space.shrink(each.room, space_for(each.reach))
+            if each.room.size > space_for(each.reach):
+                space.shrink(each.room, space_for(each.reach))
+                self._ledger.put(each.row())
             self.held[each.peer].pop(each, None)
         stopped.sort(key=lambda each: each.fed_at)
         while stopped and is_sender_there and not self._broker.stalled and not space.reserve(needy.room, needy.wanted):

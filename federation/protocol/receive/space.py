@@ -115,9 +115,8 @@ class Space:
         return True
 
     def shrink(self, reservation: Reservation, size: int) -> None:
-        if size < reservation.size:
-            self.used, self._reservations = self.used - reservation.size + size, self._reservations - (not size)
-            self._change(reservation, size, reservation.written)
+        self.used, self._reservations = self.used - reservation.size + size, self._reservations - (not size)
+        self._change(reservation, size, reservation.written)
 
     def reserve_again(self, reservation: Reservation, size: int, written: int) -> None:
         """What an earlier process had."""
