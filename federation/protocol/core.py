@@ -120,7 +120,9 @@ class Core:
         first_serial = max(int((clock.epoch + clock.now) * 1e9), last.first_serial + _SERIALS_PER_RUN)
         own = self._own = Identity(config.party, incarnation, compresses=config.compress)
         ledger = self._ledger = Ledger(history, clock, emit, last.number + (not is_same_run), on_sync_due)
-        self._run = Run(ledger.run, first_serial=first_serial, follows_crash=last.follows_crash or not last.is_closed)
+        first_of_job = last.first_of_job if config.resume or not last.has_ended_well else ledger.run
+        follows_crash = last.follows_crash or not last.is_closed
+        self._run = Run(ledger.run, first_serial=first_serial, follows_crash=follows_crash, first_of_job=first_of_job)
         listeners, scheduler = self._listeners, self._scheduler = Listeners(), Scheduler(clock, ledger, config.window)
         peers = self._peers = Peers(own, clock, ledger, scheduler)
         broker = self._broker = Broker(clock, peers)
@@ -131,13 +133,14 @@ class Core:
         bases = self._bases = Bases(own, ledger, windows, space, spare)
         slices = self._slices = Slices(clock, ledger, bases)
         standing = self._standing = StandingValues(ledger, slices, spare)
-        outbox = self._outbox = Outbox(config, clock, ledger, windows, bases, slices, standing, self._run.follows_crash)
+        outbox = self._outbox = Outbox(config, clock, ledger, windows, bases, slices, standing, follows_crash)
         inbox = self._inbox = Inbox(config.session, clock, ledger, listeners, peers, broker, scheduler, space)
         settings = config.resume, min(config.staging.backlog, max(0, free_disk) // 2), first_serial
         sending = self._sending = Sending(clock, ledger, peers, windows, outbox, bases, slices, standing, *settings)
         self._messages = Messages(config, peers, broker, scheduler, windows, bases)
         membership = self._membership = Membership(config, ledger, peers, scheduler, sending, outbox, inbox)
-        losses = self._losses = Losses(clock, ledger, peers, windows, outbox, standing, inbox, space, config.resume)
+        job = config.resume, first_of_job
+        losses = self._losses = Losses(clock, ledger, peers, windows, outbox, standing, inbox, space, *job)
         parts = peers, broker, membership, windows, outbox, bases, inbox, losses
         self._router = Router(own, clock, ledger, listeners, *parts)
         judge = Judge(config, clock, ledger, broker, outbox, inbox, space, self._router.drops)
@@ -525,7 +528,7 @@ class Core:
         self._ledger.put(self._run)
         known = {row.peer: Acquaintance.MET for row in rows if isinstance(row, Sent | Received)}
         known |= {row.peer: row.acquaintance for row in all_of(Contact)}
-        is_same_job = self._config.resume or not last.has_ended_well
+        is_same_job = self._run.first_of_job < self._run.number
         for name, acquaintance in known.items():
             self._peers[as_party(name)].restore(acquaintance, is_same_job=is_same_job)
         self._outbox.restore(all_of(Sent), all_of(Standing), all_of(StoredSlice))

@@ -47,6 +47,8 @@ class Run(_Row, frozen=True, tag=0):
     has_ended_well: bool = False
     follows_crash: bool = False
     """Whether any earlier run ended without closing."""
+    first_of_job: int = 0
+    """The earliest run that this one goes on with. One without `resume`, after one that ended well, begins a job."""
 
     key: ClassVar[Key] = ("run",)
 

@@ -56,6 +56,28 @@ def test_a_resumed_client_gets_a_model_again_that_it_has_released(job, size, sta
     assert_finishes_the_round(arbiter, job.connect(HOST), size)
 
 
+def test_a_replaced_client_that_resumes_may_answer_the_same_model_again(job):
+    arbiter, client = job.connect(ARBITER), job.connect(HOST)
+    arbiter.remote("weights", "model", 0, HOST, supersede=True)
+    for answer in "first", "second":
+        client.remote(answer, "update", client.latest("model", ARBITER)[0], ARBITER)
+        client.flush()
+        arbiter.flush()
+        job.replace(HOST)
+        client = job.connect(HOST, resume=True)
+    assert arbiter.get("update", 0, HOST) == ["first"]
+
+
+def test_latest_does_not_miss_the_values_of_a_job_that_is_over(job):
+    play_two_rounds(arbiter := job.connect(ARBITER), client := job.connect(HOST), KIB)
+    arbiter.close()
+    client.destroy()
+    arbiter, waiting = job.connect(ARBITER), in_background(job.connect(HOST).latest, "model", ARBITER)
+    sleep(300)
+    arbiter.remote("new", "model", 2, HOST, supersede=True)
+    assert waiting.result() == ("2", "new")
+
+
 def test_a_model_that_was_half_acknowledged_comes_again_in_full(job):
     arbiter, _ = job.connect(ARBITER), job.connect(HOST)
     job.line(HOST).download = 2 * MIB

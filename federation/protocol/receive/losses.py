@@ -36,6 +36,7 @@ class Losses:
         inbox: Inbox,
         space: Space,
         resumes: bool,
+        first_of_job: int,
     ) -> None:
         self._clock, self._ledger, self._peers, self._windows = clock, ledger, peers, windows
         self._outbox, self._standing, self._inbox, self._space, self._resumes = outbox, standing, inbox, space, resumes
@@ -44,7 +45,7 @@ class Losses:
         self._inquired: OrderedDict[tuple[Peer, Inquiry], tuple[float, float]] = OrderedDict()
         """When each was first and last made."""
         self._waiting_at: dict[Peer, float] = {}
-        self._looked_at = clock.now
+        self._looked_at, self._first_of_job = clock.now, first_of_job
 
     def inquire(self, peer: Peer, name: str | None, tag: str | None) -> None:
         """Call it while waiting. The pause between inquiries doubles, up to that between pings."""
@@ -91,7 +92,8 @@ class Losses:
         if name is None:
             rows = list(standing.values())
         elif tag is None:
-            last = filter(None, [standing.get(name), self._ledger.find(SENT, (peer.name, name))])
+            found = standing.get(name), self._ledger.find(SENT, (peer.name, name))
+            last = [row for row in found if row and row.run >= self._first_of_job]
             rows = [] if window.is_sending(name) else sorted(last, key=lambda row: row.header.serial)[-1:]
         elif not (rows := list(filter(None, [self._outbox.sent_under((peer.name, name, tag))]))):
             self._waiting_at[peer] = self._clock.now
@@ -103,6 +105,7 @@ class Losses:
         header, row = frame.header, self._inbox.settled(peer, frame.header.attempt)
         label = peer.name, header.name, header.tag
         if row is None or (row.state is ReceiveState.FAILED and not row.reason):
+            self._outbox.expect_repeats()
             if frame.is_standing and row is None:
                 peer.tell(Again(header.attempt, header.name))
             elif not self._inbox.has_value(label):

@@ -77,7 +77,8 @@ class Outbox:
     ) -> None:
         self._session, self._me = config.session, str(config.party)
         self._clock, self._ledger, self._windows, self._bases = clock, ledger, windows, bases
-        self._slices, self._standing, self._may_have_forgotten = slices, standing, follows_crash and config.resume
+        self._slices, self._standing = slices, standing
+        self._resumes, self._may_have_forgotten = config.resume, follows_crash
         self.failures = Failures(ledger, self.sent_under)
         self.is_handed_over = False
         """Whether the broker has confirmed all of it, as we leave."""
@@ -101,6 +102,10 @@ class Outbox:
         return (
             facts + [str(error) for (name, _), error in self.failures.items() if name == peer.name][:_LISTED_FAILURES]
         )
+
+    def expect_repeats(self) -> None:
+        """We have lost our state, and with it the record of what we sent."""
+        self._may_have_forgotten = True
 
     def adopt(self, peer: Peer, row: Sent) -> None:
         """Count an earlier process's send as this one's, so that only one repeat of it is forgiven."""
@@ -311,8 +316,8 @@ class Outbox:
 
     def _on_refused(self, peer: Peer, delivery: Delivery, receipt: Receipt) -> None:
         row, is_cancel = delivery.row, delivery.row.state is SendState.CANCELLED
-        # A power cut may have taken our record of a value that had left. As with any repeat, the first one stands.
-        is_repeat = receipt.status is Status.DUPLICATE and self._may_have_forgotten and not is_cancel
+        # We may have lost our record of a value that had left. As with any repeat under `resume`, the first stands.
+        is_repeat = receipt.status is Status.DUPLICATE and self._resumes and self._may_have_forgotten and not is_cancel
         self.forget(peer, delivery, is_acknowledged=row.is_superseded or is_repeat, is_read=is_cancel)
         self._standing.forget(peer.name, receipt.attempt)
         if is_repeat:

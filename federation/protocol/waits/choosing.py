@@ -102,7 +102,7 @@ class Latest(_Choosing):
         held = self._inbox.arrivals.held[self._peer.name]
         newer = {each.attempt for each in self._newer_than(newest.serial) if each not in held}
         if 0 < newest.serial <= self._superseded:  # The one that superseded it may have failed in its turn.
-            return bool(newer) or not self._is_quiet(self._superseded)
+            return bool(newer) or not self._is_quiet(self._superseded, self._clock.ping_interval)
         self._newer = newer if self._newer is None else self._newer & newer
         return bool(self._newer) or self._is_committing()
 
@@ -113,9 +113,9 @@ class Latest(_Choosing):
     def _is_committing(self) -> bool:
         return any(label[:2] == self._key for label in self._inbox.uncommitted)
 
-    def _is_quiet(self, subject: object) -> bool:
-        """Whether the peer has had time to begin a later value."""
-        is_quiet = self._has_stood(subject, self._inbox.slices[self._peer], self._clock.ping_interval + GRACE_SECONDS)
+    def _is_quiet(self, subject: object, seconds: float) -> bool:
+        """Whether the peer has had that long to begin a later value."""
+        is_quiet = self._has_stood(subject, self._inbox.slices[self._peer], seconds + GRACE_SECONDS)
         return is_quiet and not self._is_committing()
 
     def _trouble_with(self, peer: Peer) -> FederationError | None:
@@ -129,15 +129,16 @@ class Latest(_Choosing):
         if last is None or last.serial <= given or self._newer_than(last.serial):
             return None
         is_made_up_for = last.status is not Status.DUPLICATE and self._inbox.has_value(last.label)
-        return self._waits.judge.failure_of(last) if not is_made_up_for and self._is_quiet(last.attempt) else None
+        is_final = not is_made_up_for and self._is_quiet(last.attempt, self._clock.patience)
+        return self._waits.judge.failure_of(last) if is_final else None
 
     def _used_up(self) -> FederationError | None:
         """Without `resume`, it may well be waiting for the next, unless the peer waits for us in turn."""
         losses, row = self._waits.losses, self._waits.losses.used_up.get(self._key)
         if row is None or self._space.is_outdated(row.peer, row.header) or self._newer_than(row.serial):
             return None
-        is_stuck = losses.is_waiting_for_us(self._peer)
-        if self._resumes or (self._has_stood(losses, is_stuck, self._clock.patience) and is_stuck):
+        is_stuck = self._resumes or losses.is_waiting_for_us(self._peer)
+        if self._has_stood(losses, is_stuck, self._clock.patience) and is_stuck:
             return DuplicateTransferError(self._waits.judge.why_not_again(row) or "", None, row.name, row.tag)
         return None
 
