@@ -4,7 +4,9 @@ from mq_backends.base import (
     Backend,
     BackendError,
     Handler,
+    Keeper,
     RefusedError,
+    Taken,
     TopicBusyError,
 )
 from mq_backends.registry import find_backend
@@ -14,8 +16,10 @@ __all__ = [
     "Backend",
     "BackendError",
     "Handler",
+    "Keeper",
     "RefusedError",
     "Settings",
+    "Taken",
     "Topic",
     "TopicBusyError",
     "find_backend",

@@ -9,13 +9,15 @@ Threads: one thread at a time calls `publish`. Any thread may call the other met
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mq_backends.settings import Settings, Topic
 
 PROMPT_BYTES = 128 << 10
 
 Handler = Callable[[bytes], bool]
+_Message = TypeVar("_Message")
+_MOST_TAKEN = 64
 
 
 class BackendError(Exception):
@@ -37,7 +39,38 @@ class Risk(NamedTuple):
     advice: str
 
 
+class Keeper:
+    """Whoever takes the messages. It may need a while, which many can share, until they are safe without the broker."""
+
+    def is_behind(self) -> bool:
+        return False
+
+    def catch_up(self) -> bool:
+        """Whether all that was taken so far is now safe."""
+        return True
+
+
+class Taken(list[_Message]):
+    """The messages that a handler has taken, until the broker may forget them."""
+
+    def __init__(self, keeper: Keeper, forget: Callable[[_Message], None]) -> None:
+        self._keeper, self._forget = keeper, forget
+
+    def add(self, message: _Message) -> None:
+        self.append(message)
+        if len(self) >= _MOST_TAKEN or not self._keeper.is_behind():
+            self.forget()
+
+    def forget(self) -> None:
+        """Call it also when no message is waiting, and at the end."""
+        if self and self._keeper.catch_up():
+            while self:
+                self._forget(self.pop(0))
+
+
 class Backend(ABC):
+    asks_keeper = False
+    """Whether it lets the broker forget a message only once `keeper` has caught up. If not, its handlers wait."""
     can_replicate = False
     """Whether it honours `Settings.replication`, and sets up the links when it connects."""
     is_fork_safe = False
@@ -45,7 +78,7 @@ class Backend(ABC):
 
     def __init__(self, settings: Settings) -> None:
         """Connect, or raise `BackendError` within seconds."""
-        self.settings = settings
+        self.settings, self.keeper = settings, Keeper()
         self._fault: BackendError | None = None
 
     @abstractmethod

@@ -12,10 +12,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from mq_backends.base import Backend, BackendError, Handler, RefusedError, TopicBusyError
+from mq_backends.base import Backend, BackendError, Handler, Keeper, RefusedError, Taken, TopicBusyError
 from mq_backends.locks import FileLock
 from mq_backends.settings import Settings, Topic
 
@@ -24,6 +25,7 @@ _RESCAN_SECONDS = 1.0  # A publisher may die between the rename and the bell.
 
 
 class LocalBackend(Backend):
+    asks_keeper = True
     is_fork_safe = True
 
     def __init__(self, settings: Settings) -> None:
@@ -39,7 +41,7 @@ class LocalBackend(Backend):
 
     def subscribe(self, topic: Topic, handler: Handler, *, prefetch: int | None = None) -> None:
         with _translated():
-            self._readers[topic] = _Reader(self._root / topic.name, handler, self._fail)
+            self._readers[topic] = _Reader(self._root / topic.name, handler, self.keeper, self._fail)
 
     def release(self, topic: Topic) -> None:
         if reader := self._readers.pop(topic, None):
@@ -99,9 +101,9 @@ class LocalBackend(Backend):
 
 
 class _Reader:
-    def __init__(self, folder: Path, handler: Handler, fail: Callable[[BackendError], None]) -> None:
+    def __init__(self, folder: Path, handler: Handler, keeper: Keeper, fail: Callable[[BackendError], None]) -> None:
         self._folder, self._handler, self._fail = folder, handler, fail
-        self._stopping = False
+        self._stopping, self._taken = False, Taken[Path](keeper, partial(Path.unlink, missing_ok=True))
         folder.mkdir(parents=True, exist_ok=True)
         try:
             self._lock = FileLock(folder / "lock")
@@ -142,11 +144,15 @@ class _Reader:
             self._fail(BackendError(str(error)))
 
     def _deliver_waiting(self) -> bool:
-        for name in self._waiting():
-            with suppress(FileNotFoundError):  # The topic was purged.
-                if self._stopping or not self._handler((self._folder / name).read_bytes()):
-                    return False
-                os.unlink(self._folder / name)
+        try:
+            for path in (self._folder / name for name in self._waiting()):
+                with suppress(FileNotFoundError):  # The topic was purged.
+                    if path not in self._taken:
+                        if self._stopping or not self._handler(path.read_bytes()):
+                            return False
+                        self._taken.add(path)
+        finally:
+            self._taken.forget()
         return not self._stopping
 
     def _waiting(self) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from mq_backends import Backend, BackendError, Handler, Settings, Topic, TopicBusyError
+from mq_backends import Backend, BackendError, Handler, Settings, Taken, Topic, TopicBusyError
 from simulation.tasks import Process, Scheduler, SimulatedSignal
 
 _HEARTBEAT_SECONDS = 3.0
@@ -54,6 +54,8 @@ class Broker:
 
 
 class SimulatedBackend(Backend):
+    asks_keeper = True
+
     def __init__(self, settings: Settings, broker: Broker, line: Line, process: Process, before: Hook) -> None:
         """`before` is called for each message that it is given, and may kill."""
         super().__init__(settings)
@@ -153,14 +155,19 @@ class SimulatedBackend(Backend):
             self._confirmed.set()
 
     def _read(self, topic: str, handler: Handler, signal: SimulatedSignal) -> None:
+        def forget(entry: tuple[bytes, bool]) -> None:
+            if self._topics.get(topic) is signal and (queue := self._broker.queues.get(topic)) and queue[0] is entry:
+                queue.popleft()
+
+        taken = Taken[tuple[bytes, bool]](self.keeper, forget)
         while self._topics.get(topic) is signal:
-            if self._is_swallowed or not (queue := self._broker.queues.get(topic)):
-                signal.sleep(math.inf)
+            if self._is_swallowed or len(queue := self._broker.queues.get(topic) or deque()) <= len(taken):
+                taken.forget()
+                signal.sleep(1 if taken else math.inf)
                 continue
-            entry = queue[0]
+            entry = queue[len(taken)]
             if self._line.download < math.inf:
                 self._process.sleep(len(entry[0]) / self._line.download)
             if self._topics.get(topic) is not signal or not handler(entry[0]):
                 return
-            if self._topics.get(topic) is signal and queue and queue[0] is entry:
-                queue.popleft()
+            taken.add(entry)

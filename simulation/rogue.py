@@ -69,9 +69,9 @@ def _frames(chance: random.Random, attempt: bytes) -> list[tuple[Frame, bytes]]:
         frames.Signature(bytes(64)),
         frames.Fragment(chance.choice([0, 4]), 8),
         frames.Pong(attempt, 1),
-        frames.Inquiry(chance.choice([None, "news"]), chance.choice([None, "1"])),
-        frames.Delivered(Header(attempt, "nonsense", "0", Dtype.OBJECT), chance.random() < 0.5, chance.random() < 0.5),
-        frames.Again(attempt, "news"),
+        inquiry := frames.Inquiry(chance.choice([None, "news"]), chance.choice([None, "1"]), True),
+        frames.Delivered(Header(attempt, "nonsense", "0", Dtype.OBJECT), chance.random() < 0.5, inquiry),
+        frames.Again(attempt),
         frames.Stalled(attempt),
         frames.Disowned(attempt),
     ]

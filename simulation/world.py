@@ -22,7 +22,7 @@ from simulation.tasks import Process, Scheduler, Violation
 
 _MOST_STEPS = 500_000
 """Several times what the longest run takes. It ends one that is busy and gets nowhere."""
-_SECONDS_TO_FINISH = {False: 1000, True: 6000}
+_SECONDS_TO_FINISH = {False: 700, True: 6000}
 """After the last fault, by whether a disk has lost values. Each of those costs some timeouts."""
 
 

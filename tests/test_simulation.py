@@ -1,13 +1,38 @@
 """Fixed seeds of `make simulate`."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 
-from federation.staging import values
+from simulation.plants import PLANTS
 from simulation.tasks import Violation
 from simulation.world import World
+
+HANG = "the job did not end"
+FINDINGS = {
+    "trusts its disk": (0, "wrong value|wrong edition"),
+    "acknowledges unsynced values": (0, "had not synced"),
+    "trusts rows after a power cut": (0, f"from a sound disk|{HANG}"),
+    "takes a torn journal for damage": (0, "cannot open the state"),
+    "never asks what it has lost": (0, HANG),
+    "keeps no newest value": (0, "not sent the newest edition again"),
+    "tells a returning member nothing": (0, HANG),
+    "sends a returning member nothing": (0, HANG),
+    "supersedes before egress": (0, HANG),
+    "forgets a goodbye": (0, "does not know that its clients have closed"),
+    "fails a gather that has enough": (0, "had enough answers"),
+    "floods the broker": (0, "past its window"),
+    "keeps fetched values on a full disk": (0, "keeps fetched values"),
+    "keeps a killed sender's room": (0, "long gone"),
+    "keeps what its sender has lost": (0, HANG),
+    "expires a straggler's value": (0, "let a value expire"),
+    "leaves files after a failure": (0, HANG),
+    "hides its new key": (0, "followed the runbook"),
+    "logs each reload": (0, "logged its keys again"),
+}
+"""For each plant, a seed that finds it quickly, and what the simulation then says."""
 
 
 @pytest.mark.parametrize("first", range(0, 60, 10))
@@ -31,11 +56,17 @@ def test_a_seed_replays_exactly():
     assert len(first) > 100
 
 
-def test_it_notices_a_product_that_trusts_its_disk(monkeypatch):
-    class Anything:
-        def __eq__(self, other):
-            return True
-
-    monkeypatch.setattr(values, "checksum_of", lambda *_: Anything())
-    with pytest.raises(Violation, match="wrong value|cannot be unpickled"):
-        any(World(seed).run() is None for seed in range(300))
+@pytest.mark.parametrize("plant", PLANTS)
+def test_it_finds_a_planted_fault(plant):
+    """A change to the product changes each seed's course, and the search then takes longer."""
+    first, complaint = FINDINGS[plant]
+    with PLANTS[plant]():
+        for seed in range(first, first + 500):
+            try:
+                World(seed).run()
+            except Violation as violation:
+                if re.search(complaint, str(violation)):
+                    break
+        else:
+            pytest.fail("no seed found it")
+    World(seed).run()  # So it was the plant that failed.

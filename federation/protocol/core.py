@@ -141,7 +141,7 @@ class Core:
         membership = self._membership = Membership(config, ledger, peers, scheduler, sending, outbox, inbox)
         job = config.resume, first_of_job
         losses = self._losses = Losses(clock, ledger, peers, windows, outbox, standing, inbox, space, *job)
-        parts = peers, broker, membership, windows, outbox, bases, inbox, losses
+        parts = peers, broker, membership, windows, outbox, bases, standing, inbox, losses
         self._router = Router(own, clock, ledger, listeners, *parts)
         judge = Judge(config, clock, ledger, broker, outbox, inbox, space, self._router.drops)
         self._waits = Waits(clock, emit, listeners, scheduler, judge, losses)

@@ -12,6 +12,7 @@ from federation.protocol.rows import Label, Received, ReceiveState
 from federation.runtime.link import Link
 from federation.runtime.system import System
 from federation.staging.area import HeldArea, StagingArea
+from federation.staging.disk import typed_errors
 
 
 def remove_remains(config: Config) -> None:
@@ -49,4 +50,7 @@ def _release(area: StagingArea, rows: list[Received]) -> None:
     area.journal.append({row.key: replace(row, state=ReceiveState.RELEASED) for row in rows}, {})
     area.syncs.sync(area.syncs.point())
     area.values.remove([row for row in rows if not row.is_inline])
-    area.syncs.compact()
+    with typed_errors(f"compact the journal in {area.folder}"):
+        snapshot = area.journal.snapshot()
+        area.journal.adopt(area.syncs.draft(snapshot), snapshot)
+    area.syncs.sync(area.syncs.point())

@@ -18,6 +18,7 @@ from federation.runtime import log
 from federation.runtime.system import System
 from federation.staging.area import StagingArea
 from federation.staging.disk import typed_errors
+from federation.staging.journal import Snapshot
 from federation.wire.keyring import Keyring
 
 _Arguments = TypeVarTuple("_Arguments")
@@ -110,13 +111,18 @@ class Driver:
             self.apply(self.core.on_committed)
             return True
 
-    def sync(self, *, takes_all: bool = False) -> bool:
-        """True once all the commits so far outlast a power cut. With `takes_all`, so do the outbox's newest slices."""
+    def sync(self, *, takes_all: bool = False, first: Callable[[], None] | None = None) -> bool:
+        """True once the commits that have succeeded outlast a power cut. With `takes_all`, so do the newest slices.
+
+        `first` is called at the very point up to which it syncs.
+        """
         with self.syncing:
             with self.committing:
                 self.commit()
                 if not self.may_commit:
                     return False
+                if first:
+                    first()
                 sync, point = self.apply(self.core.take_sync, takes_all), self.area.syncs.point()
             try:
                 self.area.syncs.sync(point, sync.slices, is_whole=sync.is_whole)
@@ -149,7 +155,7 @@ class Driver:
             self._erase()
         if (journal := self.area.journal).is_untidy() and self.system.now() >= self._tidies_at:
             try:
-                with self.committing:
+                with self.syncing, self.committing:
                     if self.may_commit:
                         journal.archive()
                 if journal.is_stale():
@@ -195,10 +201,13 @@ class Driver:
             log.warning("small values stay in the journal until we next close: %s", error)
 
     def _compact(self) -> None:
-        with self.syncing:
-            self.sync(takes_all=True)  # So that commits wait only for the little that comes meanwhile.
-            with self.committing:
-                if self.sync(takes_all=True):
-                    self.area.syncs.compact()
-                elif self.may_commit:
-                    raise self.fault
+        """Commits wait for none of its syncs. Receipts do, since the new journal's end is not yet on the disk."""
+        journal, snapshots = self.area.journal, list[Snapshot]()
+        with self.syncing, typed_errors(f"compact {journal.log.path}"):
+            if self.sync(takes_all=True, first=lambda: snapshots.append(journal.snapshot())):
+                draft = self.area.syncs.draft(snapshots[0])
+                with self.committing:
+                    journal.adopt(draft, snapshots[0])
+                self.sync(takes_all=True)
+            elif self.may_commit:
+                raise self.fault

@@ -77,7 +77,7 @@ class Endpoint:
             undo.callback(self._stop_engine, 0)
             if engine is not None or is_spooled:  # The engine of an earlier process may have left slices.
                 self.use_engine(engine)
-            self.link.open(self.reader.take)
+            self.link.open(self.reader.take, self.reader)
             telemetry.observe(self)
             undo.callback(self._stop_threads)
             self._syncer.start()

@@ -13,7 +13,7 @@ from federation.runtime import log
 from federation.runtime.addressing import Topics, nodes_of, open_any
 from federation.runtime.system import System
 from federation.wire.frames import Lane
-from mq_backends import Backend, BackendError, RefusedError, TopicBusyError
+from mq_backends import Backend, BackendError, Handler, Keeper, RefusedError, TopicBusyError
 
 _BUSY_PATIENCE_SECONDS = 3.0  # The broker needs a moment to notice that our last process died.
 _RETRY_SECONDS = 1.0
@@ -37,10 +37,10 @@ class Link:
         self._subscribing = system.lock()
         self._is_closed = False
 
-    def open(self, on_message: OnMessage) -> None:
+    def open(self, on_message: OnMessage, keeper: Keeper | None = None) -> None:
         """Fails promptly unless `timeouts.connect` says otherwise, since a wrong setting is the likely cause."""
         self._on_message, began, limit = on_message, self._system.now(), self._config.timeouts.connect
-        busy_since, has_warned = math.inf, False
+        self._keeper, busy_since, has_warned = keeper or Keeper(), math.inf, False
         while self.backend is None:
             try:
                 self.connect()
@@ -81,6 +81,7 @@ class Link:
 
     def connect(self) -> None:
         backend = self._newest = open_any(self._nodes, self._system.open_backend)
+        backend.keeper = self._keeper
         # We come back here only after a fault, and a node that has gone silent takes long to rule out.
         self._nodes.sort(key=lambda node: node is backend.settings)
         with self._subscribing:
@@ -141,4 +142,11 @@ class Link:
     def _subscribe(self, backend: Backend, lane: Lane) -> None:
         handler = partial(self._on_message, lane, lambda: backend is self._newest)
         prefetch = self.data_prefetch if lane is Lane.DATA else None
-        backend.subscribe(self.topics[self._config.party, lane], handler, prefetch=prefetch)
+        topic = self.topics[self._config.party, lane]
+        backend.subscribe(topic, handler if backend.asks_keeper else partial(self._keep, handler), prefetch=prefetch)
+
+    def _keep(self, handler: Handler, message: bytes) -> bool:
+        is_taken = handler(message)
+        while is_taken and not (self._keeper.catch_up() or self._is_closed):
+            self._pause(_RETRY_SECONDS)
+        return is_taken and not (self._is_closed and self._keeper.is_behind())

@@ -26,13 +26,14 @@ from federation.wire.keys import PublicKey
 from federation.wire.notices import is_notice
 from federation.wire.sharing import Announcements, is_shared
 from federation.wire.statement import Claim, Proof, Statement, is_proven
+from mq_backends import Keeper
 
 _RETRY_SECONDS = 0.2
 _LOOK_BYTES = 16 << 10
 _LANES = Lane.CONTROL, Lane.DATA
 
 
-class Reader:
+class Reader(Keeper):
     def __init__(self, driver: Driver, envelopes: Envelopes, dispatch: Callable[[], None]) -> None:
         self._driver, self._core, self._values = driver, driver.core, driver.area.values
         self._envelopes, self._dispatch = envelopes, dispatch
@@ -47,6 +48,8 @@ class Reader:
         self._signals = {lane: driver.system.signal() for lane in _LANES}
         self.learning = driver.system.lock()
         """Held while the keyring changes."""
+        self._needing_sync = self._synced = 0
+        """Counts of the messages that nobody is there to send again."""
         self._last_look = 0.0, 0, _LOOK_BYTES
         self.divert: Callable[[bytes], bool] | None = None
         """Says whether a message on the data topic is to be left there, for another process to take."""
@@ -77,6 +80,17 @@ class Reader:
                     log.exception("receiving failed")
                 self._driver.apply(self._driver.distrust_core, error)
                 return False
+
+    def is_behind(self) -> bool:
+        return self._synced < self._needing_sync
+
+    def catch_up(self) -> bool:
+        if (taken := self._needing_sync) > self._synced:
+            if not (self._driver.commit() and self._driver.sync()):
+                return False
+            self._synced = max(self._synced, taken)
+            self._dispatch()
+        return True
 
     def remember_keys(self) -> None:
         """Call it before they are replaced."""
@@ -119,9 +133,10 @@ class Reader:
             return False
         for succession in message.successions:
             self._learn(message.sender, succession)
-            while not (self._driver.commit() and self._driver.sync()):
+            while not self._driver.commit():
                 if not self._stall(lane, is_connected):
                     return False
+            self._needing_sync += 1
             self._driver.apply(self._core.on_stalled, lane, False)
         return True
 
@@ -145,21 +160,18 @@ class Reader:
             self._core.on_message, message, lane, proof, wholes, self._free_bytes(lane, message), stuck
         ):
             intake = self._perform(intake) if intake.tasks else intake
-            while not (driver.commit() and not intake.is_sender_away) and not self._is_safe(message, intake):
+            # Receipts and pings can be asked for again, so only a value is worth a wait for the disk.
+            while not driver.commit() and _has_value(message):
                 if not self._stall(lane, is_connected):
                     return False
+            if intake.is_sender_away and _has_value(message):
+                self._needing_sync += 1
             if not (stuck := intake.stuck):
                 self._dispatch()
                 return True
             if not self._stall(lane, is_connected):
                 break
         return False
-
-    def _is_safe(self, message: Message, intake: Intake) -> bool:
-        """Whether the broker may forget it. Receipts and pings can be asked for again, unlike a value."""
-        if not any(isinstance(frame, ValueFrame | Small) for frame, _ in message.frames):
-            return True
-        return intake.is_sender_away and self._driver.commit() and self._driver.sync()
 
     def _stall(self, lane: Lane, is_connected: Callable[[], bool]) -> bool:
         """Whether to try again."""
@@ -240,6 +252,10 @@ class Reader:
             if is_proven(key, claim, statement, proof):
                 return None
         return f"{sender} did not sign for what it {claim}"
+
+
+def _has_value(message: Message) -> bool:
+    return any(isinstance(frame, ValueFrame | Small) for frame, _ in message.frames)
 
 
 def check_small(session: str, sender: str, me: str, frame: Small, body: bytes, proof: Proof) -> Whole:

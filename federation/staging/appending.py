@@ -22,7 +22,9 @@ _USUAL_RECORD_BYTES = 512
 
 
 class AppendFile:
-    def __init__(self, disk: Disk, path: str, *, fsync: bool | None, file: File | None = None) -> None:
+    def __init__(
+        self, disk: Disk, path: str, *, fsync: bool | None, file: File | None = None, syncs_name: bool = True
+    ) -> None:
         """With `fsync` None, the caller syncs. A `file` that is given stays the caller's, also in a forked child."""
         self.path, self._disk, self._fsync = path, disk, fsync
         self.file = file or disk.open(path, write=True)
@@ -33,7 +35,7 @@ class AppendFile:
         self._size: int | None = None
         self._synced = 0
         self._is_deleted = self._has_failed = False
-        if fsync is not False:
+        if fsync is not False and syncs_name:
             with self.closing_on_error():
                 disk.sync_folder(os.path.dirname(path))
 
@@ -82,7 +84,7 @@ class AppendFile:
         """Up to there, at least. Another thread may append meanwhile."""
         if end > self._synced:
             has_failed, self._has_failed = self._has_failed, False
-            self._try_to_sync(rewriting=(self.end - self._synced) * has_failed)
+            self._try_to_sync(rewriting=self.end - self._synced if has_failed else 0)
             self._synced = end
 
     def look_for_deletion(self) -> None:

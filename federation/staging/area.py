@@ -79,12 +79,21 @@ class HeldArea:
     def destroy(self) -> None:
         # In this order: files without a journal are swept by the next run, while the reverse is damage.
         with typed_errors(f"remove {self.folder}"):
+            self._cut_torn_audit_log()
             for name in migration.LEDGER, JOURNAL:
                 self._disk.remove(f"{self.folder}/{name}")
                 self._disk.sync_folder(self.folder)
             self._disk.remove_folder(self.folder)
         self.close()
         self._disk.remove_empty_folders(self.folder)  # On NFS, our locks were in the way.
+
+    def _cut_torn_audit_log(self) -> None:
+        """Without our marks, what a power cut has left at its end would count as damage."""
+        path, mark = str(audit_file(Path(self.folder))), read_marks(self._disk, self.folder).audit
+        if (end := audit_ends(self._disk, path, mark)[0]) >= mark and end:
+            with self._disk.open(path, write=True) as file:
+                file.truncate(end)
+                file.sync()
 
     @contextmanager
     def _opening(self, config: Config) -> Iterator[None]:
@@ -127,7 +136,9 @@ class StagingArea(HeldArea):
             self.values = Values(journal, inbox, outbox, bases, is_grouped=fsync is None)
             self.syncs = Syncs(disk, self.folder, journal, self.values, marks, fsync=fsync)
             doubtful = journal.take_doubtful()
-            journal.append(corrections(journal.rows(), doubtful, self.values), {})  # It also cuts off a torn end.
+            journal.log.append([])  # It cuts off a torn end.
+            if changes := corrections(journal.rows(), doubtful, self.values):
+                journal.append(changes, {})
             self.syncs.take_over([row for row in journal.rows() if row.key in doubtful], audit_path, audit_end)
             self.values.sweep(journal.rows())
             disk.remove_folder(f"{self.folder}/scratch")
@@ -164,7 +175,7 @@ class StagingArea(HeldArea):
             outbox = Store(f"{self.folder}/out", fsync=True, disk=self._disk)
             rows = migration.convert(self.folder, inbox, outbox) if version else []
             remove_marks(self._disk, self.folder)
-            write_journal(self._disk, self.folder, [(row, None) for row in rows], fsync=True)[0].file.close()
+            write_journal(self._disk, self.folder, rows)
             self._disk.sync_folder(self.folder)
         if version < VERSION:
             migration.mark_version(self.top, VERSION)

@@ -144,7 +144,11 @@ class Disk:
 
     def sync_folder(self, path: str) -> None:
         with self.open(path) as folder:
-            folder.sync()
+            try:
+                folder.sync()
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems have no such thing.
+                    raise
 
     def free_bytes(self, folder: str) -> int:
         facts = os.statvfs(folder)

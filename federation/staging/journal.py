@@ -9,8 +9,9 @@ One thread at a time writes. Any may `find` and `read_body` meanwhile.
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -20,7 +21,7 @@ from federation.staging.appending import AppendFile, read_intact
 from federation.staging.archive import Archive
 from federation.staging.disk import Disk, disk_error, typed_errors
 from federation.staging.marks import read_marks
-from federation.staging.records import HEAD_BYTES
+from federation.staging.records import FRAMING_BYTES, HEAD_BYTES
 
 VERSION = 3
 JOURNAL = "journal"
@@ -76,15 +77,14 @@ class _Contents:
             if head.version > VERSION:
                 raise CorruptDataError(f"{path} is of version {head.version}; this fedbus reads up to {VERSION}")
             for offset, record in records:
-                length = int.from_bytes(record[:4], "little")
-                changes = _changes.decode(memoryview(record)[4 : 4 + length])
+                changes, bodies_at = _decode(record, offset)
                 if offset > synced and changes.logged > logged:
                     self.unlogged_at = offset - HEAD_BYTES
                     break
                 for row in changes.rows if offset > synced else ():
                     if isinstance(row, Received | StoredSlice) and not row.is_inline:
                         self.doubtful.setdefault(row.key, [self.live.get(row.key)]).append(row)
-                self.apply(changes, offset + 4 + length)
+                self.apply(changes, bodies_at)
         except msgspec.DecodeError:
             raise CorruptDataError(f"{path} is damaged") from None
         return head
@@ -119,6 +119,15 @@ class _Contents:
             self.live.pop(key, None)
             if body := self.bodies.pop(key, None):
                 self.body_bytes, self.has_dropped_bodies = self.body_bytes - body[1], True
+
+
+class Snapshot(NamedTuple):
+    rows: list[Row]
+    bodies: _Bodies
+    end: int
+
+
+Draft = tuple[AppendFile, _Contents]
 
 
 class Journal:
@@ -167,7 +176,7 @@ class Journal:
 
     def append(self, rows: Mapping[Key, Row | None], bodies: Mapping[Key, bytes], logged: int = 0) -> None:
         try:
-            if self._is_name_unsynced:
+            if self._is_name_unsynced and self._fsync:
                 self._sync_name()
             self._contents.append(self.log, rows, bodies, logged)
         except OSError as error:
@@ -204,17 +213,33 @@ class Journal:
                 self._archive.add(recent)
                 self._contents.recent = {}
 
-    def compact(self) -> None:
-        """The bytes of small values that are no longer needed go too. A failure changes nothing."""
+    def snapshot(self) -> Snapshot:
+        """The first step of a compaction, between two commits."""
         self.archive()
         if self._live_bytes() > self._disk.free_bytes(self._folder) // 2:
             raise LimitError(f"cannot compact {self.log.path}: the disk is too full")
+        return Snapshot(list(self._contents.live.values()), dict(self._contents.bodies), self.log.end)
+
+    def draft(self, snapshot: Snapshot) -> Draft:
+        """The second step, which takes the time. Commits may go on meanwhile."""
         if self._fsync is not False:
             self._archive.sync()
-        bodies = self._contents.bodies
-        rows = ((row, self.read_body(key) if key in bodies else None) for key, row in self._contents.live.items())
-        self.log, self._contents = write_journal(self._disk, self._folder, rows, self._archive.size, fsync=self._fsync)
-        self._readable = self.log.file, self._contents.bodies
+        read, bodies = self.log.file.read, snapshot.bodies
+        rows = ((row, read(*bodies[row.key]) if row.key in bodies else None) for row in snapshot.rows)
+        return _write_draft(self._disk, self._folder, rows, self._archive.size, fsync=self._fsync)
+
+    def adopt(self, draft: Draft, snapshot: Snapshot) -> None:
+        """The last step, between two commits. A failure changes nothing."""
+        log, contents = draft
+        with _removing_on_error(self._disk, log):
+            at = snapshot.end + HEAD_BYTES
+            while at < self.log.end:
+                record = self.log.record_at(at)
+                contents.apply(*_decode(record, log.append([record])))
+                at += FRAMING_BYTES + len(record)
+            self._disk.move(log.path, self.log.path)
+        log.path, self.log, self._contents = self.log.path, log, contents
+        self._readable = log.file, contents.bodies
         self._is_name_unsynced = self._fsync is not False
 
     def close(self) -> None:
@@ -229,25 +254,41 @@ class Journal:
         self._is_name_unsynced = False
 
 
-def write_journal(
-    disk: Disk, folder: str, rows: Iterable[tuple[Row, bytes | None]], archive_bytes: int = 0, *, fsync: bool | None
-) -> tuple[AppendFile, _Contents]:
-    """It takes its name only when whole. The caller syncs the folder."""
-    path, contents = f"{folder}/{JOURNAL}", _Contents()
-    disk.remove(draft := f"{path}.draft")
-    try:
-        with (log := AppendFile(disk, draft, fsync=fsync)).closing_on_error():
-            log.append([_encode(_Head(VERSION, archive_bytes))])
-            for batch, bodies in _in_batches(rows):
-                contents.append(log, batch, bodies, 0)
-            if fsync is None:
-                log.sync(log.end)
-            disk.move(draft, path)
-    except BaseException:
-        disk.remove(draft)
-        raise
-    log.path = path
+def write_journal(disk: Disk, folder: str, rows: Iterable[Row]) -> None:
+    """A new one, which takes its name only when it is whole and synced. The caller syncs the folder."""
+    log, _ = _write_draft(disk, folder, ((row, None) for row in rows), 0, fsync=None)
+    with _removing_on_error(disk, log), log.file:
+        disk.move(log.path, f"{folder}/{JOURNAL}")
+
+
+def _write_draft(
+    disk: Disk, folder: str, rows: Iterable[tuple[Row, bytes | None]], archive_bytes: int, *, fsync: bool | None
+) -> Draft:
+    disk.remove(path := f"{folder}/{JOURNAL}.draft")
+    log, contents = AppendFile(disk, path, fsync=fsync, syncs_name=False), _Contents()
+    with _removing_on_error(disk, log):
+        log.append([_encode(_Head(VERSION, archive_bytes))])
+        for batch, bodies in _in_batches(rows):
+            contents.append(log, batch, bodies, 0)
+        if fsync is None:
+            log.sync(log.end)
     return log, contents
+
+
+@contextmanager
+def _removing_on_error(disk: Disk, draft: AppendFile) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        draft.file.close()
+        disk.remove(draft.path)
+        raise
+
+
+def _decode(record: bytes, offset: int) -> tuple[_Changes, int]:
+    """With where its payloads begin."""
+    length = int.from_bytes(record[:4], "little")
+    return _changes.decode(memoryview(record)[4 : 4 + length]), offset + 4 + length
 
 
 def _in_batches(rows: Iterable[tuple[Row, bytes | None]]) -> Iterator[tuple[dict[Key, Row], dict[Key, bytes]]]:

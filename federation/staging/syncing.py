@@ -13,7 +13,7 @@ from typing import NamedTuple
 from federation.protocol.rows import Received, Row, StoredSlice
 from federation.staging.appending import AppendFile
 from federation.staging.disk import Disk, typed_errors
-from federation.staging.journal import Journal
+from federation.staging.journal import Draft, Journal, Snapshot
 from federation.staging.marks import Marks, write_marks
 from federation.staging.values import Extent, Values, slice_file, value_file
 
@@ -49,7 +49,7 @@ class Syncs:
             self._mark(Marks(self._journal.log.end, audit_end), sync=True)
             self._disk.sync_folder(self._folder)
         else:
-            self._mark(self.marks._replace(journal=sys.maxsize), sync=True)
+            self._mark(self.marks._replace(journal=sys.maxsize))
 
     def point(self) -> Point:
         audit_end = self.audit.end if self.audit else self.marks.audit
@@ -74,16 +74,14 @@ class Syncs:
                 self._mark(self.marks._replace(audit=sys.maxsize))
             del values.unsynced[: point.extents]
 
-    def compact(self) -> None:
-        """Call it after a whole sync, with no commit since."""
-        with typed_errors(f"compact {self._journal.log.path}"):
-            if self._fsync is not False:  # Until the new journal has its name for good, the mark must suit both.
-                self._mark(self.marks._replace(journal=0), sync=True)
-            self._journal.compact()
-        self.sync(self.point())
+    def draft(self, snapshot: Snapshot) -> Draft:
+        """Of a compacted journal, after a whole sync up to the snapshot. No other may follow until it is adopted."""
+        if self._fsync is not False:  # Until the new journal has its name for good, the mark must suit both.
+            self._mark(self.marks._replace(journal=0), sync=True)
+        return self._journal.draft(snapshot)
 
     def _mark(self, marks: Marks, *, sync: bool = False) -> None:
-        if marks != self.marks or (sync and self._fsync is not False):
+        if sync or marks != self.marks:
             write_marks(self._disk, self._folder, marks, sync=sync)
             self.marks = marks
 

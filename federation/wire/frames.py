@@ -252,6 +252,8 @@ class Inquiry(_Frame, frozen=True, tag=20):
 
     name: str | None
     tag: str | None
+    is_endless: bool
+    """Whether its wait has no timeout."""
 
 
 class Delivered(_Frame, frozen=True, tag=21):
@@ -260,14 +262,13 @@ class Delivered(_Frame, frozen=True, tag=21):
     header: Header
     is_standing: bool
     """Whether the sender still has it."""
-    is_for_latest: bool
+    answers: Inquiry
 
 
 class Again(_Frame, frozen=True, tag=22):
-    """Asks for a standing value that the asker has lost."""
+    """The asker has lost this value, and wants it again if the sender still has it."""
 
     attempt: Id
-    name: str
 
 
 class Stalled(_Frame, frozen=True, tag=23):

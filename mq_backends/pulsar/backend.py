@@ -37,6 +37,7 @@ def _close_all() -> None:
 
 
 class PulsarBackend(Backend):
+    asks_keeper = True
     can_replicate = True
 
     def __init__(self, settings: Settings) -> None:
@@ -83,7 +84,7 @@ class PulsarBackend(Backend):
         check_topic(self._client, address := address_of(topic, self.settings))
         prefetch, position = prefetch or self.settings.prefetch, first_position(self.settings)
         consumer = subscribe(self._client, address, receiver_queue_size=prefetch, initial_position=position)
-        self._readers[topic] = Reader(consumer, take, self._fail)
+        self._readers[topic] = Reader(consumer, take, self.keeper, self._fail)
 
     def release(self, topic: Topic) -> None:
         if reader := self._readers.pop(topic, None):

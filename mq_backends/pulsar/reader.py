@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pulsar
 
-from mq_backends.base import BackendError
+from mq_backends.base import BackendError, Keeper, Taken
 from mq_backends.pulsar.connecting import translated
 
 _POLL_MILLISECONDS = 100
@@ -17,11 +17,12 @@ class Reader:
         self,
         consumer: pulsar.Consumer,
         take: Callable[[pulsar.Message], bool],
+        keeper: Keeper,
         fail: Callable[[BackendError], None],
     ) -> None:
         self._consumer, self._take, self._fail = consumer, take, fail
         self._address: str = consumer.topic()
-        self._stopping = False
+        self._stopping, self._taken = False, Taken[pulsar.Message](keeper, consumer.acknowledge)
         # Held from delivery to acknowledgement, so that closing does not come between the two.
         self._handling = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="fedbus-pulsar-reader", daemon=True)
@@ -41,7 +42,11 @@ class Reader:
     def stop(self, timeout: float) -> None:
         self._stopping = True
         if self._handling.acquire(timeout=timeout):
-            self._handling.release()
+            try:
+                with suppress(BackendError), translated(self._address):  # They come again.
+                    self._taken.forget()
+            finally:
+                self._handling.release()
 
     def join(self, timeout: float) -> None:
         self._thread.join(timeout)
@@ -69,7 +74,9 @@ class Reader:
             with self._handling:
                 if self._stopping or not self._take(message):
                     return False
-                self._consumer.acknowledge(message)
+                self._taken.add(message)
                 return True
+        with self._handling:
+            self._taken.forget()
         self.check()
         return True

@@ -30,6 +30,7 @@ _UNREAD_BYTES = 32 << 10
 
 
 class RabbitBackend(Backend):
+    asks_keeper = True
     can_replicate = is_fork_safe = True
 
     def __init__(self, settings: Settings) -> None:
@@ -69,7 +70,8 @@ class RabbitBackend(Backend):
                 connection.call(self._declaration(topic.name))
             if self.settings.exchange and topic.is_occasional:  # It has outlasted its last reader.
                 connection.call(spec.Queue.Purge(queue=topic.name))
-            self._consumers[topic] = Consumer(connection, topic.name, handler, prefetch or self.settings.prefetch)
+            prefetch = prefetch or self.settings.prefetch
+            self._consumers[topic] = Consumer(connection, topic.name, handler, self.keeper, prefetch)
         except BaseException:
             close_all([connection])
             raise

@@ -210,9 +210,11 @@ class JobInMemory(Job):
         """The content of each file in that folder of its staging, by path."""
         return {path: inode.content for path, inode in self.volumes[party].files.items() if f"/{side}/" in path}
 
+    def disk_of(self, party):
+        return SimulatedDisk(self.volumes[party], self._test, lambda *_: None)
+
     def rows(self, party):
-        disk = SimulatedDisk(self.volumes[party], self._test, lambda *_: None)
-        return read_rows(disk, str(staging_folder(load_config(self.config(party)))))
+        return read_rows(self.disk_of(party), str(staging_folder(load_config(self.config(party)))))
 
     def staged_bytes(self, party, side):
         return inline_bytes(self.rows(party), side) + sum(map(len, self.files(party, side).values()))

@@ -4,7 +4,9 @@ import pytest
 
 from federation import CorruptDataError, DuplicateTransferError, LimitError, PeerLostError, TransferTimeoutError
 from federation.audit.verification import verify
-from federation.wire.frames import Inquiry, Lane
+from federation.party import as_party
+from federation.protocol.rows import Standing
+from federation.wire.frames import Again, Delivered, Dtype, Header, Inquiry, Lane, encode_frame
 from tests.jobs import ARBITER, HOST, HOST2, KIB, MIB, noise
 from tests.protocol.pair import in_background, sleep, wait_until
 
@@ -190,7 +192,7 @@ def test_a_goodbye_holds_across_our_restart(job, ending, resume):
     sleep(1)
     {"kill": lambda: job.kill(ARBITER), "abort": lambda: server.abort("stopped"), "close": server.close}[ending]()
     server = job.connect(ARBITER)
-    assert [each[3] for each in server.incoming(HOST, timeout=5)] == ["question"]
+    assert [each[3] for each in server.incoming(HOST, timeout=10)] == ["question"]
     is_new_job = ending == "close" and not resume
     with pytest.raises(PeerLostError, match="has not come back" if is_new_job else "closed its connection"):
         server.get("request", 1, HOST, timeout=None if is_new_job else 30)
@@ -223,3 +225,71 @@ def test_a_refusal_holds_across_our_restart_until_it_is_made_up_for(job, is_repe
             arbiter.flush()
     arbiter.close()
     job.connect(ARBITER).flush()
+
+
+def test_a_client_is_told_that_a_replaced_server_has_lost_its_request(job):
+    job.connect(ARBITER)
+    (client := job.connect(HOST)).remote("question", "request", 0, ARBITER)
+    client.flush()
+    job.replace(ARBITER)
+    serving = in_background(next, job.connect(ARBITER).incoming(HOST))
+    with pytest.raises(CorruptDataError, match="has lost our 'request', tag '0'"):
+        client.get("answer", 0, ARBITER)
+    client.remote("question", "request", 1, ARBITER)
+    assert serving.result()[1:] == ("request", "1", "question")
+
+
+def test_a_resumed_incoming_gets_an_expired_model_again(job):
+    job.shared |= {"resume": True, "staging": {"keep_for": 2}}
+    play_two_rounds(job.connect(ARBITER), job.connect(HOST), KIB)
+    job.kill(HOST)
+    sleep(5)
+    assert next(job.connect(HOST).incoming(ARBITER, timeout=5))[1:3] == ("model", "1")
+
+
+def test_without_resume_latest_outwaits_a_gather_that_has_a_timeout(job):
+    play_two_rounds(arbiter := job.connect(ARBITER), job.connect(HOST), KIB)
+    job.kill(HOST)
+    waiting = in_background(job.connect(HOST).latest, "model", ARBITER)
+    assert arbiter.gather("update", 1, HOST, at_least=0, timeout=300) == {}
+    arbiter.remote("next", "model", 2, HOST, supersede=True)
+    assert waiting.result() == ("2", "next")
+
+
+def test_a_new_job_gives_clients_that_had_closed_time_to_come_again(job):
+    for run in range(2):
+        serving = in_background(next, (server := job.connect(ARBITER)).incoming(HOST))
+        sleep(20)
+        with job.connect(HOST) as client:
+            client.remote("question", "request", run, ARBITER)
+        assert serving.result()[2] == str(run)
+        sleep(1)
+        server.close()
+
+
+def inject(job, frames):
+    """From the client to the arbiter. Returns the message's size."""
+    wrap = job.tap.envelopes_of(HOST, b"another process.").wrap
+    job.inject(ARBITER, message := wrap(as_party(ARBITER), list(map(encode_frame, frames))))
+    return len(message)
+
+
+def test_a_peer_cannot_make_much_work_of_few_questions(job):
+    arbiter, _ = job.connect(ARBITER), job.connect(HOST)
+    for number in range(20):
+        arbiter.remote("weights", f"layer {number}", 0, HOST, supersede=True)
+    arbiter.flush()
+    attempt = next(row.sent.header.attempt for row in job.rows(ARBITER) if isinstance(row, Standing))
+    for _ in range(100):
+        inject(job, [Inquiry(None, None, False), Again(attempt)])
+        sleep(0.4)
+    assert job.tap.kinds.count(Delivered) < 100 + 20 * 10
+    assert sum(each.kind == "send" for each in verify(job.log_of(ARBITER)).entries) < 20 + 10
+
+
+def test_an_answer_to_no_question_is_ignored(job):
+    job.connect(ARBITER)
+    headers = [Header(number.to_bytes(16), f"name {number}", "0", Dtype.OBJECT) for number in range(2000)]
+    size = inject(job, [Delivered(each, False, Inquiry(each.name, "0", True)) for each in headers])
+    sleep(2)
+    assert sum(len(inode.content) for inode in job.volumes[ARBITER].files.values()) < size

@@ -129,3 +129,13 @@ def test_what_a_member_is_owed_is_sent_when_a_reload_lists_it_again(job, size):
     host = job.connect(HOST)
     guest.destroy()
     assert (host.get("model", 0, GUEST)[0] == noise(size)).all()
+
+
+def test_close_hands_over_what_waited_while_a_member_was_not_listed(job):
+    job.connect(GUEST).remote("owed", "value", 0, HOST)
+    job.kill(GUEST)
+    job.wipe_broker()
+    for parties in [GUEST], [GUEST, HOST]:
+        job.shared["parties"] = parties
+        job.connect(GUEST).close()
+    assert job.connect(HOST).get("value", 0, GUEST) == ["owed"]

@@ -7,6 +7,8 @@ import pytest
 from federation import CorruptDataError, FederationError, TransferTimeoutError
 from federation.audit.reconciliation import reconcile
 from federation.audit.verification import verify
+from federation.config import load_config
+from federation.staging.area import HeldArea
 from tests.faults import Failing, FaultyDisk
 from tests.jobs import GUEST, HOST, KIB, MIB, noise
 from tests.protocol.pair import in_background, sleep, wait_until
@@ -30,14 +32,16 @@ def assert_logs_agree(job):
 
 
 class SlowSyncs(FaultyDisk):
-    """While it `is_stuck`, no sync ends."""
+    """Each sync takes some `seconds`. While it `is_stuck`, none ends."""
 
     def __init__(self, job):
         super().__init__(self._wait)
-        self._job, self.is_stuck, self.syncs = job, False, 0
+        self._job, self.is_stuck, self.syncs, self.seconds = job, False, 0, 0
 
     def _wait(self, operation, path):
         self.syncs += operation == "sync"
+        if operation == "sync" and self.seconds:
+            self._job.pause(self.seconds)
         while operation == "sync" and self.is_stuck:
             self._job.pause(0.05)
 
@@ -166,3 +170,64 @@ def test_an_explicit_fsync_syncs_each_write_or_none(job, fsync, fewest, most):
         host.get("value", tag, GUEST)
     guest.flush()
     assert fewest <= disk.syncs - before <= most
+
+
+@seeds
+def test_what_was_handed_over_outlasts_a_cut_at_a_receiver_that_was_paused(job, seed):
+    guest, host = job.connect(GUEST), job.connect(HOST, disk=(disk := SlowSyncs(job)))
+    job.wait_until_answered(guest, host)
+    with job.not_reading(HOST):
+        guest.remote("result", "value", 0, HOST)
+        guest.close()
+        disk.is_stuck = True
+    sleep(0.2)
+    job.cut_power(HOST, seed)
+    disk.is_stuck = False
+    assert job.connect(HOST).get("value", 0, GUEST) == ["result"]
+
+
+@seeds
+def test_a_repeat_that_the_sender_takes_lightly_does_not_fail_latest(job, seed):
+    job.shared["resume"] = True
+    job.wait_until_answered(guest := job.connect(GUEST), host := job.connect(HOST))
+    guest.remote("first", "model", 1, HOST, supersede=True)
+    host.latest("model", GUEST)
+    job.cut_power(GUEST, seed)
+    (guest := job.connect(GUEST)).remote("first", "model", 1, HOST, supersede=True)
+    guest.flush()
+    waiting = in_background(host.latest, "model", GUEST)
+    sleep(100)
+    guest.remote("second", "model", 2, HOST, supersede=True)
+    assert waiting.result() == ("2", "second")
+
+
+@seeds
+def test_the_audit_log_goes_on_after_a_cut_and_a_clean(job, seed):
+    guest = job.connect(GUEST)
+    for tag in range(100):
+        guest.remote(tag, "value", tag, HOST)
+    job.cut_power(GUEST, seed)
+    HeldArea(load_config(job.config(GUEST)), job.disk_of(GUEST)).destroy()
+    job.connect(GUEST).close()
+    assert verify(job.log_of(GUEST)).entries[-1].kind == "close"
+
+
+def test_a_backlog_from_a_sender_that_has_left_is_synced_in_groups(job):
+    with job.connect(GUEST) as guest:
+        for tag in range(500):
+            guest.remote(tag, "value", tag, HOST)
+            sleep(0.01)
+    (disk := SlowSyncs(job)).seconds = 0.01
+    assert job.connect(HOST, disk=disk).get("value", 499, GUEST) == [499]
+    assert disk.syncs < 100
+
+
+def test_get_does_not_wait_for_the_syncs_of_a_compaction(job):
+    guest, host = job.connect(GUEST), job.connect(HOST, disk=(disk := SlowSyncs(job)))
+    job.wait_until_answered(guest, host)
+    disk.seconds = 0.2
+    for tag in range(300):
+        guest.remote(noise(40 * KIB), "value", tag, HOST)
+        host.get("value", tag, GUEST, timeout=0.1)
+        sleep(0.05)
+    assert sum(len(inode.content) for inode in job.volumes[HOST].under("/journal")) < 6 * MIB

@@ -167,3 +167,27 @@ def test_a_value_that_is_stuck_in_the_broker_is_not_taken_for_one_that_has_stopp
     sleep(60)
     guest.close()
     assert len(three.connect(GUEST).get("update", 0, [HOST, HOST2])) == 2
+
+
+def test_a_standing_model_makes_way_for_an_update(job):
+    job.volumes[GUEST].capacity = 40 * MIB
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    guest.remote(noise(7 * MIB), "model", 1, HOST, supersede=True)
+    guest.flush()
+    in_background(host.remote, noise(28 * MIB, 1), "update", 1, GUEST)
+    assert guest.get("update", 1, HOST)[0].nbytes == 28 * MIB
+
+
+def test_what_a_killed_sender_left_in_the_broker_does_not_block_the_others_for_good(three):
+    guest, host = three.connect(GUEST, staging={"limit": 14 * MIB}, timeouts={"peer": 4}), three.connect(HOST)
+    three.line(HOST).upload = 2 * MIB
+    host.remote(noise(12 * MIB), "update", 0, GUEST)
+    wait_until(lambda: three.staged_bytes(GUEST, "in"), "some of it")
+    with three.not_reading(GUEST):
+        three.connect(HOST2).remote(noise(12 * MIB, 2), "update", 0, GUEST)
+        sleep(0.1)
+        three.kill(HOST2)
+    host.flush(60)
+    assert (guest.get("update", 0, HOST)[0] == noise(12 * MIB)).all()
+    three.connect(HOST2)
+    assert (guest.get("update", 0, HOST2)[0] == noise(12 * MIB, 2)).all()

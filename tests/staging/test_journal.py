@@ -11,14 +11,30 @@ SMALL = Thresholds(stale_bytes=2048, recent_names=10, buckets=4)
 
 @pytest.fixture
 def reopen(tmp_path):
-    write_journal(DISK, str(tmp_path), [], fsync=False)
+    write_journal(DISK, str(tmp_path), [])
     return lambda: Journal(DISK, str(tmp_path), SMALL, fsync=False)
 
 
 def put(journal, *rows, body=None):
     journal.append({row.key: row for row in rows}, {rows[0].key: body} if body else {})
     if journal.is_untidy():
-        journal.compact() if journal.is_stale() else journal.archive()
+        journal.archive()
+    if journal.is_stale():
+        snapshot = journal.snapshot()
+        journal.adopt(journal.draft(snapshot), snapshot)
+
+
+def test_what_is_committed_during_a_compaction_is_kept(reopen):
+    journal, slices = reopen(), [StoredSlice(Slice(bytes(16), n, 4, 4), 4, 0, is_inline=True) for n in (1, 2, 3)]
+    for each in slices[:2]:
+        journal.append({each.key: each}, {each.key: b"old%d" % each.frame.position})
+    draft = journal.draft(snapshot := journal.snapshot())
+    journal.append({slices[0].key: None, slices[2].key: slices[2]}, {slices[2].key: b"new3"})
+    journal.adopt(draft, snapshot)
+    assert [(row, reopen().read_body(row.key)) for row in reopen().rows()] == [
+        (slices[1], b"old2"),
+        (slices[2], b"new3"),
+    ]
 
 
 def test_a_commit_that_was_cut_anywhere_counts_wholly_or_not_at_all(reopen, tmp_path):

@@ -187,3 +187,17 @@ def test_a_party_that_is_killed_at_each_write_in_turn_loses_nothing(job):
     assert writes > 6
     assert host.result() == guest.result(60) == [True, True]
     assert {entry.transfer.tag for entry in entries_of(job, HOST) if entry.kind == "receipt"} == {"0", "1"}
+
+
+@on("local")
+def test_a_file_system_that_cannot_sync_a_folder(job, monkeypatch):
+    def sync_only_files(descriptor, sync=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", sync_only_files)
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    guest.remote(noise(3 * MIB), "value", 0, HOST)
+    guest.flush(60)
+    assert host.get("value", 0, GUEST)[0].nbytes == 3 * MIB

@@ -133,7 +133,7 @@ class ExecutorReceiving:
         largest = 0
         for item in spooled(self._area.spool):
             size = len(item) if isinstance(item, bytes) else item.size
-            if not self._reader.take(Lane.DATA, lambda: True, item, may_divert=False):
+            if not (self._reader.take(Lane.DATA, lambda: True, item, may_divert=False) and self._reader.catch_up()):
                 self._stopping.set()
                 break
             largest = max(largest, size)

@@ -45,7 +45,7 @@ class Peer:
         self.has_past = False
         """Whether either of us has restarted since we began to deal. Only then can one have lost what it had."""
         self._first_acknowledger: bytes | None = None
-        self.heard_at = self.pinged_at = self._ponged_at = NEVER
+        self.heard_at = self.pinged_at = self._ponged_at = self._doubted_until = NEVER
         self.unanswered_since: float | None = None
         """When we first pinged it after we last heard from it."""
         self.last_ping = self.had_receipts_at_ping = self.features = 0
@@ -103,6 +103,15 @@ class Peer:
     def restore(self, acquaintance: Acquaintance, *, is_same_job: bool) -> None:
         self.met_at, self.acquaintance, self._is_same_job = self._clock.now, acquaintance, is_same_job
         self.has_past = True
+
+    @property
+    def expected_until(self) -> float:
+        is_stale = self.is_listed and self.heard_at == NEVER and not self._is_same_job
+        return self._clock.began + min(self._clock.timeouts.peer, self._clock.timeouts.join / 2) if is_stale else NEVER
+
+    def may_have_left(self) -> bool:
+        """Just after we were away ourselves, its goodbye may still be behind what we read."""
+        return not self.is_online() or self._clock.now < self._doubted_until
 
     def expect_again(self) -> None:
         """The job has ended, so its goodbye says nothing of the next."""
@@ -179,6 +188,8 @@ class Peer:
             self.ping()
 
     def on_heard(self) -> None:
+        if self._clock.now - self.heard_at > self._clock.patience:
+            self._doubted_until = self._clock.now + self._clock.ping_interval * (self.heard_at != NEVER)
         self.heard_at, self.unanswered_since, self.mismatch, self._unopened = self._clock.now, None, None, 0
         self.is_paused = self._was_given_up = False
         if self.met_at is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from federation.protocol.clock import NEVER, Clock
 from federation.protocol.ledger import Ledger
 from federation.protocol.peers.broker import Broker
-from federation.protocol.peers.presence import Peers
+from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.receive.arrival import Arrival, RefusalError
 from federation.protocol.receive.space import Space
 from federation.protocol.rows import OMITTED, Label, Received, space_for
@@ -30,8 +30,8 @@ class Arrivals:
         self._peers, self._broker = peers, broker
         self.named: dict[Label, list[Arrival]] = {}
         self.by_peer: defaultdict[str, dict[bytes, Arrival]] = defaultdict(dict)
-        self.held: defaultdict[str, dict[Arrival, None]] = defaultdict(dict)
-        """By peer, those whose last slice was turned away."""
+        self.held: defaultdict[str, dict[Arrival, float]] = defaultdict(dict)
+        """By peer, those whose last slice was turned away, and since when."""
         self._offered_at: dict[str, float] = {}
         """By peer, when one of its slices last asked for room."""
 
@@ -89,7 +89,7 @@ class Arrivals:
         if has_room:
             held.pop(arrival, None)
         else:
-            held[arrival] = None
+            held.setdefault(arrival, self._clock.now)
         now = self._offered_at[arrival.peer] = self._clock.now
         if has_room or arrival.wanted <= (capacity := space.capacity()):
             arrival.on_fitted(now)
@@ -101,6 +101,24 @@ class Arrivals:
                 f"free disk allow {max(0, capacity):,}",
             )
         return has_room
+
+    def lacks_disk(self, peer: str) -> bool:
+        """Whether one of the peer's values is too large for the disk, though not for `staging.limit`."""
+        return any(self._space.capacity() < each.wanted <= self._space.limit for each in self.held[peer])
+
+    def blocks_for_good(self, peer: Peer, attempts: set[bytes]) -> bool:
+        """Whether these wait for room that other unfinished values hold, whose slices may be behind them.
+
+        A sender that was killed has left nothing to the broker's care. Its next process sends them again.
+        """
+        held = {each: since for each, since in self.held[peer.name].items() if each.attempt in attempts}
+        if peer.farewell or peer.has_closed() or self._broker.is_deaf or not held:
+            return False
+        spare = self._space.capacity() - sum(each.room.size for each in self)
+        return all(
+            each.wanted - each.room.size > spare and self._clock.now - since > self._clock.timeouts.peer
+            for each, since in held.items()
+        )
 
     def _make_way(self, needy: Arrival, is_sender_there: bool) -> bool:
         """Values that have stopped halfway give up the room that they have not used, and then, if need be, the rest.

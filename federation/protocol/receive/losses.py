@@ -5,9 +5,10 @@ we ask for it `Again`, or the call fails. For a value that has stopped halfway w
 if the sender has `Disowned` it. None of these frames is stored, since each question is repeated while it matters.
 """
 
-from collections import OrderedDict
+import math
 from itertools import islice
 
+from federation.protocol.backoff import Backoff
 from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
 from federation.protocol.ledger import Ledger
 from federation.protocol.peers.presence import Peer, Peers
@@ -18,9 +19,9 @@ from federation.protocol.rows import SENT, Received, ReceiveState
 from federation.protocol.send.outbox import Outbox
 from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Windows
-from federation.wire.frames import Again, Delivered, Disowned, Inquiry, Lane, LossFrame, Stalled, Status
+from federation.wire.frames import Again, Delivered, Disowned, Header, Inquiry, Lane, LossFrame, Stalled, Status
 
-_MOST_INQUIRIES, _MOST_STALLED = 4096, 256
+_MOST_STALLED = 256
 _LOST = "an earlier process acknowledged it, and state_dir has lost it since; send it again under a new tag"
 
 
@@ -42,24 +43,29 @@ class Losses:
         self._outbox, self._standing, self._inbox, self._space, self._resumes = outbox, standing, inbox, space, resumes
         self.used_up: dict[tuple[str, str], Received] = {}
         """By peer and name, the last value that was sent, if an earlier process fetched it and `latest` cannot."""
-        self._inquired: OrderedDict[tuple[Peer, Inquiry], tuple[float, float]] = OrderedDict()
-        """When each was first and last made."""
-        self._waiting_at: dict[Peer, float] = {}
+        self._inquiries, self._answers = Backoff(clock, clock.ping_interval), Backoff(clock, math.inf)
+        """The latter is for the answers that cost more than their questions."""
+        self._waiting_at: dict[tuple[Peer, bool], float] = {}
+        """When each peer last said that it waits for us without end, by whether it was for any value at all."""
+        self._lost_by: dict[Peer, bytes] = {}
         self._looked_at, self._first_of_job = clock.now, first_of_job
 
-    def inquire(self, peer: Peer, name: str | None, tag: str | None) -> None:
-        """Call it while waiting. The pause between inquiries doubles, up to that between pings."""
-        if peer.has_past and peer.is_online():
-            now, key = self._clock.now, (peer, Inquiry(name, tag))
-            first, last = self._inquired.get(key, (now, NEVER))
-            if now - last >= min(max(GRACE_SECONDS, last - first), self._clock.ping_interval):
-                self._inquired[key] = first, now
-                peer.tell(key[1])
-            if len(self._inquired) > _MOST_INQUIRIES:
-                self._inquired.popitem(last=False)
+    def inquire(self, peer: Peer, name: str | None, tag: str | None, *, is_endless: bool) -> None:
+        """Call it while waiting."""
+        inquiry = Inquiry(name, tag, is_endless)
+        if peer.has_past and peer.is_online() and self._inquiries.take_turn((peer, inquiry)):
+            peer.tell(inquiry)
 
-    def is_waiting_for_us(self, peer: Peer) -> bool:
-        return self._clock.now - self._waiting_at.get(peer, NEVER) < 2 * self._clock.ping_interval + GRACE_SECONDS
+    def is_waiting_for_us(self, peer: Peer, *, for_any: bool = False) -> bool:
+        """By default, for a name and tag that we have not sent."""
+        since = self._clock.now - 2 * self._clock.ping_interval - GRACE_SECONDS
+        return self._waiting_at.get((peer, for_any), NEVER) > since
+
+    def lost_request(self, peer: Peer) -> Header | None:
+        """Our last value, if the peer has lost it and waits for whatever comes. No answer to that is coming."""
+        last = self._outbox.last_acknowledged.get(peer)
+        is_lost = last is not None and self._lost_by.get(peer) == last.attempt and not self._windows[peer].used
+        return last if is_lost and self.is_waiting_for_us(peer, for_any=True) else None
 
     def tick(self) -> None:
         if (since := self._clock.now - self._clock.ping_interval / 2) < self._looked_at:
@@ -75,47 +81,64 @@ class Losses:
     def on_frame(self, peer: Peer, frame: LossFrame) -> None:
         if isinstance(frame, Inquiry):
             self._on_inquiry(peer, frame)
-        elif isinstance(frame, Delivered):
+        elif isinstance(frame, Delivered) and (peer, frame.answers) in self._inquiries:
             self._on_delivered(peer, frame)
+        elif isinstance(frame, Again) and frame.attempt not in self._windows[peer].deliveries:
+            self._on_again(peer, frame)
+        elif isinstance(frame, Stalled) and frame.attempt not in self._windows[peer].deliveries:
+            if not self._standing.stands_for(peer.name, frame.attempt):  # That one may yet be asked for again.
+                peer.tell(Disowned(frame.attempt), Lane.DATA)
         elif isinstance(frame, Disowned):
             self._inbox.give_up(peer, frame.attempt, RefusalError(Status.CANCELLED, ""))
-        elif frame.attempt in self._windows[peer].deliveries:
-            return
-        elif isinstance(frame, Again):
-            if parcels := self._standing.parcels_of(peer.name, frame.name, frame.attempt):
-                self._outbox.send_again(peer, self._standing.of(peer.name)[frame.name], parcels)
-        elif all(row.header.attempt != frame.attempt for row in self._standing.of(peer.name).values()):
-            peer.tell(Disowned(frame.attempt), Lane.DATA)
 
     def _on_inquiry(self, peer: Peer, inquiry: Inquiry) -> None:
         name, tag, standing, window = inquiry.name, inquiry.tag, self._standing.of(peer.name), self._windows[peer]
+        headers: list[Header | None] = []
         if name is None:
-            rows = list(standing.values())
+            if self._answers.take_turn((peer, peer.incarnation)):
+                headers += [row.header for row in standing.values()]
+            headers.append(self._outbox.last_acknowledged.get(peer))
         elif tag is None:
             found = standing.get(name), self._ledger.find(SENT, (peer.name, name))
-            last = [row for row in found if row and row.run >= self._first_of_job]
-            rows = [] if window.is_sending(name) else sorted(last, key=lambda row: row.header.serial)[-1:]
-        elif not (rows := list(filter(None, [self._outbox.sent_under((peer.name, name, tag))]))):
-            self._waiting_at[peer] = self._clock.now
-        for header in (row.header for row in rows if row.header.attempt not in window.deliveries):
-            is_standing = self._standing.parcels_of(peer.name, header.name, header.attempt) is not None
-            peer.tell(Delivered(header, is_standing, name is not None and tag is None))
+            last = [row.header for row in found if row and row.run >= self._first_of_job]
+            headers += [] if window.is_sending(name) else sorted(last, key=lambda header: header.serial)[-1:]
+        elif row := self._outbox.sent_under((peer.name, name, tag)):
+            headers.append(row.header)
+        if inquiry.is_endless and (name is None or (tag is not None and not headers)):
+            self._waiting_at[peer, name is None] = self._clock.now
+        for header in dict.fromkeys(filter(None, headers)):
+            if header.attempt not in window.deliveries:
+                peer.tell(Delivered(header, self._standing.stands_for(peer.name, header.attempt), inquiry))
+
+    def _on_again(self, peer: Peer, again: Again) -> None:
+        if (found := self._standing.find(peer.name, again.attempt)) is None:
+            self._lost_by[peer] = again.attempt
+        elif self._answers.take_turn((peer, peer.incarnation, again.attempt)):
+            self._outbox.send_again(peer, *found)
 
     def _on_delivered(self, peer: Peer, frame: Delivered) -> None:
         header, row = frame.header, self._inbox.settled(peer, frame.header.attempt)
         label = peer.name, header.name, header.tag
-        if row is None or (row.state is ReceiveState.FAILED and not row.reason):
+        if row is None or (row.state is ReceiveState.FAILED and row.reason in ("", _LOST)):
             self._outbox.expect_repeats()
+            peer.tell(Again(header.attempt))
             if frame.is_standing and row is None:
-                peer.tell(Again(header.attempt, header.name))
-            elif not self._inbox.has_value(label):
+                return
+            if self._inbox.has_value(label):  # It was being recalled, and no longer stands.
+                self._inbox.recall(peer, header, is_wanted=False)
+            elif not (row and row.reason):
                 why = RefusalError(Status.CORRUPT, _LOST, serial=header.serial)
                 self._inbox.give_up(peer, header.attempt, why, header)
-            else:
-                self._inbox.recall(peer, header, is_wanted=False)
-        elif frame.is_for_latest and 0 < row.run < self._ledger.run and not self._space.is_outdated(peer.name, header):
-            if not self._resumes or (row.state is ReceiveState.RELEASED and not frame.is_standing):
-                self.used_up[label[:2]] = row
-            elif row.state is ReceiveState.RELEASED:
-                self._inbox.recall(peer, header, is_wanted=True)
-                peer.tell(Again(header.attempt, header.name))
+        elif frame.answers.tag is None and row.label == label and 0 < row.run < self._ledger.run:
+            self._on_fetched_before(peer, frame, row)
+
+    def _on_fetched_before(self, peer: Peer, frame: Delivered, row: Received) -> None:
+        """Under `resume`, `latest` and `incoming` give again what an earlier process fetched."""
+        is_released = row.state is ReceiveState.RELEASED
+        if self._space.is_outdated(peer.name, row.header):
+            return
+        if self._resumes and is_released and frame.is_standing:
+            self._inbox.recall(peer, frame.header, is_wanted=True)
+            peer.tell(Again(row.attempt))
+        elif frame.answers.name is not None and (is_released or not self._resumes):
+            self.used_up[row.label[:2]] = row

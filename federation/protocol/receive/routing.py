@@ -18,6 +18,7 @@ from federation.protocol.receive.inbox import PROMPT, Inbox, Next
 from federation.protocol.receive.losses import Losses
 from federation.protocol.send.bases import Bases
 from federation.protocol.send.outbox import Outbox
+from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Windows
 from federation.wire import frames
 from federation.wire.envelope import VERSION, Message, SeenMessages, version_mismatch
@@ -41,13 +42,15 @@ class Router:
         windows: Windows,
         outbox: Outbox,
         bases: Bases,
+        standing: StandingValues,
         inbox: Inbox,
         losses: Losses,
     ) -> None:
         self._own, self._clock, self._ledger, self._listeners = own, clock, ledger, listeners
         self._peers, self._broker, self._membership = peers, broker, membership
         self._windows, self._outbox, self._bases, self._inbox = windows, outbox, bases, inbox
-        self._losses, self.drops, self._seen = losses, Drops(ledger), SeenMessages()
+        self._standing, self._losses = standing, losses
+        self.drops, self._seen = Drops(ledger), SeenMessages()
         self.bytes: defaultdict[Peer, int] = defaultdict(int)
         self.replays: defaultdict[Peer, int] = defaultdict(int)
         self._profiled_at: dict[Peer, float] = {}
@@ -137,16 +140,17 @@ class Router:
             stuck.add(each.attempt)
             if not intake.is_retry:
                 self._inbox.send(peer, each, PROMPT)
-        is_away = not peer.is_online()
         if not tasks:
             if stuck:  # They may have the disk that it needs.
                 self._bases.drop_all()
-            if stuck and is_away:
+                if self._inbox.arrivals.lacks_disk(peer.name):
+                    self._standing.drop_all()
+            if stuck and not (peer.is_online() or self._inbox.arrivals.blocks_for_good(peer, stuck)):
                 self._broker.on_stalled(intake.lane, True)
             elif intake.message:
                 stuck = set()
                 self._ledger.then(partial(self._on_taken, intake.message, intake.lane))
-        return Intake(intake.sender, intake.lane, intake.message, tasks, stuck, intake.is_retry, is_away)
+        return Intake(intake.sender, intake.lane, intake.message, tasks, stuck, intake.is_retry, peer.may_have_left())
 
     def _on_taken(self, message: Message, lane: Lane) -> None:
         self._seen.add(message)

@@ -44,24 +44,30 @@ class Failures(dict[tuple[str, bytes], FederationError]):
 
     def take(self, parties: Sequence[Party] | None, is_last_call: bool) -> FederationError | None:
         """Each is given once. The last call gets one error for all, but for values that were delivered."""
-        for row in self._inherited:
-            if self._is_sent(row.label):  # A resumed job has made up for it.
-                self.take_one(row.label[0], row.attempt)
-        self._inherited = [row for row in self._inherited if (row.label[0], row.attempt) in self]
 
         def is_wanted(party: Party, kind: type[FederationError]) -> bool:
             return not (is_last_call and kind is UnsafePayloadError) and (parties is None or party in parties)
 
+        self._drop_made_up_for()
         counted = [key for key in self._counted if is_wanted(*key)]
         keys = [key for key, error in self.items() if is_wanted(error.peer, type(error))]
-        if counted and not (is_last_call and keys):
-            party, kind = counted[0]
-            count = self._counted.pop(counted[0])
+        if is_last_call and keys:
+            return self._take_all(keys, sum(map(self._counted.pop, counted)))
+        for party, kind in counted:
+            count = self._counted.pop((party, kind))
             return kind(f"{count:,} earlier sends failed, each with a refusal in the audit log", party)
-        first = self.take_one(*keys[0]) if keys else None
-        if first and is_last_call and (more := len(keys) - 1 + sum(map(self._counted.pop, counted))):
-            for key in keys[1:]:
-                self.take_one(*key)
-            problem = f"{first.args[0]}; {more:,} more sends failed, each with a refusal in the audit log"
-            return type(first)(problem, first.peer, first.name, first.tag)
-        return first
+        return self.take_one(*keys[0]) if keys else None
+
+    def _take_all(self, keys: list[tuple[str, bytes]], earlier: int) -> FederationError:
+        first, *others = filter(None, [self.take_one(*key) for key in keys])
+        if not (more := len(others) + earlier):
+            return first
+        problem = f"{first.args[0]}; {more:,} more sends failed, each with a refusal in the audit log"
+        return type(first)(problem, first.peer, first.name, first.tag)
+
+    def _drop_made_up_for(self) -> None:
+        """A resumed job sends again what an earlier process failed to."""
+        for row in self._inherited:
+            if self._is_sent(row.label):
+                self.take_one(row.label[0], row.attempt)
+        self._inherited = [row for row in self._inherited if (row.label[0], row.attempt) in self]

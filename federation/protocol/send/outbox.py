@@ -83,6 +83,7 @@ class Outbox:
         self.is_handed_over = False
         """Whether the broker has confirmed all of it, as we leave."""
         self._complete: dict[Label, Delivery] = {}
+        self.last_acknowledged: dict[Peer, Header] = {}
         self.parked: defaultdict[str, list[tuple[Sent, list[Parcel]]]] = defaultdict(list)
         """By party, what waits until it is listed again."""
 
@@ -114,6 +115,7 @@ class Outbox:
             self._ledger.put(delivery.row)
         else:
             self._ledger.finish(replace(row, run=self._ledger.run))
+            self.last_acknowledged[peer] = row.header
 
     def complete(self, peer: Peer, delivery: Delivery, row: Sent, began: float | None) -> Statement:
         assert row.closing is not None
@@ -154,7 +156,7 @@ class Outbox:
 
     def park(self, peer: Peer, reason: str, told: str) -> None:
         """Give up all that the peer is owed. It is `told` so if it is ever listed again."""
-        self._standing.forget(peer.name)
+        self._standing.forget_all(peer.name)
         for delivery in list(self._windows[peer].deliveries.values()):
             self.forget(peer, delivery)
             if (row := delivery.row).state is not SendState.CANCELLED:
@@ -219,7 +221,8 @@ class Outbox:
         behind = [peer for peer, each in self._windows.items() if any(not one.is_handed_over for one in each.unsent())]
         for peer in behind:
             self._ledger.log(f"what {peer.name} is owed beyond its window stays in state_dir until we next connect")
-        self.is_handed_over = not behind
+        parked = chain.from_iterable(self.parked.values())
+        self.is_handed_over = not (behind or any(row.state is SendState.COMPLETE for row, _ in parked))
 
     def on_reconnected(self, peer: Peer) -> None:
         peer.on_reconnected()
@@ -239,9 +242,9 @@ class Outbox:
             self._on_refused(peer, delivery, receipt)
         elif not window.is_beyond_repair(delivery, receipt):
             self._slices.free(window.acknowledge(delivery, receipt))
-        elif parcels := self._standing.parcels_of(peer.name, delivery.row.header.name, receipt.attempt):
+        elif found := self._standing.find(peer.name, receipt.attempt):
             self.forget(peer, delivery)
-            self.send_again(peer, delivery.row, parcels)
+            self.send_again(peer, *found)
         else:
             reason = "the receiver lost staged slices that it had acknowledged; send the value again"
             self.give_up(peer, delivery, CorruptDataError(reason))
@@ -253,6 +256,7 @@ class Outbox:
         self.forget(peer, delivery, is_acknowledged=not problem, is_read=True)
         if problem:
             return self._fail(peer, delivery.row, CorruptDataError(problem))
+        self.last_acknowledged[peer] = delivery.row.header
         seconds = None if delivery.began is None else self._clock.now - delivery.began
         proof = check.proof.signature or None, check.proof.batch or None
         self._ledger.note(notes.Receipt(peer.name, check.statement, seconds, *proof, delivery.resent))
@@ -294,7 +298,8 @@ class Outbox:
                 if row.closing:  # It was complete, until a power cut took its slices.
                     self._ledger.note(notes.Refusal(*row.label, reason=UNSYNCED))
                 self._ledger.put(row := replace(row, state=SendState.CANCELLED))
-            self.parked[row.peer].append((row, held := slices[row.header.attempt] * (row.state is SendState.COMPLETE)))
+            held = slices[row.header.attempt] if row.state is SendState.COMPLETE else []
+            self.parked[row.peer].append((row, held))
             for parcel in held:
                 self._slices.hold(parcel)
         for attempt in dict.fromkeys(each.sent.header.attempt for each in standing):

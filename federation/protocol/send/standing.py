@@ -1,5 +1,7 @@
 """The newest value of each name that was sent with `supersede`. It stays, in case a receiver loses it."""
 
+from collections import defaultdict
+
 from msgspec import Struct
 
 from federation.protocol.effects import Parcel
@@ -13,8 +15,8 @@ _MOST_VALUES = 4096
 class _Value(Struct, eq=False):
     parcels: list[Parcel] = []
     size: int = 0
-    receivers: int = 0
-    """Zero while it is being encoded."""
+    rows: dict[str, Sent] = {}
+    """By peer. It has none while it is being encoded."""
 
 
 class StandingValues:
@@ -22,15 +24,18 @@ class StandingValues:
         self._ledger, self._slices, self._limit, self._used = ledger, slices, limit, 0
         self._values: dict[bytes, _Value] = {}
         """By attempt, oldest first."""
-        self._rows: dict[str, dict[str, Sent]] = {}
+        self._rows: defaultdict[str, dict[str, Sent]] = defaultdict(dict)
         """By peer and name."""
 
     def of(self, peer: str) -> dict[str, Sent]:
-        return self._rows.get(peer, {})
+        return self._rows[peer]
 
-    def parcels_of(self, peer: str, name: str, attempt: bytes) -> list[Parcel] | None:
-        row = self.of(peer).get(name)
-        return self._values[attempt].parcels if row and row.header.attempt == attempt else None
+    def find(self, peer: str, attempt: bytes) -> tuple[Sent, list[Parcel]] | None:
+        value = self._values.get(attempt)
+        return (value.rows[peer], value.parcels) if value and peer in value.rows else None
+
+    def stands_for(self, peer: str, attempt: bytes) -> bool:
+        return self.find(peer, attempt) is not None
 
     def begin(self, attempt: bytes) -> None:
         self._values[attempt] = _Value()
@@ -49,29 +54,31 @@ class StandingValues:
 
     def stand(self, row: Sent, *, is_stored: bool = False) -> None:
         """In place of the peer's earlier one."""
-        attempt, earlier = row.header.attempt, self.of(row.peer).get(row.header.name)
-        if earlier and earlier.header.serial > row.header.serial:
-            return
-        if earlier:
-            self._forget(earlier)
-        if value := self._values.get(attempt):
-            self._rows.setdefault(row.peer, {})[row.header.name] = row
-            value.receivers += 1
+        if earlier := self._rows[row.peer].get(row.header.name):
+            if earlier.header.serial > row.header.serial:
+                return
+            self.forget(row.peer, earlier.header.attempt)
+        if value := self._values.get(row.header.attempt):
+            self._rows[row.peer][row.header.name] = value.rows[row.peer] = row
             if not is_stored:
                 self._ledger.put(Standing(row))
 
     def end(self, attempt: bytes) -> None:
         """Its send is over, whether or not it was made."""
-        if (value := self._values.get(attempt)) and not value.receivers:
+        if (value := self._values.get(attempt)) and not value.rows:
             self._drop(attempt)
         while self._used > self._limit or len(self._values) > _MOST_VALUES:
             self._drop(next(iter(self._values)))
 
-    def forget(self, peer: str, attempt: bytes | None = None) -> None:
-        """By default, all that stands for the peer."""
-        for row in list(self.of(peer).values()):
-            if attempt in (None, row.header.attempt):
-                self._forget(row)
+    def forget(self, peer: str, attempt: bytes) -> None:
+        if (value := self._values.get(attempt)) and peer in value.rows:
+            self._unlist(value.rows.pop(peer))
+            if not value.rows:
+                self._drop(attempt)
+
+    def forget_all(self, peer: str) -> None:
+        for row in list(self._rows[peer].values()):
+            self.forget(peer, row.header.attempt)
 
     def drop_all(self) -> None:
         for attempt in list(self._values):
@@ -83,17 +90,12 @@ class StandingValues:
             value.parcels.append(parcel)
             value.size, self._used = value.size + parcel.size, self._used + parcel.size
 
-    def _forget(self, row: Sent) -> None:
+    def _unlist(self, row: Sent) -> None:
         del self._rows[row.peer][row.header.name]
         self._ledger.drop(Standing(row))
-        (value := self._values[row.header.attempt]).receivers -= 1
-        if not value.receivers:
-            self._drop(row.header.attempt)
 
     def _drop(self, attempt: bytes) -> None:
-        if self._values[attempt].receivers:
-            for peer in self._rows:
-                self.forget(peer, attempt)
-        else:
-            self._used -= (value := self._values.pop(attempt)).size
-            self._slices.free(value.parcels)
+        self._used -= (value := self._values.pop(attempt)).size
+        for row in value.rows.values():
+            self._unlist(row)
+        self._slices.free(value.parcels)

@@ -3,6 +3,7 @@
 Each ends with a choice, which the driver then fetches as `get` would.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import chain
 
@@ -119,8 +120,7 @@ class Latest(_Choosing):
         return is_quiet and not self._is_committing()
 
     def _trouble_with(self, peer: Peer) -> FederationError | None:
-        self._waits.losses.inquire(peer, self.name, None)
-        error = self._lack_of_room_for(peer, None) or self._failure() or self._used_up()
+        error = self._inquire(peer) or self._lack_of_room_for(peer, None) or self._failure() or self._used_up()
         return error._about(peer.party, self.name, error.tag) if error else super()._trouble_with(peer)
 
     def _failure(self) -> FederationError | None:
@@ -128,7 +128,7 @@ class Latest(_Choosing):
         last, given = self._ledger.find(FAILED, self._key), self._space.newest_serial(*self._key)
         if last is None or last.serial <= given or self._newer_than(last.serial):
             return None
-        is_made_up_for = last.status is not Status.DUPLICATE and self._inbox.has_value(last.label)
+        is_made_up_for = (self._resumes or last.status is not Status.DUPLICATE) and self._inbox.has_value(last.label)
         is_final = not is_made_up_for and self._is_quiet(last.attempt, self._clock.patience)
         return self._waits.judge.failure_of(last) if is_final else None
 
@@ -193,12 +193,14 @@ class Incoming(_Choosing):
         return row.state is ReceiveState.READY, row.order
 
     def _has_closed(self, peer: Peer) -> bool:
-        return peer.has_closed() and not self._inbox.arrivals.by_peer[peer.name]
+        # A goodbye from the job before ours counts only once the peer has had time to come again.
+        is_over = peer.has_closed() and self._clock.now >= peer.expected_until
+        return is_over and not self._inbox.arrivals.by_peer[peer.name]
 
     def _trouble_with(self, peer: Peer) -> FederationError | None:
         if error := self._lack_of_room_for(peer, None):
             raise error
-        self._waits.losses.inquire(peer, None, None)
+        self._waits.losses.inquire(peer, None, None, is_endless=self._deadline == math.inf)
         return super()._trouble_with(peer)
 
     def _judge(self) -> None:

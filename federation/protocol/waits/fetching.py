@@ -189,9 +189,9 @@ class Fetch(Wait[Answers]):
             self._listeners.remove(label, self._on_staged)
 
     def _trouble_with(self, peer: Peer) -> FederationError | None:
-        if error := self._lack_of_room_for(peer, label := (peer.name, self._request.name, self._request.tag)):
+        label = peer.name, self._request.name, self._request.tag
+        if error := self._lack_of_room_for(peer, label) or self._inquire(peer):
             return error
-        self._waits.losses.inquire(peer, *label[1:])
         is_coming = label in self._inbox.arrivals.named or label in self._inbox.uncommitted
         last = None if is_coming else self._ledger.find(FAILED, label)
         if last and (last.is_superseded or self._has_stood(label, last.attempt, GRACE_SECONDS)):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from federation.errors import FederationError, TransferTimeoutError
+from federation.errors import CorruptDataError, FederationError, TransferTimeoutError
 from federation.progress import Progress
 from federation.protocol.clock import NEVER, Clock
 from federation.protocol.effects import Emit, Pause, Result, Ticket, Wake
@@ -138,6 +138,16 @@ class Wait(Ticket[Result]):
     def _trouble_with(self, peer: Peer) -> FederationError | None:
         error = self._waits.judge.trouble_with(peer, max(self._since, self.peers.get(peer, NEVER)), self.what)
         return error and error._about(peer.party, self.name, self.tag)
+
+    def _inquire(self, peer: Peer) -> FederationError | None:
+        """For a wait for a value. It is hopeless if the peer has lost what it was to answer."""
+        losses = self._waits.losses
+        losses.inquire(peer, self.name, self.tag, is_endless=self._deadline == math.inf)
+        lost = losses.lost_request(peer)
+        if self._has_stood((losses, peer), lost, self._clock.patience) and lost:
+            problem = f"the peer's state_dir has lost our {lost.name!r:.80}, tag {lost.tag!r:.80}, and it waits for us"
+            return CorruptDataError(f"{problem}; send that again under a new tag", peer.party, self.name, self.tag)
+        return None
 
     def _lack_of_room_for(self, peer: Peer, label: Label | None) -> FederationError | None:
         judge = self._waits.judge
