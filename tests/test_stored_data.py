@@ -77,7 +77,7 @@ def test_the_first_release_refuses_a_folder_of_this_one_and_leaves_it_whole(job)
     with job.connect(GUEST) as guest, job.connect(HOST):
         send(guest)
         guest.flush()
-    run_old(job, HOST, fails_with="is a version 2 ledger")
+    run_old(job, HOST, fails_with="is a version 3 ledger")
     receive(job.connect(HOST), GUEST)
 
 

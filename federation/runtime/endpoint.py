@@ -127,7 +127,8 @@ class Endpoint:
 
     def flush(self, call: Call, parties: list[Party] | None = None, *, undelivered_only: bool = False) -> None:
         self.waiter.wait(flush := self.driver.apply(self._core.flush, parties, call.deadline), call)
-        self.driver.commit()
+        self.driver.sync()
+        self._background.dispatch()
         if call.callback:
             call.report(self.driver.apply(self._core.progress, flush))
         self.driver.system.caller().on_return(partial(self._raise_failure, parties, undelivered_only))

@@ -66,7 +66,7 @@ class AppendFile:
         """Returns the offset of the first one's data."""
         content, start = frame_records(records, checked), self.end
         size, self._size = self._size, None
-        if size != start:
+        if size != start and self.file.size() != start:
             self.file.truncate(start)
             if self._fsync is not False:  # Or a power loss could leave the new bytes mixed with the old.
                 self._try_to_sync()

@@ -1,9 +1,11 @@
 """A disk fails, fills up or changes what it holds. A call gives the exact value, or an error that names the cause."""
 
+import errno
 import os
 import resource
 import shutil
 import signal
+import stat
 
 import numpy as np
 import pytest

@@ -62,7 +62,9 @@ def test_the_connection_neither_reads_nor_writes_a_slice(job, monkeypatch):
     with job.connect(GUEST) as guest:
         guest.remote(VALUE, "value", 0, HOST)
     sizes, read, write = [], StagedFile.read, StagedFile.write
-    monkeypatch.setattr(StagedFile, "write", lambda *place: sizes.append(sum(map(len, place[2:]))) or write(*place))
+    monkeypatch.setattr(
+        StagedFile, "write", lambda *place, **how: sizes.append(sum(map(len, place[2:]))) or write(*place, **how)
+    )
     monkeypatch.setattr(StagedFile, "read", lambda *place: sizes.append(len(content := read(*place))) or content)
     assert np.array_equal(job.connect(HOST, Workers(run_apart)).get("value", 0, GUEST)[0], VALUE)
     assert 0 < max(sizes) < CONTROL_BYTES
