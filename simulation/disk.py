@@ -61,7 +61,10 @@ class Volume:
                 self.files.pop(path, None)
                 if path in self.synced_names:
                     self.files[path] = self.synced_names[path]
-        for inode in self.files.values():
+        are_records_kept = chance.random() < 0.4  # They then name bytes that are gone.
+        for path, inode in self.files.items():
+            if are_records_kept and path.endswith(("/journal", ".tfrecord")) and not inode.skipped:
+                inode.synced = bytes(inode.content)
             if inode.content != inode.synced:
                 new, old, share = inode.content, inode.synced, chance.choice([0, 0.5, 0.9, 1])
                 size = chance.choice([len(old), len(new), len(new), chance.randint(*sorted([len(old), len(new)]))])

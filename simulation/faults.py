@@ -35,7 +35,7 @@ class Faults:
         """The frames that show whether the run reached sharing and patches."""
         self.message_rate, self._kill_rate = chance.choice([0, 0.1, 0.3, 0.5]), chance.choice([0, 0.0005, 0.003])
         self._write_rate = chance.choice([0, 0.01, 0.05])
-        self._cut_rate = chance.choice([0, 0, 0.03])
+        self._cut_rate = chance.choice([0, 0.01, 0.05])
         self._failing: dict[Site, tuple[int, str]] = {}
         """The error of a disk that is failing, and the part of the paths that it concerns."""
         self._short_of_descriptors: set[Site] = set()

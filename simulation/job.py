@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,7 @@ class Transfer:
     kind: Kind
     size: int
 
+    @lru_cache(256)  # noqa: B019
     def content(self) -> bytes:
         if self.kind in (Kind.ZEROS, Kind.OVERSIZED):
             return bytes(self.size)
