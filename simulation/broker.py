@@ -25,6 +25,8 @@ class Line:
     usual_upload: float = math.inf
     download: float = math.inf
     latency: float = 0.001
+    free_at: float = 0
+    """When its latest upload will have crossed."""
     is_down: bool = False
     refuses_from: float = math.inf
     """The broker rejects this party's messages of at least that size."""
@@ -96,7 +98,7 @@ class SimulatedBackend(Backend):
         self._before(topics, message)
         self.check()
         now = self._broker.scheduler.now
-        self._free_at = max(now, self._free_at) + len(message) / self._line.upload
+        self._free_at = self._line.free_at = max(now, self._free_at) + len(message) / self._line.upload
         self._unconfirmed += 1
         self._broker.scheduler.later(
             self._free_at + self._line.latency - now, lambda: self._arrive(topics, message, keep)

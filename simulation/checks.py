@@ -46,6 +46,7 @@ class Checks:
         self.lost_power: set[Site] = set()
         """Under the default durability, so that their last records may be gone."""
         self.short_of_disk: set[Site] = set()
+        self._full_at: defaultdict[Party, float] = defaultdict(float)
         self._apart: set[frozenset[Party]] = set()
         self._starts: Counter[Party] = Counter()
         self._keys_changed_at = -math.inf
@@ -116,6 +117,8 @@ class Checks:
         if (failure := world.failures.get(site.process)) and not world.is_unsound:
             self._violate(f"the connection of {site.party} ended for good: {failure}")
         world.space.on_error(site, began, error)
+        if isinstance(error, LimitError) and "fetch those first" in str(error):
+            self._full_at[site.party] = self._now
         is_mismatch = "the keys do not match" in error.args[0].partition(";")[0] and not world.is_unsound
         if is_mismatch and began > world.recovered_at + TIMEOUTS.peer:
             self._violate(f"{site.party} cannot talk to a peer that has followed the runbook: {error}")
@@ -126,6 +129,8 @@ class Checks:
         ):
             interfered_at = max(self._interfered_at[frozenset([str(site.party), str(peer)])], self._keys_changed_at)
             excused_until = max(self._absent_until[peer], self._line_troubled_until[peer], interfered_at)
+            if "went silent" not in str(error):  # One whose full staging holds up our first ping cannot know of us.
+                excused_until = max(excused_until, self._full_at[peer])
             # A `remote` leaves a lost receiver behind, and says so only once the others are served.
             if excused_until < (began if call == "remote" else self._now) - 2 * TIMEOUTS.peer:
                 self._violate(f"{site.party} called a live peer lost: {error}")
@@ -143,7 +148,8 @@ class Checks:
         if is_timeout and call == "get" and began > world.recovered_at:
             sender = next(each for each in world.sites if each.party == peer)
             what, since, parties = sender.calls.get("sender", ("", math.inf, ()))
-            if (what, parties) == ("remote", (site.party,)) and since < self._now - GET_SECONDS + 1:
+            is_held_by_us = (what, parties) == ("remote", (site.party,)) and sender not in self.short_of_disk
+            if is_held_by_us and since < self._now - GET_SECONDS + 1:
                 self._violate(f"{site.party} hung in get while it kept the sender waiting: {error}")
 
     def _has_ended_on_damage(self, party: Party | None) -> bool:

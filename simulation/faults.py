@@ -101,6 +101,9 @@ class Faults:
 
     def before_publish(self, site: Site, process: Process, topics: Sequence[Topic], message: bytes) -> None:
         self._between_effects(site, process)
+        # A simulated job is so small that even the shortest queue that pacing allows can outlast `timeouts.peer`.
+        if (queued := site.line.free_at - self._world.scheduler.now) > TIMEOUTS.peer / 2:
+            self._world.checks.note_line_trouble(site, queued)
         for topic in topics:
             self._world.checks.on_publish(site, topic, message)
 
@@ -239,12 +242,10 @@ class Faults:
                 self._world.scheduler.later(1, partial(self._leave, site))
 
     def _slow_down(self, site: Site) -> None:
-        """The largest message still crosses in a second, so this is no excuse for calling a peer lost."""
+        """The largest message still crosses in a second. That alone is no excuse for calling a peer lost."""
         self.count("line slowed", site)
         direction = self._chance.choice(["upload", "download"])
         setattr(site.line, direction, 8192 * self._world.job.unit * self._chance.choice([1, 4]))
-        if not site.config.compress:  # An oversized value then queues for longer than pacing can help.
-            self._world.checks.note_line_trouble(site, 8 * TIMEOUTS.peer)
         usual = site.line.usual_upload if direction == "upload" else math.inf
         self._for_a_while(partial(setattr, site.line, direction, usual), longest=8 * TIMEOUTS.peer)
 

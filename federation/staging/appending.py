@@ -52,7 +52,8 @@ class AppendFile:
         """Each record with the offset of its data, up to a torn one. Moves `end` past them."""
         for offset, record in read_intact(self._disk, self.path, synced):
             self.end = offset - HEAD_BYTES + FRAMING_BYTES + len(record)
-            self._synced = min(self.end, synced)
+            # An earlier process may have met a failed sync, which a plain one would not make up for.
+            self._synced, self._has_failed = min(self.end, synced), synced < self.end
             yield offset, record
 
     def forget_from(self, end: int) -> None:

@@ -13,7 +13,7 @@ from federation.staging import migration
 from federation.staging.disk import DISK, Disk, typed_errors
 from federation.staging.journal import JOURNAL, VERSION, Journal, Thresholds, read_rows, write_journal
 from federation.staging.marks import read_marks, remove_marks
-from federation.staging.recovery import audit_ends, corrections
+from federation.staging.recovery import audit_ends, corrections, doubted_bytes
 from federation.staging.store import Store
 from federation.staging.syncing import Syncs
 from federation.staging.values import Values
@@ -139,7 +139,7 @@ class StagingArea(HeldArea):
             journal.log.append([])  # It cuts off a torn end.
             if changes := corrections(journal.rows(), doubtful, self.values):
                 journal.append(changes, {})
-            self.syncs.take_over([row for row in journal.rows() if row.key in doubtful], audit_path, audit_end)
+            self.syncs.take_over(doubted_bytes(journal.rows(), doubtful, self.values), audit_path, audit_end)
             self.values.sweep(journal.rows())
             disk.remove_folder(f"{self.folder}/scratch")
             self._resources.callback(disk.lock(f"{self.folder}/held", wait=True))

@@ -5,7 +5,7 @@ first. After a mere kill, everything does.
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
@@ -29,7 +29,7 @@ from federation.protocol.rows import (
 from federation.staging.appending import read_intact
 from federation.staging.disk import Disk
 from federation.staging.records import FRAMING_BYTES
-from federation.staging.values import Values
+from federation.staging.values import Extent, Values, slice_file, value_file
 
 
 def audit_ends(disk: Disk, path: str, mark: int) -> tuple[int, int]:
@@ -60,6 +60,18 @@ def corrections(rows: list[Row], doubtful: Mapping[Key, Sequence[Row | None]], v
         elif isinstance(row, Standing) and row.sent.header.attempt in lost:
             changes[row.key] = None
     return changes
+
+
+def doubted_bytes(rows: list[Row], doubtful: Mapping[Key, Sequence[Row | None]], values: Values) -> Iterator[Extent]:
+    """Those that the rows have come to name since the mark."""
+    for row in (row for row in rows if row.key in doubtful):
+        if isinstance(row, StoredSlice):
+            yield slice_file(values.outbox, row.frame).path, 0, row.length
+        elif isinstance(row, Received):
+            path = value_file(values.inbox, row.peer, row.attempt).path
+            known = _positions(trusted) if isinstance(trusted := doubtful[row.key][0], Received) else set()
+            for position in sorted(_positions(row) - known):
+                yield path, (position - 1) * row.stride, row.stride
 
 
 def _is_intact(stored: StoredSlice, values: Values) -> bool:

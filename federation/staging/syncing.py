@@ -4,18 +4,19 @@ Values go first, then the audit log, then the journal that names both, and last 
 true` only the marks are left to do, and under `false` nothing is.
 """
 
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from federation.protocol.rows import Received, Row, StoredSlice
+from federation.protocol.rows import StoredSlice
 from federation.staging.appending import AppendFile
 from federation.staging.disk import Disk, typed_errors
 from federation.staging.journal import Draft, Journal, Snapshot
 from federation.staging.marks import Marks, write_marks
-from federation.staging.values import Extent, Values, slice_file, value_file
+from federation.staging.values import Extent, Values, slice_file
 
 
 class Point(NamedTuple):
@@ -36,15 +37,11 @@ class Syncs:
         self.audit: AppendFile | None = None
         """Once it is open."""
 
-    def take_over(self, rows: Sequence[Row], audit_path: str, audit_end: int) -> None:
-        """A killed process may have left these rows' files, and its records, in the page cache alone."""
-        inbox, outbox = self._values.inbox, self._values.outbox
+    def take_over(self, doubted: Iterable[Extent], audit_path: str, audit_end: int) -> None:
+        """A killed process may have left these bytes, and its last records, in the page cache alone."""
         if self._fsync is not False:
-            received = [value_file(inbox, row.peer, row.attempt) for row in rows if isinstance(row, Received)]
-            sent = [slice_file(outbox, row.frame) for row in rows if isinstance(row, StoredSlice)]
-            self._sync_files(inbox.folder, [(file.path, 0, 0) for file in received])
-            self._sync_files(outbox.folder, [(file.path, 0, 0) for file in sent])
-            self._sync_files(self._folder, [(audit_path, 0, 0)])
+            logged = audit_path, (start := min(self.marks.audit, audit_end)), audit_end - start
+            self._sync_files([*doubted, logged], again=True)
             self._journal.sync(self._journal.log.end)
             self._mark(Marks(self._journal.log.end, audit_end), sync=True)
             self._disk.sync_folder(self._folder)
@@ -62,8 +59,7 @@ class Syncs:
             if self._fsync is None:
                 sent = [(slice_file(values.outbox, each.frame).path, 0, each.length) for each in slices]
                 again, self._has_failed = self._has_failed, True
-                self._sync_files(values.inbox.folder, values.unsynced[: point.extents], again=again)
-                self._sync_files(values.outbox.folder, sent, again=again)
+                self._sync_files([*values.unsynced[: point.extents], *sent], again=again)
                 self._has_failed = False
             if self._fsync is not False:
                 if self.audit:
@@ -85,8 +81,9 @@ class Syncs:
             write_marks(self._disk, self._folder, marks, sync=sync)
             self.marks = marks
 
-    def _sync_files(self, folder: str, extents: Iterable[Extent], *, again: bool = False) -> None:
-        by_path = defaultdict(list)
+    def _sync_files(self, extents: Iterable[Extent], *, again: bool) -> None:
+        """With `again`, an earlier sync may have failed."""
+        by_path, folders = defaultdict(list), dict[str, None]()
         for path, offset, size in extents:
             by_path[path].append((offset, size))
         for path, parts in by_path.items():
@@ -94,5 +91,6 @@ class Syncs:
                 for offset, size in parts if again else ():
                     file.rewrite(offset, size)
                 file.sync()
-        if by_path:
+                folders[os.path.dirname(path)] = None
+        for folder in folders:
             self._disk.sync_folder(folder)

@@ -144,7 +144,8 @@ def test_damage_to_what_was_synced_is_not_taken_for_a_cut(job):
 
 
 @pytest.mark.parametrize("part", ["/in/", "/journal", "/audit/"])
-def test_nothing_is_acknowledged_while_syncs_fail_and_what_they_missed_is_written_again(job, part):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_nothing_is_acknowledged_while_syncs_fail_and_what_they_missed_is_written_again(job, part, restarts):
     guest, host = job.connect(GUEST), job.connect(HOST, disk=(disk := Failing("sync", part)), timeouts={"peer": 4})
     job.wait_until_answered(guest, host)
     disk.error = errno.EIO
@@ -153,6 +154,9 @@ def test_nothing_is_acknowledged_while_syncs_fail_and_what_they_missed_is_writte
     with pytest.raises(FederationError, match="cannot sync"):
         host.get("never", 0, GUEST)
     assert not flushing.done()
+    if restarts:
+        job.kill(HOST)
+        job.connect(HOST)
     disk.error = None
     flushing.result()
     job.cut_power(HOST)

@@ -120,17 +120,21 @@ class Latest(_Choosing):
         return is_quiet and not self._is_committing()
 
     def _trouble_with(self, peer: Peer) -> FederationError | None:
-        error = self._inquire(peer) or self._lack_of_room_for(peer, None) or self._failure() or self._used_up()
+        error = self._inquire(peer) or self._lack_of_room_for(peer, None) or self._why_none_comes()
         return error._about(peer.party, self.name, error.tag) if error else super()._trouble_with(peer)
 
-    def _failure(self) -> FederationError | None:
+    def _why_none_comes(self) -> FederationError | None:
+        if (last := self._last_failure()) is None:
+            return self._used_up()
+        return self._waits.judge.failure_of(last) if self._is_quiet(last.attempt, self._clock.patience) else None
+
+    def _last_failure(self) -> Received | None:
         """If the last value that the peer sent has failed."""
         last, given = self._ledger.find(FAILED, self._key), self._space.newest_serial(*self._key)
         if last is None or last.serial <= given or self._newer_than(last.serial):
             return None
         is_made_up_for = (self._resumes or last.status is not Status.DUPLICATE) and self._inbox.has_value(last.label)
-        is_final = not is_made_up_for and self._is_quiet(last.attempt, self._clock.patience)
-        return self._waits.judge.failure_of(last) if is_final else None
+        return None if is_made_up_for else last
 
     def _used_up(self) -> FederationError | None:
         """Without `resume`, it may well be waiting for the next, unless the peer waits for us in turn."""
