@@ -92,6 +92,9 @@ class Checks:
         until = self._now + seconds + _RECONNECTING_SECONDS
         self._line_troubled_until[site.party] = max(self._line_troubled_until[site.party], until)
 
+    def were_lines_sound(self, since: float) -> bool:
+        return all(until < since for until in self._line_troubled_until.values())
+
     def note_interference(self, sender: str, topic: Topic) -> None:
         if reader := self._readers.get(topic.name):
             pair = frozenset([sender, str(reader.party)])
@@ -160,7 +163,10 @@ class Checks:
     def is_final(self, site: Site, transfer: Transfer, error: FederationError) -> bool:
         """Whether this error is the right last word on a value."""
         if isinstance(error, DuplicateTransferError):
-            if transfer not in site.receiver.maybe_fetched and not self._world.is_unsound:
+            may_have_had_it = transfer in site.receiver.maybe_fetched or (
+                site in self.has_damaged_values and "already has a value" in str(error)
+            )
+            if not (may_have_had_it or self._world.is_unsound):
                 self._violate(f"{site.party} never fetched a value, and cannot: {error}")
             has_room = site.is_roomy and site not in self.short_of_disk | self.has_damaged_values
             if "went on without" in str(error) and has_room and not self._world.is_unsound:

@@ -55,7 +55,7 @@ class Receiver:
         with site.calling("main", "incoming") as errors:
             for arrived in fed.incoming([each.party for each in others]):
                 self._on_arrived(*arrived)
-        if errors:
+        if errors and self._world.checks.were_lines_sound(self._world.done_at):
             self._world.scheduler.violate(f"{site.party} does not know that its clients have closed: {errors[0]}")
 
     def _fetch_next(self, fed: Federation, process: Process) -> None:

@@ -43,7 +43,7 @@ class World:
         self.broker = Broker(self.scheduler, self.faults.mangle)
         self.sites = [Site(self, party, self._config_of(party)) for party in self.job.parties]
         self.checks, self.space, self.audits = Checks(self), Space(self), Audits(self)
-        self.has_done_job = False
+        self.has_done_job, self.done_at = False, math.inf
 
     def run(self) -> Counter[str]:
         """Returns the faults that it injected. Raises `Violation`, or whatever untyped error escaped the product."""
@@ -79,6 +79,7 @@ class World:
         """That takes all space to be free again, too."""
         if not self.has_done_job and self.scheduler.now > self.recovered_at and all(map(Site.is_done, self.sites)):
             self.has_done_job = self.is_unsound or not any(map(self.space.held_by, self.sites))
+            self.done_at = self.scheduler.now
         return self.has_done_job
 
     def trace(self, line: str) -> None:

@@ -181,7 +181,8 @@ class Inbox:
         if (arrival := self.arrivals.by_peer[peer.name].get(write.attempt)) is None:
             # The other lane has settled it meanwhile. If it was completed there, the file is the value's.
             if (row := self._space.find(peer.name, write.attempt)) is None or row.is_inline:
-                self._ledger.dispose(Received(peer.name, write.attempt, ReceiveState.FAILED))
+                size = space_for(max((frame.offset + frame.size for frame, _ in write.slices), default=0))
+                self._ledger.dispose(Received(peer.name, write.attempt, ReceiveState.FAILED, space=size))
             return None
         size, before = 0, arrival.bytes_staged
         try:
