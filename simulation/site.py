@@ -107,7 +107,11 @@ class Site:
             errors.append(error)
             self.world.trace(f"{self.party} {call}: {type(error).__name__}: {' '.join(str(error).split())}")
             self.world.checks.on_error(self, call, began, error)
-            if "the connection failed" in str(error) or process in self.world.failures:
+            if (
+                "the connection failed" in str(error)
+                or "it was deleted" in str(error)
+                or process in self.world.failures
+            ):
                 self.leave_by = self.leave_by or "abort"
         finally:
             del calls[thread]

@@ -3,11 +3,13 @@
 import pytest
 
 from federation import DuplicateTransferError, PeerAbortedError, PeerLostError, Table, TransferTimeoutError
-from federation.wire.frames import Ping
+from federation.party import as_party
+from federation.wire.frames import Ping, encode_frame
 from tests.audit.test_audit_log import entries_of
 from tests.faults import checksums, receive_rows, rows, send_rows
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
 from tests.protocol.pair import sleep, wait_until
+from tests.taps import dropping, unaltered
 
 
 def test_a_restarted_party_ignores_the_abort_meant_for_its_last_run(job):
@@ -101,3 +103,17 @@ def test_both_logs_show_what_moved_of_a_table_whose_source_raised(job):
     assert (left.name, left.sender, left.attempt) == ("rows", GUEST, arrived.attempt)
     assert 9 * MIB < arrived.size <= left.size <= 12 * MIB
     assert left.reason == arrived.reason == "its source raised KeyError"
+
+
+def test_two_parties_that_each_take_a_late_ping_for_a_restart_find_each_other_again(job):
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    job.wait_until_answered(guest, host)
+    for sender, receiver in (GUEST, HOST), (HOST, GUEST):
+        wrap = job.tap.envelopes_of(sender, earlier := b"an earlier start").wrap
+        job.inject(receiver, wrap(as_party(receiver), [encode_frame(Ping(earlier, 1))]))
+    sleep(1)
+    job.tap.alter = dropping(lambda message: message.values)
+    guest.remote("lost at first", "value", 0, HOST)
+    sleep(1)
+    job.tap.alter = unaltered
+    assert host.get("value", 0, GUEST, timeout=80) == ["lost at first"]

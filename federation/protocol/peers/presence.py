@@ -226,6 +226,10 @@ class Peer:
         is_answer = isinstance(frame, Pong) and frame.asker == own.incarnation
         if incarnation != self.incarnation:
             if incarnation in self.past_incarnations and not is_answer:
+                # It is the real one, if an earlier one's message came late. Its side may have erred alike.
+                if isinstance(frame, Ping) and clock.now - self._ponged_at >= clock.ping_interval:
+                    self._pong(frame, lacks_receipts)
+                    self.ping()
                 return False
             if self.incarnation is not None:
                 self.past_incarnations.append(self.incarnation)
@@ -240,8 +244,7 @@ class Peer:
             self.features &= frame.features
             # When two greetings cross, each is followed by a second ping, which the first pong answers.
             if self.answered or clock.now - self._ponged_at >= clock.ping_interval / 4:
-                self._ponged_at = clock.now
-                self.tell(Pong(frame.asker, frame.serial, lacks_receipts, own.features, self.has_past))
+                self._pong(frame, lacks_receipts)
         elif isinstance(frame, Pong):
             if is_answer:
                 self._on_answer(frame)
@@ -251,6 +254,10 @@ class Peer:
             self.farewell, self._checked_at = frame, math.inf
         self._remember(Acquaintance.CLOSED if isinstance(self.farewell, Goodbye) else Acquaintance.HEARD)
         return is_answer
+
+    def _pong(self, ping: Ping, lacks_receipts: bool) -> None:
+        self._ponged_at = self._clock.now
+        self.tell(Pong(ping.asker, ping.serial, lacks_receipts, self._own.features, self.has_past))
 
     def _remember(self, acquaintance: Acquaintance) -> None:
         if acquaintance is not self.acquaintance:
