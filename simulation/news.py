@@ -77,8 +77,10 @@ class News:
             return True
         if isinstance(error, TransferTimeoutError):
             return self._site in checks.replaced and checks.were_apart(self._site.party, publisher.party)
-        if not (error.tag or "").isdigit() or int(error.tag or 0) < self._job.editions:
+        if not (error.tag or "").isdigit():
             return False
+        if int(error.tag or 0) < self._job.editions:  # It may have lost the word that later ones were given up.
+            return publisher.sender.is_done and self._site in checks.replaced
         is_gone = "state_dir has lost it" in str(error) or "no longer staged" in str(error)
         if is_gone and checks.could_keep_news(self._site):
             self._world.scheduler.violate(f"{self._site.party} was not sent the newest edition again: {error}")

@@ -34,6 +34,7 @@ def hoard(world: "World", victim: "Site") -> None:
     """As a sender does that is killed for good, it takes room and never fills it."""
     attempt, size = world.chance.randbytes(16), world.job.smallest_limit() - 6000
     header = Header(attempt, "hoard", "0", Dtype.OBJECT, at_least=size)
+    world.space.note_hoard(victim, attempt)
     _send(world, victim, [[(header, b""), (Slice(attempt, 1, 4, 4), b"data")]], [Lane.DATA])
 
 

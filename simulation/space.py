@@ -29,8 +29,12 @@ class Space:
         self.cannot_remove: set[Site] = set()
         self.hoarded_at: dict[Site, float] = {}
         """When the rogue last took room in a site's staging."""
+        self._hoards: set[str] = set()
         self._slices: defaultdict[tuple[Process, Site], dict[int, bytes]] = defaultdict(dict)
         """The messages with payloads that each process has published for each site, by identity."""
+
+    def note_hoard(self, site: Site, attempt: bytes) -> None:
+        self._hoards.add(value_file(Store(f"{staging_folder(site.config)}/in"), str(ROGUE), attempt).path)
 
     # The broker
 
@@ -50,6 +54,10 @@ class Space:
 
     def on_written(self, site: Site, path: str) -> None:
         world = self._world
+        if path in self._hoards:
+            self.hoarded_at[site] = world.scheduler.now
+        if not site.fed:  # It has yet to sweep what its last process left.
+            return
         if world.is_unsound or site in self.cannot_remove or site in world.checks.has_damaged_values:
             return
         if "/in/" in path:

@@ -12,9 +12,9 @@ from simulation.world import World
 
 HANG = "the job did not end"
 FINDINGS = {
-    "trusts its disk": (0, "wrong value|wrong edition"),
+    "trusts its disk": (7, "wrong value|wrong edition"),
     "acknowledges unsynced values": (0, "had not synced"),
-    "trusts rows after a power cut": (0, f"from a sound disk|{HANG}"),
+    "trusts rows after a power cut": (27, f"from a sound disk|{HANG}"),
     "takes a torn journal for damage": (0, "cannot open the state"),
     "never asks what it has lost": (0, HANG),
     "keeps no newest value": (0, "not sent the newest edition again"),
@@ -25,11 +25,11 @@ FINDINGS = {
     "fails a gather that has enough": (0, "had enough answers"),
     "floods the broker": (0, "past its window"),
     "keeps fetched values on a full disk": (0, "keeps fetched values"),
-    "keeps a killed sender's room": (0, "long gone"),
-    "keeps what its sender has lost": (0, HANG),
+    "keeps a killed sender's room": (11, "long gone"),
+    "keeps what its sender has lost": (18, HANG),
     "expires a straggler's value": (0, "let a value expire"),
-    "leaves files after a failure": (0, HANG),
-    "hides its new key": (0, "followed the runbook"),
+    "leaves files after a failure": (13, HANG),
+    "hides its new key": (4, "followed the runbook"),
     "logs each reload": (0, "logged its keys again"),
 }
 """For each plant, a seed that finds it quickly, and what the simulation then says."""

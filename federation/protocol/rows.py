@@ -181,6 +181,8 @@ class Received(_Row, frozen=True, tag=4):
     kept_since: int = 0
     """When it was fetched or became late, in seconds by the wall clock. 0 if that is not known."""
     is_superseded: bool = False
+    is_overtaken: bool = False
+    """Whether a later value of its name had failed before it did."""
 
     label: ClassVar[Label] = _fields("peer", "name", "tag")
     prefix, finished_in = "received", (ReceiveState.RELEASED, ReceiveState.FAILED)
@@ -195,7 +197,7 @@ class Received(_Row, frozen=True, tag=4):
         if self.name is None or not self.reason:
             return (self.key,)
         by_label = "failed", *self.label
-        return (self.key, by_label) if self.is_superseded else (self.key, by_label, by_label[:3])
+        return (self.key, by_label) if self.is_superseded or self.is_overtaken else (self.key, by_label, by_label[:3])
 
     @property
     def serial(self) -> int:

@@ -2,11 +2,18 @@
 
 import pytest
 
-from federation import CorruptDataError, DuplicateTransferError, LimitError, PeerLostError, TransferTimeoutError
+from federation import (
+    CorruptDataError,
+    DuplicateTransferError,
+    LimitError,
+    PeerAbortedError,
+    PeerLostError,
+    TransferTimeoutError,
+)
 from federation.audit.verification import verify
 from federation.party import as_party
 from federation.protocol.rows import Standing
-from federation.wire.frames import Again, Delivered, Dtype, Header, Inquiry, Lane, encode_frame
+from federation.wire.frames import Again, Cancel, Delivered, Dtype, Header, Inquiry, Lane, encode_frame
 from tests.jobs import ARBITER, HOST, HOST2, KIB, MIB, noise
 from tests.protocol.pair import in_background, sleep, wait_until
 
@@ -293,3 +300,16 @@ def test_an_answer_to_no_question_is_ignored(job):
     size = inject(job, [Delivered(each, False, Inquiry(each.name, "0", True)) for each in headers])
     sleep(2)
     assert sum(len(inode.content) for inode in job.volumes[ARBITER].files.values()) < size
+
+
+def test_latest_knows_of_the_newest_failure_though_an_older_one_comes_after_it(job):
+    server = job.connect(ARBITER)
+    (client := job.connect(HOST)).remote("first", "update", 0, ARBITER)
+    assert server.latest("update", HOST)[0] == "0"
+    cancels = [
+        Cancel(bytes([tag] * 16), 1, "update", str(tag), "lost", 0, serial) for tag, serial in ((2, 1 << 62), (1, 0))
+    ]
+    for cancel in cancels:
+        inject(job, [cancel])
+    with pytest.raises(PeerAbortedError, match="tag '2'"):
+        server.latest("update", client.party)

@@ -20,7 +20,7 @@ from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.receive.arrival import Arrival, RefusalError
 from federation.protocol.receive.arrivals import Arrivals
 from federation.protocol.receive.space import Space
-from federation.protocol.rows import DELIVERED, OMITTED, SETTLED, Label, Received, ReceiveState, space_for
+from federation.protocol.rows import DELIVERED, FAILED, OMITTED, SETTLED, Label, Received, ReceiveState, space_for
 from federation.protocol.send.scheduler import Scheduler
 from federation.wire.frames import (
     Cancel,
@@ -356,8 +356,8 @@ class Inbox:
         """Its room is freed at once, since its header may be stuck behind a message that needs that room."""
         self.arrivals.remove(arrival, keeps_room=False)
         row = Received(peer.name, arrival.attempt, ReceiveState.FAILED, arrival.name, arrival.tag, arrival.header)
-        if why.serial and not arrival.header:  # `latest` needs no more of it.
-            row = replace(row, header=Header(arrival.attempt, *row.label[1:], Dtype.OBJECT, serial=why.serial))
+        if why.serial and not arrival.header:
+            row = replace(row, header=_header_for(arrival.attempt, row.label[1], why.serial))
         if self._recalled.get(row.label[:2]) == arrival.attempt:
             del self._recalled[row.label[:2]]
         row = replace(row, status=why.status, reason=why.reason, is_superseded=why.is_superseded)
@@ -371,7 +371,8 @@ class Inbox:
         self._acknowledge(peer, row, query)
 
     def _tell_refusal(self, peer: Peer, row: Received, query: Query | None = None) -> None:
-        self._ledger.finish(row)
+        last = self._ledger.find(FAILED, row.label[:2])
+        self._ledger.finish(row := replace(row, is_overtaken=last is not None and last.serial > row.serial))
         if row.status is not Status.CANCELLED:
             self._ledger.note(notes.Refusal(*row.label, reason=row.reason))
             self._ledger.log(f"refused {row.name!r}, tag {row.tag!r}, from {peer.name}: {row.reason}")
@@ -379,7 +380,7 @@ class Inbox:
 
     def _on_late_frames(self, peer: Peer, row: Received, lead: Header | Cancel | None) -> None:
         if lead and row.name is None:
-            header = lead if isinstance(lead, Header) else None
+            header = lead if isinstance(lead, Header) else _header_for(lead.attempt, lead.name, lead.failed_serial)
             return self._tell_refusal(peer, replace(row, name=lead.name, tag=lead.tag, header=header, staged=()))
         self.duplicates[peer] += row.status is Status.COMPLETE
         self._acknowledge(peer, row)
@@ -397,3 +398,8 @@ class Inbox:
         self._ledger.note(
             notes.Incomplete(*what, sender=arrival.peer, attempt=attempt, size=arrival.bytes_staged, reason=reason)
         )
+
+
+def _header_for(attempt: bytes, name: str, serial: int) -> Header:
+    """For a value that failed before its own came. `latest` needs no more of it."""
+    return Header(attempt, name, "", Dtype.OBJECT, serial=serial)
