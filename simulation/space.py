@@ -86,7 +86,9 @@ class Space:
                 self._violate(f"{site.party} keeps fetched values, though it needs their disk: {error}")
         elif "staging is full" in str(error) and self.hoarded_at.get(site, began) < began - TIMEOUTS.peer:
             hoards = [row for row in self._received(site) if row.peer == str(ROGUE) and row.space > 8192]
-            if hoards and site not in self._world.checks.short_of_disk and began > self._world.calm_at:
+            # Room is made when the sender asks for it, which one does not whose own lane is stuck.
+            is_asking = not error.peer or not self._world.broker.queues.get(self._topics[error.peer, Lane.CONTROL].name)
+            if hoards and is_asking and site not in self._world.checks.short_of_disk and began > self._world.calm_at:
                 self._violate(f"{site.party} holds room for a sender that is long gone: {error}")
 
     @contextmanager

@@ -131,10 +131,11 @@ class Latest(_Choosing):
     def _last_failure(self) -> Received | None:
         """If the last value that the peer sent has failed."""
         last, given = self._ledger.find(FAILED, self._key), self._space.newest_serial(*self._key)
-        if last is None or last.serial <= given or self._newer_than(last.serial):
+        # One with the very serial that was given is that value, which failed as it came again.
+        if last is None or last.serial < max(given, 1) or self._newer_than(last.serial):
             return None
-        is_made_up_for = (self._resumes or last.status is not Status.DUPLICATE) and self._inbox.has_value(last.label)
-        return None if is_made_up_for else last
+        has_value = self._inbox.has_value(last.label, but_for=last.attempt)
+        return None if has_value and (self._resumes or last.status is not Status.DUPLICATE) else last
 
     def _used_up(self) -> FederationError | None:
         """Without `resume`, it may well be waiting for the next, unless the peer waits for us in turn."""
