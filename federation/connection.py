@@ -246,7 +246,7 @@ class Federation(FederationBase):
     def _flush_for_destroy(self, parties: Parties | None) -> None:
         if self._ending is _Ending.NONE:
             peers = None if parties is None else self._peers(parties)
-            self._endpoint.flush(Call(self._system.now()), peers, undelivered_only=True)
+            self._endpoint.flush(Call(self._system.now()), peers, is_last_call=True)
 
     def _open(self, engine: Any = None, *, is_same_run: bool = False) -> None:
         self._endpoint = Endpoint(self._config, self._system, engine, self._recover_soon, is_same_run=is_same_run)

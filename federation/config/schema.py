@@ -145,11 +145,6 @@ class Config:
         return frozenset(name for rule in self.egress or () for name in rule.columns or () if "*" not in name)
 
     @property
-    def keeps_fetched(self) -> bool:
-        """Whether fetched values stay after a job that has ended well."""
-        return self.resume or self.staging.keep_for is not None
-
-    @property
     def is_exposed(self) -> bool:
         """Whether a broker that others may run could read and forge our messages."""
         return not self.public_keys and self.broker.scheme != "file"

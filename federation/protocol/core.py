@@ -485,8 +485,8 @@ class Core:
             self._membership.on_ended_well()
         self._bases.drop_all()
         self._ledger.note(notes.Close())
-        run = replace(self._run, is_closed=True, has_ended_well=has_ended_well)
-        self._ledger.put(replace(run, is_handed_over=self._outbox.is_handed_over))
+        handed = self._outbox.is_handed_over
+        self._ledger.put(replace(self._run, is_closed=True, has_ended_well=has_ended_well, is_handed_over=handed))
         self._waits.wake_all()
 
     # Views
@@ -533,9 +533,9 @@ class Core:
             self._peers[as_party(name)].restore(acquaintance, is_same_job=is_same_job)
         self._outbox.restore(all_of(Sent), all_of(Standing), all_of(StoredSlice))
         self._outbox.failures.restore(all_of(Failure))
-        self._space.restore([row for row in all_of(Received) if row.state is not ReceiveState.PARTIAL], all_of(Newest))
-        partial = [row for row in all_of(Received) if row.state is ReceiveState.PARTIAL]
-        self._inbox.restore(partial, was_closed=last.is_closed)
+        received = all_of(Received)
+        self._space.restore([row for row in received if row.state is not ReceiveState.PARTIAL], all_of(Newest))
+        self._inbox.restore([row for row in received if row.state is ReceiveState.PARTIAL], was_closed=last.is_closed)
         former = self._membership.restore(known, is_handed_over=last.is_handed_over)
         senders = {peer for peer, _, _ in self._space.values}
         self._former_members = [party for party in former if str(party) in senders]

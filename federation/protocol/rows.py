@@ -212,6 +212,10 @@ class Received(_Row, frozen=True, tag=4):
         """Whether it stays only in case it is asked for again."""
         return self.state in (ReceiveState.LATE, ReceiveState.FETCHED)
 
+    def ends_with_job(self, keep_for: float | None) -> bool:
+        """Whether it goes once the job is over. `keep_for` keeps only what was fetched."""
+        return self.state is ReceiveState.LATE or (self.state is ReceiveState.FETCHED and keep_for is None)
+
     def bytes_staged(self) -> tuple[int, int | None]:
         """With the stream's size, or a close lower bound, if one is known."""
         slices = -(-self.extent // (self.stride or 1))

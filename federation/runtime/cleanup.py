@@ -38,12 +38,12 @@ def remove_expired(config: Config, folder: Path, keep_for: float) -> list[Receiv
 
 def remove_fetched(config: Config, label: Label | None = None) -> None:
     """For a command that resumes by itself, once its work is done. It does what a close without `resume` would."""
-    if config.keeps_fetched:
+    if config.resume:
         return
     # If another process has connected meanwhile, they go when that one closes.
     with suppress(ConfigError), closing(StagingArea(config)) as area:
-        rows = [row for row in area.journal.rows() if isinstance(row, Received) and row.is_kept]
-        _release(area, [row for row in rows if label in (None, row.label)])
+        rows = [row for row in area.journal.rows() if isinstance(row, Received) and label in (None, row.label)]
+        _release(area, [row for row in rows if row.ends_with_job(config.staging.keep_for)])
 
 
 def _release(area: StagingArea, rows: list[Received]) -> None:

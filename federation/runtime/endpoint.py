@@ -125,13 +125,13 @@ class Endpoint:
         counts = {"bytes_saved": sent.bytes_saved, "bytes_shared": sent.bytes_shared}
         return replace(peer.stats, bytes_sent=peer.stats.bytes_sent + sent.bytes_sent, **counts)
 
-    def flush(self, call: Call, parties: list[Party] | None = None, *, undelivered_only: bool = False) -> None:
+    def flush(self, call: Call, parties: list[Party] | None = None, *, is_last_call: bool = False) -> None:
         self.waiter.wait(flush := self.driver.apply(self._core.flush, parties, call.deadline), call)
         self.driver.sync()
         self._background.dispatch()
         if call.callback:
             call.report(self.driver.apply(self._core.progress, flush))
-        self.driver.system.caller().on_return(partial(self._raise_failure, parties, undelivered_only))
+        self.driver.system.caller().on_return(partial(self._raise_failure, parties, is_last_call))
 
     def close(self, *, is_clean: bool) -> None:
         with self._shutting_down(is_clean=is_clean):
@@ -159,7 +159,7 @@ class Endpoint:
         self.driver.apply(self._core.enter, Life.CLOSING)
         try:
             self.driver.commit()
-            self.flush(Call(self.driver.system.now()), parties, undelivered_only=True)
+            self.flush(Call(self.driver.system.now()), parties, is_last_call=True)
         except BaseException:
             self.driver.apply(self._core.enter, Life.OPEN)
             raise
@@ -209,6 +209,6 @@ class Endpoint:
         if receiving := self.downloads.receiving:
             receiving.stop(seconds)
 
-    def _raise_failure(self, parties: list[Party] | None, undelivered_only: bool) -> None:
-        if error := self.driver.apply(self._core.take_failure, parties, undelivered_only):
+    def _raise_failure(self, parties: list[Party] | None, is_last_call: bool) -> None:
+        if error := self.driver.apply(self._core.take_failure, parties, is_last_call):
             raise error

@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from federation import DuplicateTransferError
+from federation.config import load_config
+from federation.runtime.cleanup import remove_fetched
 from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, party_file
 from tests.deployments import on
@@ -49,6 +51,19 @@ def test_nor_does_one_that_latest_went_on_without(job):
     assert (host.latest("model", GUEST)[1], holds_secret(job)) == ("newer", True)
     host.close()
     assert not holds_secret(job)
+
+
+def test_nor_after_a_command_that_resumes_by_itself_whatever_keep_for_says(job):
+    guest, host = job.connect(GUEST), job.connect(HOST, resume=True)
+    for tag, value in enumerate([SECRET, "newer"]):
+        guest.remote(value, "model", tag, HOST)
+    guest.flush(60)
+    host.latest("model", GUEST)
+    host.close()
+    assert holds_secret(job)
+    remove_fetched(load_config(party_file(job, HOST, staging={"keep_for": "1d"})))
+    assert not holds_secret(job)
+    assert job.connect(HOST, resume=True).get("model", 1, GUEST) == ["newer"]
 
 
 @pytest.mark.parametrize("ending", ["1 / 0", "try: 1 / 0\nfinally: fed.close()"])

@@ -97,12 +97,12 @@ class Inbox:
         for arrival in list(self.arrivals.by_peer[peer.name].values()):
             self._refuse(peer, arrival, RefusalError(Status.CANCELLED, reason))
 
-    def recall(self, peer: Peer, header: Header, *, is_wanted: bool) -> None:
-        """Whether to take a value again that we have released."""
-        if is_wanted:
-            self._recalled[peer.name, header.name] = header.attempt
-        else:
-            self._recalled.pop((peer.name, header.name), None)
+    def recall(self, peer: Peer, header: Header) -> None:
+        """Take a value again that we have released."""
+        self._recalled[peer.name, header.name] = header.attempt
+
+    def cancel_recall(self, peer: Peer, name: str) -> None:
+        self._recalled.pop((peer.name, name), None)
 
     def give_up(self, peer: Peer, attempt: bytes, why: RefusalError, header: Header | None = None) -> None:
         """With a `header`, also if nothing of it has come."""
@@ -304,10 +304,14 @@ class Inbox:
         for replaced in list(self.arrivals.named.get(label, ())):
             self._refuse(peer, replaced, RefusalError(Status.CANCELLED, ""))
         self.uncommitted.add(label)
-        if self._recalled.get(label[:2]) == row.attempt:
-            del self._recalled[label[:2]]
+        if self._recalled:
+            self._end_recall(row)
         is_omitted = label not in self._listeners and self._ledger.find(OMITTED, label) is not None
         self._space.add(row, body, is_omitted=is_omitted, is_plain=is_plain)
+
+    def _end_recall(self, row: Received) -> None:
+        if self._recalled.get(row.label[:2]) == row.attempt:
+            del self._recalled[row.label[:2]]
 
     def _on_stored(self, peer: Peer, label: Label, attempt: bytes, statement: Statement, size: int) -> None:
         self.uncommitted.discard(label)
@@ -358,8 +362,7 @@ class Inbox:
         row = Received(peer.name, arrival.attempt, ReceiveState.FAILED, arrival.name, arrival.tag, arrival.header)
         if why.serial and not arrival.header:
             row = replace(row, header=_header_for(arrival.attempt, row.label[1], why.serial))
-        if self._recalled.get(row.label[:2]) == arrival.attempt:
-            del self._recalled[row.label[:2]]
+        self._end_recall(row)
         row = replace(row, status=why.status, reason=why.reason, is_superseded=why.is_superseded)
         if arrival.stride:
             self._ledger.dispose(replace(row, space=space_for(arrival.reach)))

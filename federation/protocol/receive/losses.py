@@ -125,7 +125,7 @@ class Losses:
             if frame.is_standing and row is None:
                 return
             if self._inbox.has_value(label):  # It was being recalled, and no longer stands.
-                self._inbox.recall(peer, header, is_wanted=False)
+                self._inbox.cancel_recall(peer, header.name)
             elif not (row and row.reason):
                 why = RefusalError(Status.CORRUPT, _LOST, serial=header.serial)
                 self._inbox.give_up(peer, header.attempt, why, header)
@@ -138,7 +138,7 @@ class Losses:
         if self._space.is_outdated(peer.name, row.header):
             return
         if self._resumes and is_released and frame.is_standing:
-            self._inbox.recall(peer, frame.header, is_wanted=True)
+            self._inbox.recall(peer, frame.header)
             peer.tell(Again(row.attempt))
         elif frame.answers.name is not None and (is_released or not self._resumes):
             self.used_up[row.label[:2]] = row

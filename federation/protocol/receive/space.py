@@ -93,12 +93,12 @@ class Space:
 
     def would_fit(self, size: int, also_freed: int = 0) -> bool:
         """If all the late and fetched values were released."""
-        return size - self._kept_bytes - also_freed <= min(self.limit - self.used, self._free - self._unwritten)
+        return size - self._kept_bytes - also_freed <= self._vacant()
 
     def is_overdrawn(self) -> bool:
         """Whether room was taken that files still have, which the next sync removes."""
         leaving = self._ledger.leaving
-        return leaving > 0 and leaving > min(self.limit - self.used, self._free - self._unwritten)
+        return leaving > 0 and leaving > self._vacant()
 
     def make_way(self, size: int) -> None:
         """For a value of our own, for which the disk has no room."""
@@ -235,13 +235,16 @@ class Space:
             self._release_all(list(takewhile(lambda label: self.values[label].kept_since <= date, fetched)))
 
     def close(self, *, is_job_over: bool) -> None:
-        """If so, nobody is going to ask for the kept values. `keep_for` keeps the fetched ones all the same."""
+        """If so, nobody is going to ask for the kept values."""
         self.unclaim(list(self._recorded_ahead))
         self.trim()
-        for state, labels in self._expendable.items() if is_job_over else ():
-            if state is ReceiveState.LATE or self._staging.keep_for is None:
-                for label in [label for label in labels if label not in self._spared]:
+        for labels in self._expendable.values() if is_job_over else ():
+            for label in list(labels):
+                if label not in self._spared and self.values[label].ends_with_job(self._staging.keep_for):
                     self._release(label)
+
+    def _vacant(self) -> int:
+        return min(self.limit - self.used, self._free - self._unwritten)
 
     def _change(self, reservation: Reservation, size: int, written: int) -> None:
         self._unwritten += max(0, size - written) - max(0, reservation.size - reservation.written)

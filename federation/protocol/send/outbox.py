@@ -1,4 +1,4 @@
-"""The values that peers have yet to acknowledge. Each slice is kept once, until its last receiver has it."""
+"""The values that peers have yet to acknowledge."""
 
 import logging
 from collections import defaultdict
@@ -141,7 +141,7 @@ class Outbox:
     def hold(self, parcel: Parcel, deliveries: Mapping[Peer, Delivery], published_to: Sequence[Peer] = ()) -> None:
         for peer, delivery in deliveries.items():
             self._windows[peer].add(delivery, parcel, is_published=peer in published_to)
-        self._slices.hold(parcel, len(deliveries) + 1)
+        self._slices.hold(parcel, len(deliveries) + 1)  # The extra hold removes a slice that has no receiver left.
         self._slices.free([parcel])
 
     def forget(self, peer: Peer, delivery: Delivery, *, is_acknowledged: bool = False, is_read: bool = False) -> None:
