@@ -127,13 +127,14 @@ def test_latest_raises_for_an_expired_value_that_the_sender_does_not_keep(job):
     assert client.latest("model", ARBITER) == ("2", "next")
 
 
-def test_without_resume_latest_waits_for_the_next_unless_the_sender_waits_too(job):
+@pytest.mark.parametrize("wait", [("gather", "update", 1, HOST), ("latest", "update", HOST)])
+def test_without_resume_latest_waits_for_the_next_unless_the_sender_waits_too(job, wait):
     play_two_rounds(arbiter := job.connect(ARBITER), job.connect(HOST), KIB)
     job.kill(HOST)
     waiting = in_background(job.connect(HOST).latest, "model", ARBITER)
     sleep(300)
     assert not waiting.done()
-    in_background(arbiter.gather, "update", 1, HOST)
+    in_background(getattr(arbiter, wait[0]), *wait[1:])
     with pytest.raises(DuplicateTransferError, match="resume=True"):
         waiting.result()
 

@@ -57,7 +57,7 @@ class Losses:
             peer.tell(inquiry)
 
     def is_waiting_for_us(self, peer: Peer, *, for_any: bool = False) -> bool:
-        """By default, for a name and tag that we have not sent."""
+        """By default, for a tag that we have not sent, or for the next value of a name."""
         since = self._clock.now - 2 * self._clock.ping_interval - GRACE_SECONDS
         return self._waiting_at.get((peer, for_any), NEVER) > since
 
@@ -104,7 +104,8 @@ class Losses:
             headers += [] if window.is_sending(name) else sorted(last, key=lambda header: header.serial)[-1:]
         elif row := self._outbox.sent_under((peer.name, name, tag)):
             headers.append(row.header)
-        if inquiry.is_endless and (name is None or (tag is not None and not headers)):
+        is_unsent = name is None or not (window.is_sending(name) if tag is None else headers)
+        if inquiry.is_endless and is_unsent:
             self._waiting_at[peer, name is None] = self._clock.now
         for header in dict.fromkeys(filter(None, headers)):
             if header.attempt not in window.deliveries:
