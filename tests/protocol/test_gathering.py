@@ -18,7 +18,7 @@ from federation.party import as_party
 from federation.wire.frames import Slice
 from tests.faults import rows
 from tests.jobs import GUEST, HOST, HOST2, HOST3, KIB, MIB, noise
-from tests.protocol.pair import in_background, wait_until
+from tests.protocol.pair import in_background, sleep, wait_until
 from tests.taps import dropping, unaltered
 
 HOSTS = [HOST, HOST2, HOST3]
@@ -219,3 +219,15 @@ def test_a_barrier_times_out_behind_a_full_window(job):
     guest.remote(noise(8 * KIB), "value", 0, HOST)
     with pytest.raises(TransferTimeoutError, match="room in the window"):
         guest.barrier(0, timeout=0.1)
+
+
+@pytest.mark.parametrize("other", ["answers", "aborts"])
+def test_a_party_that_failed_counts_if_its_value_comes_while_others_are_awaited(three, other):
+    guest, first, second = three.connect(GUEST), three.connect(HOST), three.connect(HOST2)
+    waiting = in_background(guest.gather, "update", 0, [HOST, HOST2], at_least=1)
+    first.abort("it failed")
+    sleep(5)
+    three.connect(HOST).remote(1, "update", 0, GUEST)
+    sleep(5)
+    second.remote(2, "update", 0, GUEST) if other == "answers" else second.abort("it failed")
+    assert by_text(waiting.result()) == ({HOST: 1, HOST2: 2} if other == "answers" else {HOST: 1})

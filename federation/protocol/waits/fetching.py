@@ -53,6 +53,8 @@ class Fetch(Wait[Answers]):
         self._answers: dict[Label, tuple[Received, float]] = {}
         """With the time at which each was found."""
         self._failures: dict[Label, FederationError] = {}
+        self._given_up: list[Label] = []
+        """The failures that a value can still undo, if it comes while others are awaited."""
         self._pending: dict[Label, Peer] = {}
         self._unlooked: list[Label] = []
         self._claimed: list[Label] = []
@@ -118,6 +120,11 @@ class Fetch(Wait[Answers]):
         self._claimed = []
 
     def _advance(self) -> bool:
+        for label in list(self._given_up):
+            if label in self._space.values and label not in self._inbox.uncommitted:
+                self._given_up.remove(label)
+                del self._failures[label]
+                self._look_for(label)
         while self._unlooked:
             self._look_for(self._unlooked.pop())
         if not (self._pending and (self._answers or self._dispensable) and self._is_over()):
@@ -177,7 +184,7 @@ class Fetch(Wait[Answers]):
             self._answers[label] = row, self._clock.now
         else:  # It was late, and released at once.
             self._unlooked.append(label)
-        if not (self._unlooked or self._pending):
+        if not (self._unlooked or self._pending or self._given_up):
             self.result = self._result()
             self._wake(ends=True)
         elif self._unlooked or self._is_over():
@@ -200,6 +207,7 @@ class Fetch(Wait[Answers]):
 
     def _on_trouble(self, peer: Peer, error: FederationError) -> None:
         self.fail(peer.party, error)
+        self._given_up.append((peer.name, self._request.name, self._request.tag))
 
     def _on_timeout(self, error: FederationError) -> None:
         for peer in list(self._pending.values()):
