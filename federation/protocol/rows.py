@@ -58,6 +58,7 @@ class Acquaintance(IntEnum):
     HEARD = 1
     CLOSED = 2
     """Its last word was a goodbye."""
+    ABORTED = 3
 
 
 class Contact(_Row, frozen=True, tag=1):

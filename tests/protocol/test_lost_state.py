@@ -160,18 +160,47 @@ def test_latest_gives_an_older_value_if_the_one_that_superseded_the_next_never_c
     assert client.latest("model", ARBITER) == ("1", "first")
 
 
-def test_the_room_of_a_value_comes_back_once_its_sender_has_lost_it(job):
+def lose_an_update_halfway(job):
+    """Returns the arbiter, and the client's next process."""
     arbiter, client = job.connect(ARBITER), job.connect(HOST)
     job.line(HOST).upload = 2 * MIB
     client.remote(noise(12 * MIB), "update", 0, ARBITER)
     wait_until(lambda: job.staged_bytes(ARBITER, "in") > 2 * MIB, "some of it")
     job.replace(HOST)
-    client = job.connect(HOST)
+    return arbiter, job.connect(HOST)
+
+
+def test_the_room_of_a_value_comes_back_once_its_sender_has_lost_it(job):
+    arbiter, client = lose_an_update_halfway(job)
     client.remote("new", "update", 1, ARBITER)
     assert arbiter.latest("update", HOST) == ("1", "new")
     wait_until(lambda: not job.files(ARBITER, "in"), "its room")
     client.close()
     assert list(arbiter.incoming(HOST)) == []
+
+
+@pytest.mark.parametrize("theirs", ["get", "latest", "incoming"])
+@pytest.mark.parametrize("ours", [("get", "update", 0, HOST), ("latest", "update", HOST)])
+def test_a_wait_for_what_its_sender_lost_halfway_raises_once_that_waits_too(job, ours, theirs):
+    arbiter, client = lose_an_update_halfway(job)
+    waiting = in_background(getattr(arbiter, ours[0]), *ours[1:])
+    sleep(300)
+    assert not waiting.done()
+    waits = {"get": (client.get, "model", 1, ARBITER), "latest": (client.latest, "model", ARBITER)}
+    in_background(*waits.get(theirs) or (next, client.incoming(ARBITER)))
+    with pytest.raises(CorruptDataError, match="has lost its value with tag '0' halfway"):
+        waiting.result()
+
+
+@pytest.mark.parametrize("tag", [0, 1])
+def test_a_value_that_was_lost_halfway_is_made_up_for_by_the_next(job, tag):
+    arbiter, client = lose_an_update_halfway(job)
+    wait_until(lambda: not job.files(ARBITER, "in"), "its room")
+    client.remote("new", "update", tag, ARBITER)
+    in_background(client.get, "model", 1, ARBITER)
+    assert arbiter.latest("update", HOST) == (str(tag), "new")
+    with pytest.raises(TransferTimeoutError):
+        arbiter.latest("update", HOST, timeout=300)
 
 
 def test_nobody_is_asked_what_was_lost_unless_one_has_restarted(job):
@@ -206,6 +235,17 @@ def test_a_goodbye_holds_across_our_restart(job, ending, resume):
         server.get("request", 1, HOST, timeout=None if is_new_job else 30)
 
 
+def test_after_our_restart_the_error_still_says_that_a_peer_aborted(job):
+    server = job.connect(ARBITER)
+    job.connect(HOST).abort("it failed")
+    with pytest.raises(PeerAbortedError):
+        server.get("request", 0, HOST)
+    sleep(2)
+    job.kill(ARBITER)
+    with pytest.raises(PeerLostError, match="aborted earlier, and has not come back"):
+        job.connect(ARBITER).get("request", 0, HOST)
+
+
 def test_a_server_that_has_served_all_its_clients_waits_for_them_when_it_is_run_again(job):
     for run in range(2):
         server = job.connect(ARBITER)
@@ -235,14 +275,15 @@ def test_a_refusal_holds_across_our_restart_until_it_is_made_up_for(job, is_repe
     job.connect(ARBITER).flush()
 
 
-def test_a_client_is_told_that_a_replaced_server_has_lost_its_request(job):
+@pytest.mark.parametrize("wait", ["get", "incoming"])
+def test_a_client_is_told_that_a_replaced_server_has_lost_its_request(job, wait):
     job.connect(ARBITER)
     (client := job.connect(HOST)).remote("question", "request", 0, ARBITER)
     client.flush()
     job.replace(ARBITER)
     serving = in_background(next, job.connect(ARBITER).incoming(HOST))
     with pytest.raises(CorruptDataError, match="has lost our 'request', tag '0'"):
-        client.get("answer", 0, ARBITER)
+        client.get("answer", 0, ARBITER) if wait == "get" else next(client.incoming(ARBITER))
     client.remote("question", "request", 1, ARBITER)
     assert serving.result()[1:] == ("request", "1", "question")
 

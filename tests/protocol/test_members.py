@@ -117,6 +117,20 @@ def test_a_member_that_was_removed_during_a_transfer_is_told_when_it_is_listed_a
     assert host.get("model", 0, GUEST) == ["again"]
 
 
+def test_a_sender_that_was_removed_during_a_transfer_is_told_and_keeps_none_of_it(job):
+    guest, host = job.connect(GUEST, window="2MiB"), job.connect(HOST)
+    job.line(GUEST).upload = 2 * MIB
+    sending = in_background(guest.remote, noise(20 * MIB), "model", 0, HOST)
+    wait_until(lambda: job.staged_bytes(GUEST, "bases") > 2 * MIB, "some of it")
+    relist(job, host, HOST)
+    relist(job, host, GUEST, HOST)
+    for call in sending.result, lambda: host.get("model", 0, GUEST):
+        with pytest.raises(PeerAbortedError, match="removed the sender"):
+            call()
+    sleep(2)
+    assert [job.staged_bytes(GUEST, side) for side in ("out", "bases")] == [0, 0]
+
+
 @pytest.mark.parametrize("size", [80, 3 * MIB])
 def test_what_a_member_is_owed_is_sent_when_a_reload_lists_it_again(job, size):
     job.connect(GUEST).remote(noise(size), "model", 0, HOST)

@@ -18,6 +18,7 @@ from federation.wire.frames import Abort, Feature, Frame, Goodbye, Lane, Ping, P
 from federation.wire.notices import Notice
 
 _NOBODY = bytes(16)
+_LAST_WORDS: dict[type, Acquaintance] = {Goodbye: Acquaintance.CLOSED, Abort: Acquaintance.ABORTED}
 
 
 class Identity:
@@ -252,7 +253,7 @@ class Peer:
             self.farewell = self.farewell or Goodbye()
         elif not isinstance(self.farewell, Abort):
             self.farewell, self._checked_at = frame, math.inf
-        self._remember(Acquaintance.CLOSED if isinstance(self.farewell, Goodbye) else Acquaintance.HEARD)
+        self._remember(_LAST_WORDS.get(type(self.farewell), Acquaintance.HEARD))
         return is_answer
 
     def _pong(self, ping: Ping, lacks_receipts: bool) -> None:

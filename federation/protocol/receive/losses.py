@@ -6,6 +6,7 @@ if the sender has `Disowned` it. None of these frames is stored, since each ques
 """
 
 import math
+from collections import defaultdict, deque
 from itertools import islice
 
 from federation.protocol.backoff import Backoff
@@ -48,6 +49,7 @@ class Losses:
         self._waiting_at: dict[tuple[Peer, bool], float] = {}
         """When each peer last said that it waits for us without end, by whether it was for any value at all."""
         self._lost_by: dict[Peer, bytes] = {}
+        self._disowned: defaultdict[Peer, deque[Header]] = defaultdict(lambda: deque(maxlen=_MOST_STALLED))
         self._looked_at, self._first_of_job = clock.now, first_of_job
 
     def inquire(self, peer: Peer, name: str | None, tag: str | None, *, is_endless: bool) -> None:
@@ -66,6 +68,17 @@ class Losses:
         last = self._outbox.last_acknowledged.get(peer)
         is_lost = last is not None and self._lost_by.get(peer) == last.attempt and not self._windows[peer].used
         return last if is_lost and self.is_waiting_for_us(peer, for_any=True) else None
+
+    def lost_value(self, peer: Peer, name: str | None, tag: str | None) -> Header | None:
+        """One that the peer lost on its way to us. It would send it anew, unless it has gone on to wait for us."""
+        is_waiting = self.is_waiting_for_us(peer) or self.is_waiting_for_us(peer, for_any=True)
+        for header in (
+            self._disowned.get(peer, ()) if is_waiting and not self._inbox.arrivals.by_peer[peer.name] else ()
+        ):
+            is_wanted = header.tag == tag or (tag is None and not self._space.is_outdated(peer.name, header))
+            if header.name == name and is_wanted and not self._inbox.has_value((peer.name, name, header.tag)):
+                return header
+        return None
 
     def tick(self) -> None:
         if (since := self._clock.now - self._clock.ping_interval / 2) < self._looked_at:
@@ -89,6 +102,8 @@ class Losses:
             if not self._standing.stands_for(peer.name, frame.attempt):  # That one may yet be asked for again.
                 peer.tell(Disowned(frame.attempt), Lane.DATA)
         elif isinstance(frame, Disowned):
+            if (arrival := self._inbox.arrivals.by_peer[peer.name].get(frame.attempt)) and arrival.header:
+                self._disowned[peer].appendleft(arrival.header)
             self._inbox.give_up(peer, frame.attempt, RefusalError(Status.CANCELLED, ""))
 
     def _on_inquiry(self, peer: Peer, inquiry: Inquiry) -> None:

@@ -69,6 +69,10 @@ class Bases:
         if (base := self._kept.get(attempt)) and peer in base.receivers:
             base.receivers[peer] = True
 
+    def on_given_up(self, peer: Peer, attempt: bytes) -> None:
+        if (base := self._kept.get(attempt)) and base.receivers.get(peer) is False:
+            self._unlist(base, peer)
+
     def on_lacking(self, peer: Peer, attempt: bytes) -> None:
         self._lacking[peer].append(attempt)
 
@@ -107,7 +111,10 @@ class Bases:
         (latest := self._latest[peer]).append(base)
         base.receivers[peer] = False
         for old in [each for each in latest if each.name == base.name][:-_PER_NAME] or latest[:-_PER_PEER]:
-            latest.remove(old)
-            del old.receivers[peer]
-            if not old.receivers:
-                self.drop(old.value.attempt)
+            self._unlist(old, peer)
+
+    def _unlist(self, base: _Base, peer: Peer) -> None:
+        self._latest[peer].remove(base)
+        del base.receivers[peer]
+        if not base.receivers:
+            self.drop(base.value.attempt)

@@ -9,7 +9,14 @@ from itertools import chain
 from msgspec.structs import replace
 
 from federation.config import Config
-from federation.errors import CorruptDataError, DuplicateTransferError, FederationError, LimitError, UnsafePayloadError
+from federation.errors import (
+    CorruptDataError,
+    DuplicateTransferError,
+    FederationError,
+    LimitError,
+    PeerAbortedError,
+    UnsafePayloadError,
+)
 from federation.protocol import notes
 from federation.protocol.clock import Clock
 from federation.protocol.effects import Check, Ending, Parcel
@@ -41,6 +48,7 @@ from federation.wire.statement import Proof, Statement
 _LISTED_FAILURES = 5
 _HEADER_FRAME_BYTES = 64
 _REFUSALS: dict[Status, type[FederationError]] = {
+    Status.CANCELLED: PeerAbortedError,
     Status.DUPLICATE: DuplicateTransferError,
     Status.TOO_LARGE: LimitError,
 }
@@ -152,6 +160,7 @@ class Outbox:
             self._ledger.finish(replace(row, state=SendState.ACKNOWLEDGED))
         else:
             self._ledger.drop(row)
+            self._bases.on_given_up(peer, row.header.attempt)
         self._slices.free(self._windows[peer].drop(delivery, is_read=is_read))
 
     def park(self, peer: Peer, reason: str, told: str) -> None:

@@ -3,7 +3,6 @@
 Each ends with a choice, which the driver then fetches as `get` would.
 """
 
-import math
 from collections.abc import Iterator
 from itertools import chain
 
@@ -205,8 +204,7 @@ class Incoming(_Choosing):
     def _trouble_with(self, peer: Peer) -> FederationError | None:
         if error := self._lack_of_room_for(peer, None):
             raise error
-        self._waits.losses.inquire(peer, None, None, is_endless=self._deadline == math.inf)
-        return super()._trouble_with(peer)
+        return self._inquire(peer) or super()._trouble_with(peer)
 
     def _judge(self) -> None:
         errors = [self._trouble_with(peer) for peer in self._asked.values() if not self._has_closed(peer)]

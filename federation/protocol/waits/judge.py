@@ -22,14 +22,15 @@ from federation.protocol.peers.presence import Peer
 from federation.protocol.receive.drops import Drops
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.space import Space
-from federation.protocol.rows import Label, Received, ReceiveState
+from federation.protocol.rows import Acquaintance, Label, Received, ReceiveState
 from federation.protocol.send.outbox import Outbox
 from federation.wire.frames import Lane, Status
 
 _MISMATCH_SECONDS = 10.0
 _DESCRIBED_PEERS = _LISTED_VALUES = 5
+_ABSENCES = {Acquaintance.MET: "never joined", Acquaintance.ABORTED: "aborted earlier, and has not come back"}
 _FAILURES: dict[Status, tuple[type[FederationError], str]] = {
-    Status.CANCELLED: (PeerAbortedError, "the peer gave up sending the value"),
+    Status.CANCELLED: (PeerAbortedError, "the transfer was given up"),
     Status.DUPLICATE: (DuplicateTransferError, "the value was refused"),
     Status.TOO_LARGE: (LimitError, "the value was refused"),
     Status.CORRUPT: (CorruptDataError, "the value was refused"),
@@ -100,7 +101,7 @@ class Judge:
         peer.give_up()
         state = "closed its connection" if peer.farewell or peer.has_closed() else "went silent"
         if key == "join":
-            state = "has not come back" if peer.acquaintance else "never joined"
+            state = _ABSENCES.get(peer.acquaintance, "has not come back")
         if key == "join" and self._config.broker.mode == "replication":
             state += ", or does not list us among its parties"  # It would have no link by which to say so.
         return PeerLostError(self.explain(f"the peer {state} (timeouts.{key} is {limit:g} s)", what, [peer]))

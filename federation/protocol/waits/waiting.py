@@ -140,13 +140,17 @@ class Wait(Ticket[Result]):
         return error and error._about(peer.party, self.name, self.tag)
 
     def _inquire(self, peer: Peer) -> FederationError | None:
-        """For a wait for a value. It is hopeless if the peer has lost what it was to answer."""
-        losses = self._waits.losses
+        """For a wait for a value. It is hopeless if the peer has lost that value, or what it was to answer."""
+        losses, problem = self._waits.losses, None
         losses.inquire(peer, self.name, self.tag, is_endless=self._deadline == math.inf)
-        lost = losses.lost_request(peer)
-        if self._has_stood((losses, peer), lost, self._clock.patience) and lost:
-            problem = f"the peer's state_dir has lost our {lost.name!r:.80}, tag {lost.tag!r:.80}, and it waits for us"
-            return CorruptDataError(f"{problem}; send that again under a new tag", peer.party, self.name, self.tag)
+        if lost := losses.lost_request(peer):
+            problem = (
+                f"our {lost.name!r:.80}, tag {lost.tag!r:.80}, and it waits for us; send that again under a new tag"
+            )
+        elif lost := losses.lost_value(peer, self.name, self.tag):
+            problem = f"its value with tag {lost.tag!r:.80} halfway, and it waits for us; it must send that again"
+        if self._has_stood((losses, peer), problem, self._clock.patience) and problem:
+            return CorruptDataError(f"the peer's state_dir has lost {problem}", peer.party, self.name, self.tag)
         return None
 
     def _lack_of_room_for(self, peer: Peer, label: Label | None) -> FederationError | None:
