@@ -1,6 +1,7 @@
 """The promises of docs/guarantees.md, checked as things happen. `space` and `audits` check the others."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,7 @@ class Checks:
         self.short_of_disk: set[Site] = set()
         self._full_at: defaultdict[Party, float] = defaultdict(float)
         self._apart: set[frozenset[Party]] = set()
+        self._forfeited_news: set[str] = set()
         self._starts: Counter[Party] = Counter()
         self._keys_changed_at = -math.inf
         self._ways: defaultdict[bytes, list[set[Party]]] = defaultdict(list)
@@ -82,10 +84,13 @@ class Checks:
         """The runbook's wait for receipts is skipped, so messages under a retired key are lost."""
         self._keys_changed_at = self._now
 
+    def on_log(self, line: str) -> None:
+        self._forfeited_news.update(re.findall(r"forfeited the value \[peer (\S+), name 'news'", line))
+
     def could_keep_news(self, follower: Site) -> bool:
         publisher = self._world.sites[0]
         has_suffered = publisher in self.replaced | self.lost_power | self.short_of_disk or self._world.is_unsound
-        has_room = publisher.smallest_limit > 5 * NEWS_BYTES
+        has_room = publisher.smallest_limit > 5 * NEWS_BYTES and str(follower.party) not in self._forfeited_news
         return has_room and not (has_suffered or self.were_apart(publisher.party, follower.party))
 
     def note_line_trouble(self, site: Site, seconds: float) -> None:
@@ -186,6 +191,8 @@ class Checks:
             if site not in self.has_damaged_values and not self._world.is_unsound:
                 self._violate(f"{site.party} lost a value from a sound disk: {error}")
             return True
+        if "it stopped halfway" in str(error) and site in self.has_damaged_values:
+            return True  # A restart takes the damage for a torn write, and its sender may have had a receipt.
         if transfer.kind is Kind.OVERSIZED:
             return isinstance(error, LimitError) and "needs at least" in str(error)
         return transfer.kind is Kind.UNSAFE and isinstance(error, UnsafePayloadError)

@@ -118,6 +118,7 @@ class _Tracer(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._world.trace(f"{record.levelname} {' '.join(record.getMessage().split())}")
+        self._world.checks.on_log(record.getMessage())
         if record.getMessage().startswith("the connection failed") and (task := self._world.scheduler.current):
             self._world.failures[task.process] = record.getMessage()
         if (

@@ -62,6 +62,11 @@ class StagedFile:
         with self.disk.open(self.path) as file:
             return file.size()
 
+    def cut_to(self, size: int) -> None:
+        if self.disk.exists(self.path) and self.size() > size:
+            with self.disk.open(self.path, write=True) as file:
+                file.truncate(size)
+
     def map(self) -> "Mapped":
         return Mapped(self)
 

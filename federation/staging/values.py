@@ -11,7 +11,7 @@ from msgspec import Struct
 from federation.codec.values import Views
 from federation.errors import CorruptDataError
 from federation.protocol.effects import Chore
-from federation.protocol.rows import Received, Row, StoredSlice, add_checksum
+from federation.protocol.rows import Received, ReceiveState, Row, StoredSlice, add_checksum
 from federation.staging.assembly import Assembly, assemblies_in
 from federation.staging.disk import disk_error, typed_errors
 from federation.staging.journal import Journal
@@ -173,7 +173,7 @@ class Values:
                     self._remove_quietly(file)
 
     def sweep(self, rows: list[Row]) -> None:
-        """Remove the files that no live row names."""
+        """Remove the files that no live row names, and the slices that a crash left beyond their row's extent."""
         wanted = {slice_file(self.outbox, row.frame).path for row in rows if isinstance(row, StoredSlice)}
         received = [row for row in rows if isinstance(row, Received) and row.stride and not row.is_inline]
         wanted |= {value_file(self.inbox, row.peer, row.attempt).path for row in received}
@@ -184,6 +184,9 @@ class Values:
         ]:
             if file.path not in wanted:
                 Assembly(file).remove()
+        for row in received:
+            if row.state is ReceiveState.PARTIAL:
+                value_file(self.inbox, row.peer, row.attempt).cut_to(row.extent)
 
     def _remove_all(self, files: deque[StagedFile]) -> None:
         with suppress(IndexError):  # Another thread may be emptying it too.

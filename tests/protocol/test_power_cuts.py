@@ -132,6 +132,21 @@ def test_a_folder_opens_after_a_cut_at_any_step_of_destroy(job, seed):
     assert host.get("next", 0, GUEST) == [1]
 
 
+def test_a_file_takes_no_more_room_after_a_cut_than_its_record_has(job):
+    guest, _ = job.connect(GUEST), job.connect(HOST)
+    job.line(GUEST).upload = MIB
+    guest.remote(noise(4 * MIB), "value", 0, HOST)
+    wait_until(lambda: job.staged_bytes(HOST, "in") > MIB, "some of it")
+    job.kill(GUEST)
+    job.kill(HOST)
+    (file,) = job.volumes[HOST].under("/in/")
+    file.content += bytes(8 * MIB)
+    host = job.connect(HOST)
+    assert job.staged_bytes(HOST, "in") < 4 * MIB
+    job.connect(GUEST)
+    assert (host.get("value", 0, GUEST)[0] == noise(4 * MIB)).all()
+
+
 def test_damage_to_what_was_synced_is_not_taken_for_a_cut(job):
     guest, _ = job.connect(GUEST), job.connect(HOST)
     send_all(guest)
