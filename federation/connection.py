@@ -248,8 +248,10 @@ class Federation(FederationBase):
             peers = None if parties is None else self._peers(parties)
             self._endpoint.flush(Call(self._system.now()), peers, is_last_call=True)
 
-    def _open(self, engine: Any = None, *, is_same_run: bool = False) -> None:
-        self._endpoint = Endpoint(self._config, self._system, engine, self._recover_soon, is_same_run=is_same_run)
+    def _open(self, engine: Any = None, *, is_same_process: bool = False) -> None:
+        self._endpoint = Endpoint(
+            self._config, self._system, engine, self._recover_soon, is_same_process=is_same_process
+        )
         self._ending = _Ending.NONE
         self._ever_listed = self._ever_listed | dict.fromkeys(self._endpoint.driver.core.former_members())
         atexit.register(self._close_at_exit)
@@ -259,7 +261,7 @@ class Federation(FederationBase):
         with self._lock:
             if self._ending is _Ending.NONE and (old := self._endpoint).driver.is_interrupted:
                 old.let_go()
-                self._open(old.engine, is_same_run=True)
+                self._open(old.engine, is_same_process=True)
 
     def _recover_soon(self) -> None:
         """So that the peers are answered even if the caller makes no further call for a while."""

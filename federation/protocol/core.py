@@ -56,10 +56,10 @@ from federation.protocol.rows import (
     Failure,
     History,
     Newest,
+    Process,
     Received,
     ReceiveState,
     Row,
-    Run,
     Sent,
     Standing,
     StoredSlice,
@@ -81,7 +81,7 @@ from federation.wire.envelope import Message, message_capacity
 from federation.wire.frames import Abort, Closing, Lane, NoBase, as_reason
 from federation.wire.statement import Proof
 
-_SERIALS_PER_RUN = 1 << 28
+_SERIALS_PER_PROCESS = 1 << 28
 _FEW_STRANGERS = 8
 _Kind = TypeVar("_Kind")
 
@@ -109,20 +109,22 @@ class Core:
         history: History,
         incarnation: bytes,
         free_disk: int,
-        is_same_run: bool = False,
+        is_same_process: bool = False,
     ) -> None:
-        """The history's live rows are those that the last process left, or with `is_same_run`, our own last core."""
+        """The history's live rows are those that the last process left, or else our own last core."""
         rows = history.rows()
-        last = next((row for row in rows if isinstance(row, Run)), Run(0, is_closed=True))
+        last = next((row for row in rows if isinstance(row, Process)), Process(0, is_closed=True))
         self._config, self._clock, self._life = config, clock, Life.OPEN
         self._failure: BaseException | None = None
         # The clock keeps serials rising if state_dir is lost, and the journal if the clock is set back.
-        first_serial = max(int((clock.epoch + clock.now) * 1e9), last.first_serial + _SERIALS_PER_RUN)
+        first_serial = max(int((clock.epoch + clock.now) * 1e9), last.first_serial + _SERIALS_PER_PROCESS)
         own = self._own = Identity(config.party, incarnation, compresses=config.compress)
-        ledger = self._ledger = Ledger(history, clock, emit, last.number + (not is_same_run), on_sync_due)
-        first_of_job = last.first_of_job if config.resume or not last.has_ended_well else ledger.run
+        ledger = self._ledger = Ledger(history, clock, emit, last.number + (not is_same_process), on_sync_due)
+        first_of_job = last.first_of_job if config.resume or not last.has_ended_well else ledger.process
         follows_crash = last.follows_crash or not last.is_closed
-        self._run = Run(ledger.run, first_serial=first_serial, follows_crash=follows_crash, first_of_job=first_of_job)
+        self._process = Process(
+            ledger.process, first_serial=first_serial, follows_crash=follows_crash, first_of_job=first_of_job
+        )
         listeners, scheduler = self._listeners, self._scheduler = Listeners(), Scheduler(clock, ledger, config.window)
         peers = self._peers = Peers(own, clock, ledger, scheduler)
         broker = self._broker = Broker(clock, peers)
@@ -319,7 +321,7 @@ class Core:
 
         def was_fetched_earlier(party: Party) -> bool:
             row = self._space.values.get(label := (str(party), name, tag)) or self._ledger.find(DELIVERED, label)
-            return row is not None and 0 < row.run < self._ledger.run
+            return row is not None and 0 < row.process < self._ledger.process
 
         return [party for party in parties if not (self._config.resume and was_fetched_earlier(party))]
 
@@ -486,7 +488,7 @@ class Core:
         self._bases.drop_all()
         self._ledger.note(notes.Close())
         handed = self._outbox.is_handed_over
-        self._ledger.put(replace(self._run, is_closed=True, has_ended_well=has_ended_well, is_handed_over=handed))
+        self._ledger.put(replace(self._process, is_closed=True, has_ended_well=has_ended_well, is_handed_over=handed))
         self._waits.wake_all()
 
     # Views
@@ -521,14 +523,14 @@ class Core:
         signs = None if peer.heard_at == NEVER else peer.heard_at, peer.unanswered_since, peer.farewell, peer.mismatch
         return PeerView(peer.party, is_contact, peer.is_online(), *signs, window.used, stats)
 
-    def _restore(self, rows: list[Row], last: Run) -> None:
+    def _restore(self, rows: list[Row], last: Process) -> None:
         def all_of(kind: type[_Kind]) -> list[_Kind]:
             return [row for row in rows if isinstance(row, kind)]
 
-        self._ledger.put(self._run)
+        self._ledger.put(self._process)
         known = {row.peer: Acquaintance.MET for row in rows if isinstance(row, Sent | Received)}
         known |= {row.peer: row.acquaintance for row in all_of(Contact)}
-        is_same_job = self._run.first_of_job < self._run.number
+        is_same_job = self._process.first_of_job < self._process.number
         for name, acquaintance in known.items():
             self._peers[as_party(name)].restore(acquaintance, is_same_job=is_same_job)
         self._outbox.restore(all_of(Sent), all_of(Standing), all_of(StoredSlice))

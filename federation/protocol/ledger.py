@@ -18,8 +18,8 @@ SOON_SECONDS, LATEST_SECONDS = 0.05, 1.0
 
 
 class Ledger:
-    def __init__(self, history: History, clock: Clock, emit: Emit, run: int, on_sync_due: Wake) -> None:
-        self._history, self._clock, self._emit, self.run = history, clock, emit, run
+    def __init__(self, history: History, clock: Clock, emit: Emit, process: int, on_sync_due: Wake) -> None:
+        self._history, self._clock, self._emit, self.process = history, clock, emit, process
         self.sync_due_at, self._on_sync_due = math.inf, on_sync_due
         self.chores: list[tuple[Chore, StoredSlice | Received]] = []
         """Those whose commits are done, and which wait for a sync."""

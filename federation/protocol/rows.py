@@ -1,7 +1,7 @@
 """What a party remembers across restarts. The journal stores these, so their fields' order is a stored format.
 
 A row is live, and then in memory, until it is dropped or finished. A finished row is only ever looked up by its
-`names`, in the `History`. Each process is a run, and rows remember the run that sent or fetched them. That is how
+`names`, in the `History`. Processes are numbered, and rows remember the one that sent or fetched them. That is how
 `resume` tells a restarted job from one that uses a name and tag twice.
 """
 
@@ -38,7 +38,7 @@ class _Row(msgspec.Struct, array_like=True, frozen=True, gc=False, tag_field="ki
         return ()
 
 
-class Run(_Row, frozen=True, tag=0):
+class Process(_Row, frozen=True, tag=0):
     number: int
     is_handed_over: bool = False
     """Whether the broker had confirmed the whole outbox when it ended."""
@@ -46,9 +46,9 @@ class Run(_Row, frozen=True, tag=0):
     first_serial: int = 0
     has_ended_well: bool = False
     follows_crash: bool = False
-    """Whether any earlier run ended without closing."""
+    """Whether any earlier process ended without closing."""
     first_of_job: int = 0
-    """The earliest run that this one goes on with. One without `resume`, after one that ended well, begins a job."""
+    """The earliest that this one goes on with. One without `resume`, after one that ended well, begins a job."""
 
     key: ClassVar[Key] = ("run",)
 
@@ -87,7 +87,7 @@ class Sent(_Row, frozen=True, tag=2):
     peer: str
     header: Header
     state: SendState
-    run: int
+    process: int
     stride: int = 0
     closing: Closing | None = None
     is_whole: bool = False
@@ -171,7 +171,7 @@ class Received(_Row, frozen=True, tag=4):
     is_inline: bool = False
     order: int = 0
     """Counts up as values enter a state."""
-    run: int = 0
+    process: int = 0
     """The one that fetched it, or 0."""
     staged: tuple[tuple[int, int], ...] = ()
     proof: Proof | None = None
@@ -231,7 +231,7 @@ class Omitted(_Row, frozen=True, tag=5):
     """`gather` went on without this value."""
 
     label: Label
-    run: int
+    process: int
 
     finished_in = (None,)
 
@@ -264,7 +264,7 @@ class KeyChange(_Row, frozen=True, tag=7):
     key: ClassVar[Key] = _fields("prefix", "peer", "succession.old")
 
 
-Row = Run | Contact | Sent | StoredSlice | Received | Omitted | Newest | KeyChange | Standing | Failure
+Row = Process | Contact | Sent | StoredSlice | Received | Omitted | Newest | KeyChange | Standing | Failure
 _Finished = TypeVar("_Finished", bound=Row)
 
 

@@ -36,7 +36,7 @@ class Driver:
         audit: AuditLog,
         incarnation: bytes,
         keyring: Keyring | None,
-        is_same_run: bool,
+        is_same_process: bool,
         on_interrupted: Callable[[], None],
     ) -> None:
         self.config, self.keyring, self.system, self.area, self._audit = config, keyring, system, area, audit
@@ -45,7 +45,7 @@ class Driver:
             own = incarnation, area.top.free_bytes()
         self.sync_signal, area.syncs.audit = system.signal(), audit.file
         outputs = self._emitted.append, self.sync_signal.set
-        self.core = Core(config, self.clock, *outputs, area.journal, *own, is_same_run)
+        self.core = Core(config, self.clock, *outputs, area.journal, *own, is_same_process)
         self.syncing, self.committing, self.lock = system.lock(), system.lock(), system.lock()
         """They are taken in this order."""
         self.may_commit, self._tidies_at, self._erases_at = True, -math.inf, -math.inf

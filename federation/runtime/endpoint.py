@@ -38,7 +38,7 @@ from federation.wire.keyring import Keyring
 
 class Endpoint:
     def __init__(
-        self, config: Config, system: System, engine: Any, on_interrupted: Callable[[], None], *, is_same_run: bool
+        self, config: Config, system: System, engine: Any, on_interrupted: Callable[[], None], *, is_same_process: bool
     ) -> None:
         self.engine: Any = None
         if config.is_exposed and not config.unsealed:
@@ -56,7 +56,7 @@ class Endpoint:
             with typed_errors(f"use {area.folder}"):
                 is_spooled = bool(area.spool.names())
             driver = self.driver = Driver(
-                config, system, area, audit, incarnation, keyring, is_same_run, on_interrupted
+                config, system, area, audit, incarnation, keyring, is_same_process, on_interrupted
             )
             self._core, self._attaching = driver.core, system.lock()
             undo.callback(driver.close)

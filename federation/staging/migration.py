@@ -19,10 +19,10 @@ from federation.errors import CorruptDataError
 from federation.protocol.rows import (
     Contact,
     Omitted,
+    Process,
     Received,
     ReceiveState,
     Row,
-    Run,
     SendState,
     Sent,
     StoredSlice,
@@ -87,7 +87,7 @@ def read_ledger(folder: str, outbox: Store) -> Iterator[Row]:
         with closing(sqlite3.connect(f"{Path(folder, LEDGER).absolute().as_uri()}?mode=rw", uri=True)) as ledger:
             ledger.row_factory = sqlite3.Row
             for number, confirmed in ledger.execute("SELECT * FROM runs ORDER BY number DESC LIMIT 1"):
-                yield Run(number, bool(confirmed))
+                yield Process(number, bool(confirmed))
             yield from (
                 Contact(peer) for (peer,) in ledger.execute("SELECT peer FROM sent UNION SELECT peer FROM received")
             )
@@ -147,7 +147,7 @@ def _received(row: Any, order: int) -> Received | Omitted:
     new = Received(row["peer"], row["attempt"], state, row["name"], row["tag"], space=row["size"], order=order)
     if state is not ReceiveState.PARTIAL:
         outcome = {"status": Status(row["status"]), "reason": row["reason"], "signature": row["signature"]}
-        return replace(new, extent=row["size"], run=row["run"], **outcome)
+        return replace(new, extent=row["size"], process=row["run"], **outcome)
     so_far = msgspec.msgpack.decode(row["progress"], type=_Progress)
     frames = {"header": so_far.header, "closing": so_far.closing, "proof": Proof(so_far.signature)}
     return replace(new, **frames, stride=so_far.stride, extent=so_far.extent, staged=so_far.staged)

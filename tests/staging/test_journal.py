@@ -68,7 +68,7 @@ def test_it_stays_small_on_disk_and_in_memory_and_forgets_nothing(reopen, tmp_pa
             assert len(journal._contents.recent) < SMALL.recent_names
     assert (tmp_path / "journal").stat().st_size < 2 * SMALL.stale_bytes
     for each in journal, reopen():
-        assert [each.find(("omitted", "peer", "name", str(tag))).run for tag in range(200)] == [2] * 200
+        assert [each.find(("omitted", "peer", "name", str(tag))).process for tag in range(200)] == [2] * 200
         assert each.find(("omitted", "peer", "name", "200")) is None
         assert (each.rows(), each.read_body(kept.key)) == ([kept], b"kept")
     (tmp_path / "archive").write_bytes(b"")

@@ -115,7 +115,7 @@ class Losses:
             headers.append(self._outbox.last_acknowledged.get(peer))
         elif tag is None:
             found = standing.get(name), self._ledger.find(SENT, (peer.name, name))
-            last = [row.header for row in found if row and row.run >= self._first_of_job]
+            last = [row.header for row in found if row and row.process >= self._first_of_job]
             headers += [] if window.is_sending(name) else sorted(last, key=lambda header: header.serial)[-1:]
         elif row := self._outbox.sent_under((peer.name, name, tag)):
             headers.append(row.header)
@@ -145,7 +145,7 @@ class Losses:
             elif not (row and row.reason):
                 why = RefusalError(Status.CORRUPT, _LOST, serial=header.serial)
                 self._inbox.give_up(peer, header.attempt, why, header)
-        elif frame.answers.tag is None and row.label == label and 0 < row.run < self._ledger.run:
+        elif frame.answers.tag is None and row.label == label and 0 < row.process < self._ledger.process:
             self._on_fetched_before(peer, frame, row)
 
     def _on_fetched_before(self, peer: Peer, frame: Delivered, row: Received) -> None:

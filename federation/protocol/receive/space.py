@@ -62,7 +62,7 @@ class Space:
                 self._ledger.put(row := replace(row, kept_since=int(self._clock.epoch + self._clock.now)))
             self.used, self._order = self.used + row.space, max(self._order, row.order)
             self._hold(row, is_new=True)
-            if row.state is ReceiveState.FETCHED and row.run < self._ledger.run:
+            if row.state is ReceiveState.FETCHED and row.process < self._ledger.process:
                 self._fetched_before.add(row.label)
         self.trim()
 
@@ -164,7 +164,9 @@ class Space:
 
     def recorded_ahead(self) -> list[Received]:
         """The values whose rows say that they were fetched, as they really are."""
-        return [replace(row, state=ReceiveState.READY, run=0, kept_since=0) for row in self._recorded_ahead.values()]
+        return [
+            replace(row, state=ReceiveState.READY, process=0, kept_since=0) for row in self._recorded_ahead.values()
+        ]
 
     def spare(self, labels: Iterable[Label]) -> None:
         """Closing keeps these, since an error has advised coming back for them."""
@@ -253,8 +255,8 @@ class Space:
     def _entering(self, row: Received, state: ReceiveState) -> Received:
         self._order += 1
         since = 0 if state is ReceiveState.READY else int(self._clock.epoch + self._clock.now)
-        run = self._ledger.run if state is ReceiveState.FETCHED else 0
-        return replace(row, state=state, run=run, order=self._order, kept_since=since)
+        process = self._ledger.process if state is ReceiveState.FETCHED else 0
+        return replace(row, state=state, process=process, order=self._order, kept_since=since)
 
     def _hold(self, row: Received, *, is_new: bool = False) -> None:
         label = self._labels[row.peer, row.attempt] = row.label

@@ -119,10 +119,10 @@ class Outbox:
     def adopt(self, peer: Peer, row: Sent) -> None:
         """Count an earlier process's send as this one's, so that only one repeat of it is forgiven."""
         if delivery := self._complete.get(row.label):
-            self._windows[peer].adopt(delivery, self._ledger.run)
+            self._windows[peer].adopt(delivery, self._ledger.process)
             self._ledger.put(delivery.row)
         else:
-            self._ledger.finish(replace(row, run=self._ledger.run))
+            self._ledger.finish(replace(row, process=self._ledger.process))
             self.last_acknowledged[peer] = row.header
 
     def complete(self, peer: Peer, delivery: Delivery, row: Sent, began: float | None) -> Statement:
@@ -140,7 +140,7 @@ class Outbox:
         parcel, seconds = final_parcel(header, closing, stored), self._clock.now - began
         for peer in peers:
             statement = Statement.of(self._session, self._me, peer.name, header, closing)
-            ledger.put(row := Sent(peer.name, header, SendState.COMPLETE, ledger.run, ending.stride, closing, True))
+            ledger.put(row := Sent(peer.name, header, SendState.COMPLETE, ledger.process, ending.stride, closing, True))
             ledger.note(notes.Send(peer.name, statement, seconds, **ending.summary))
             deliveries[peer] = self._complete[row.label] = self._windows[peer].add_small(row, statement, began, parcel)
         self._slices.add_small(parcel, stored, body, len(peers))
@@ -188,7 +188,7 @@ class Outbox:
         """A standing value, which the peer has lost."""
         earlier = self._ledger.find(SENT, row.label)
         self._ledger.log(f"sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer} again", logging.INFO)
-        self._ledger.put(row := replace(row, run=(earlier or row).run))
+        self._ledger.put(row := replace(row, process=(earlier or row).process))
         assert row.closing is not None
         statement = Statement.of(self._session, self._me, row.peer, row.header, row.closing)
         self._ledger.note(notes.Send(row.peer, statement, None, row.stride if row.closing.size > row.stride else None))

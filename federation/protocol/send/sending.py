@@ -102,15 +102,15 @@ class Sending(dict[bytes, Send]):
         self, attempt: bytes, name: str, tag: str, parties: Sequence[Party], may_repeat: bool, supersedes: bool
     ) -> Begun:
         """With `may_repeat`, peers that this process has already sent it to are skipped."""
-        run, send = self._ledger.run, Send(attempt, name, tag, self._clock.now, next(self._serials), supersedes)
+        ours, send = self._ledger.process, Send(attempt, name, tag, self._clock.now, next(self._serials), supersedes)
         repeatable, receivers, repeats = self._repeatable.get((name, tag), ()), [], []
         for party in parties:
             if not (peer := self._peers[party]).is_listed:
                 raise ConfigError(f"{party} is no longer among the parties", party, name, tag)
             row = self._outbox.sent_under(label := (peer.name, name, tag))
-            if label in self._claimed or (row and row.run == run and not (may_repeat or peer.name in repeatable)):
+            if label in self._claimed or (row and row.process == ours and not (may_repeat or peer.name in repeatable)):
                 raise DuplicateTransferError("this name and tag were already sent; use a new tag", party, name, tag)
-            if row and row.run < run and not self._resumes:
+            if row and row.process < ours and not self._resumes:
                 raise DuplicateTransferError(f"an earlier process already sent this; {RERUN_ADVICE}", party, name, tag)
             send.asked.append(peer.name)
             if row:
@@ -123,7 +123,7 @@ class Sending(dict[bytes, Send]):
             self._ledger.log(
                 f"not sending {name!r}, tag {tag!r}, to {row.peer} again: it was sent before", logging.INFO
             )
-            if row.run < run:
+            if row.process < ours:
                 self._outbox.adopt(self._peers.by_name[row.peer], row)
         for peer in send.peers:
             if peer.met_at is None:
@@ -163,7 +163,7 @@ class Sending(dict[bytes, Send]):
     def note_different_repeat(self, row: Sent, digest: bytes | None) -> None:
         """`digest` is that of the value that was not sent, if it could be worked out."""
         reason = "it differs from the value" if digest else "it could not be compared with the value"
-        reason += f" that an earlier {'process' if row.run < self._ledger.run else 'call'} sent, which stands"
+        reason += f" that an earlier {'process' if row.process < self._ledger.process else 'call'} sent, which stands"
         self._ledger.log(f"not sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer}: {reason}")
         attempt, shown = row.header.attempt.hex(), digest.hex() if digest else None
         self._ledger.note(notes.Repeat(*row.label, attempt=attempt, digest=shown, reason=reason))
@@ -193,7 +193,7 @@ class Sending(dict[bytes, Send]):
         """For a value that is more than one message."""
         self._check(send := self[header.attempt])
         for peer in send.peers:
-            row = Sent(peer.name, header, SendState.OPEN, self._ledger.run, stride)
+            row = Sent(peer.name, header, SendState.OPEN, self._ledger.process, stride)
             send.deliveries[peer] = self._windows[peer].open(row, False)
         self._outbox.hold(header_parcel(row), send.deliveries)
 
@@ -237,7 +237,7 @@ class Sending(dict[bytes, Send]):
         self._check(send)
         seconds, slice_size = self._clock.now - send.began, stride if closing.size > stride else None
         for peer in send.peers:
-            ledger.put(row := Sent(peer.name, header, SendState.COMPLETE, ledger.run, stride, closing, bool(whole)))
+            ledger.put(row := Sent(peer.name, header, SendState.COMPLETE, ledger.process, stride, closing, bool(whole)))
             if whole:
                 send.deliveries[peer] = self._windows[peer].open(row, False)
             signed = self._outbox.complete(peer, send.deliveries[peer], row, send.began)
@@ -312,7 +312,7 @@ class Sending(dict[bytes, Send]):
         if fails_receiver or (delivery and delivery.is_logged):
             header = delivery.row.header if delivery else Header(send.attempt, send.name, send.tag, Dtype.OBJECT)
             header = replace(header, serial=send.serial)
-            row = Sent(peer.name, header, SendState.OPEN, self._ledger.run)
+            row = Sent(peer.name, header, SendState.OPEN, self._ledger.process)
             self._outbox.cancel(peer, row, cause if fails_receiver else "")
         elif delivery:
             self._outbox.forget(peer, delivery)

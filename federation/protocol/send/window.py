@@ -107,8 +107,8 @@ class Window:
             for position in sorted(set(range(1, last)) - delivery.slots.keys()):
                 delivery.freed.add(position)
 
-    def adopt(self, delivery: Delivery, run: int) -> None:
-        delivery.row = replace(delivery.row, run=run)
+    def adopt(self, delivery: Delivery, process: int) -> None:
+        delivery.row = replace(delivery.row, process=process)
 
     def add(self, delivery: Delivery, parcel: Parcel, *, is_published: bool = False) -> None:
         """Another process may have published it."""

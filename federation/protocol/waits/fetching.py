@@ -107,7 +107,7 @@ class Fetch(Wait[Answers]):
             self._ledger.log(f"going on without an answer: {error}")
             self._note_failure(label[0], error)
             # Nobody is going to wait for this value, so it must not hold its space for good.
-            self._ledger.finish(Omitted(label, self._ledger.run))
+            self._ledger.finish(Omitted(label, self._ledger.process))
             self._space.note_late(label)
             self._space.unclaim([label])
         self._claimed = []
@@ -159,7 +159,7 @@ class Fetch(Wait[Answers]):
         for label, peer in self._asked.items():
             # A resumed `gather` must give what it gave before, since what was computed from that has been sent.
             may_omit = takes and self._config.resume and len(self._failures) < self._dispensable
-            if may_omit and (omitted := self._ledger.find(OMITTED, label)) and omitted.run < self._ledger.run:
+            if may_omit and (omitted := self._ledger.find(OMITTED, label)) and omitted.process < self._ledger.process:
                 problem = "an earlier process went on without it"
                 self.fail(peer.party, TransferTimeoutError(problem, peer.party, self.name, self.tag))
             else:
@@ -171,7 +171,7 @@ class Fetch(Wait[Answers]):
             self._pending[label] = peer
             self._listeners.add(label, self._on_staged)
             self._await(peer)
-        elif row.state is ReceiveState.RELEASED and row.reason and not row.run:
+        elif row.state is ReceiveState.RELEASED and row.reason and not row.process:
             raise CorruptDataError(row.reason, peer.party, self.name, self.tag)
         elif row.state >= ReceiveState.FETCHED and (problem := self._waits.judge.why_not_again(row)):
             raise DuplicateTransferError(problem, peer.party, self.name, self.tag)

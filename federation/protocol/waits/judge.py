@@ -57,9 +57,9 @@ class Judge:
 
     def why_not_again(self, row: Received) -> str | None:
         """For a value that was fetched, or released."""
-        if not row.run:
+        if not row.process:
             return "`gather` or `latest` went on without this, and it is no longer staged (staging.keep_tags)"
-        if row.run == self._ledger.run:
+        if row.process == self._ledger.process:
             return "this name and tag were already fetched; keep the value, or use a new tag"
         if not self._config.resume:
             self._space.spare(self._space.values)
