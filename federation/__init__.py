@@ -21,12 +21,13 @@ from federation.progress import Progress, Stats
 
 if TYPE_CHECKING:
     from federation import testing as testing
-    from federation.asynchronous import AsyncFederation, connect_async
+    from federation.asynchronous import AsyncFederation, connect_async, join_async
     from federation.base import FederationBase
     from federation.codec.needs import needs
     from federation.codec.survey import Needs
     from federation.connection import Federation, connect
     from federation.files import Files
+    from federation.runs.joined import JoinedFederation, join
     from federation.tables import Table
 else:
     # These bring in numpy and cryptography, which `fedbus --help` and a worker that needs one module can do without.
@@ -38,6 +39,9 @@ else:
         "Files": "files",
         "AsyncFederation": "asynchronous",
         "connect_async": "asynchronous",
+        "join_async": "asynchronous",
+        "join": "runs.joined",
+        "JoinedFederation": "runs.joined",
         "Needs": "codec.survey",
         "needs": "codec.needs",
     }
@@ -64,6 +68,7 @@ __all__ = [
     "FederationBase",
     "FederationError",
     "Files",
+    "JoinedFederation",
     "LimitError",
     "Needs",
     "Party",
@@ -77,5 +82,7 @@ __all__ = [
     "UnsafePayloadError",
     "connect",
     "connect_async",
+    "join",
+    "join_async",
     "needs",
 ]

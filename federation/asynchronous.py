@@ -8,16 +8,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Gener
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
+from threading import Event
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from federation.arguments import Parties, Tag, as_text
 from federation.base import Arrived, Collector
 from federation.config import ConfigSource
-from federation.connection import Federation, open_federation
+from federation.connection import Federation, party_file_reader
 from federation.errors import ConfigError
 from federation.party import Party
 from federation.progress import Progress, ProgressCallback, Stats
+from federation.runs.joined import JoinedFederation, entrance_for
 from federation.runtime.tasks import TaskSystem, Threads
 
 _Item = TypeVar("_Item")
@@ -57,8 +59,10 @@ class AsyncFederation:
         progress: ProgressCallback | None = None,
         supersede: bool = False,
         as_is: bool = False,
+        first_wins: bool = False,
     ) -> None:
-        remote = partial(self._fed.remote, progress=_on_this_loop(progress), supersede=supersede, as_is=as_is)
+        options: Any = {"supersede": supersede, "as_is": as_is, "first_wins": first_wins}
+        remote = partial(self._fed.remote, progress=_on_this_loop(progress), **options)
         await self._run_send(lambda: remote(v, name, tag, parties, gc), as_text(name, "name"))
 
     async def get(
@@ -129,7 +133,7 @@ class AsyncFederation:
     # An ending joins threads, and so takes one of its own. If its task is cancelled, it still runs to its end.
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._fed._close, sys.exception())
+        await asyncio.to_thread(self._fed._life.close, sys.exception())
 
     async def abort(self, reason: str) -> None:
         await asyncio.to_thread(self._fed.abort, reason)
@@ -154,10 +158,36 @@ class AsyncFederation:
         return f"<AsyncFederation of {self.party} in session {self.session_id!r}>"
 
 
-class _Connecting(Coroutine[Any, Any, AsyncFederation]):
+class AsyncJoinedFederation(AsyncFederation):
+    def __init__(self, fed: JoinedFederation) -> None:
+        super().__init__(fed)
+        self._joined, self._saving = fed, asyncio.Lock()
+
+    @property
+    def run_id(self) -> str:
+        return self._joined.run_id
+
+    @property
+    def state(self) -> Any:
+        return self._joined.state
+
+    async def save(self, state: Any) -> None:
+        """If it is cancelled, `state` says whether it took effect."""
+        async with self._saving:  # Calls that share a thread would also share a thread's lock.
+            await self._run_send(lambda: self._joined.save(state))
+
+    async def destroy(self, parties: Parties | None = None) -> None:
+        await asyncio.to_thread(self._fed.destroy, parties)
+
+
+_Async = TypeVar("_Async", bound=AsyncFederation)
+_Blocking = TypeVar("_Blocking", bound=Federation)
+
+
+class _Connecting(Coroutine[Any, Any, _Async]):
     """A coroutine that also serves in `async with`."""
 
-    def __init__(self, opening: Coroutine[Any, Any, AsyncFederation]) -> None:
+    def __init__(self, opening: Coroutine[Any, Any, _Async]) -> None:
         self._opening = opening
 
     def send(self, value: Any) -> Any:
@@ -169,10 +199,10 @@ class _Connecting(Coroutine[Any, Any, AsyncFederation]):
     def close(self) -> None:
         self._opening.close()
 
-    def __await__(self) -> Generator[Any, None, AsyncFederation]:
+    def __await__(self) -> Generator[Any, None, _Async]:
         return self._opening.__await__()
 
-    async def __aenter__(self) -> AsyncFederation:
+    async def __aenter__(self) -> _Async:
         self._fed = await self._opening
         return self._fed
 
@@ -195,21 +225,47 @@ class _Items(Generic[_Item]):
         return item
 
 
-def connect_async(config: ConfigSource | None = None, *, engine: Any = None, **overrides: Any) -> _Connecting:
+def connect_async(
+    config: ConfigSource | None = None, *, engine: Any = None, **overrides: Any
+) -> _Connecting[AsyncFederation]:
     """As `connect`, for `async with` or `await`."""
-    return _Connecting(_open(lambda: open_federation(config, overrides, engine, TaskSystem())))
+
+    def connect() -> Federation:
+        read = party_file_reader(config, overrides)
+        return Federation(read(), engine, TaskSystem(), read)
+
+    return _Connecting(_open(connect, AsyncFederation, Event()))
 
 
-async def _open(connect: Callable[[], Federation]) -> AsyncFederation:
+def join_async(
+    config: ConfigSource | None = None,
+    *,
+    leader: Party | str | None = None,
+    fresh: bool = False,
+    engine: Any = None,
+    **overrides: Any,
+) -> _Connecting[AsyncJoinedFederation]:
+    """As `join`, for `async with` or `await`."""
+    cancelled = Event()
+
+    def join() -> JoinedFederation:
+        loaded = (read := party_file_reader(config, overrides))()
+        return JoinedFederation(loaded, entrance_for(loaded, leader, fresh, cancelled), engine, TaskSystem(), read)
+
+    return _Connecting(_open(join, AsyncJoinedFederation, cancelled))
+
+
+async def _open(connect: Callable[[], _Blocking], wrap: Callable[[_Blocking], _Async], cancelled: Event) -> _Async:
     def undo() -> None:
         if not (opening.cancelled() or opening.exception()):
-            opening.result().close()
+            opening.result()._life.leave()
 
     # On a thread of its own, `undo` follows the opening whatever becomes of this task.
     opening = (thread := ThreadPoolExecutor(1, "fedbus-connect")).submit(connect)
     try:
-        return AsyncFederation(await asyncio.wrap_future(opening))
+        return wrap(await asyncio.wrap_future(opening))
     except asyncio.CancelledError:  # A connection that nobody holds would keep the party from connecting again.
+        cancelled.set()
         await asyncio.shield(asyncio.wrap_future(thread.submit(undo)))
         raise
     finally:

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any, Protocol, Self
 
 from federation.arguments import Parties, Tag
+from federation.errors import is_success
 from federation.party import Party
 from federation.progress import ProgressCallback, Stats
 
@@ -54,11 +55,13 @@ class FederationBase(ABC):
         progress: ProgressCallback | None = None,
         supersede: bool = False,
         as_is: bool = False,
+        first_wins: bool = False,
     ) -> None:
         """Send `v` to each party. Blocks only while a window is full; afterwards `v` may be changed.
 
         With `supersede`, earlier values of this name that a party does not have yet are withdrawn. With `as_is`,
-        what the value hides goes along, such as unused categories or the data under a mask.
+        what the value hides goes along, such as unused categories or the data under a mask. With `first_wins`, a
+        resumed job's repeat with another value does nothing, where it would raise.
         """
 
     @abstractmethod
@@ -149,7 +152,3 @@ class FederationBase(ABC):
             self.close()
         else:
             self.abort(type(error).__name__)  # The error's text may hold private data.
-
-
-def is_success(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and not error.code)

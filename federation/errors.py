@@ -19,6 +19,7 @@ import os
 from typing import Any, Self
 
 RERUN_ADVICE = "use a new session name or tag, or connect with resume=True to go on from a checkpoint"
+FRESH_ADVICE = "to start over, start the leader with FEDBUS_FRESH=1, or with join(fresh=True)"
 KEYS_ADVICE = (
     "make a key for each party with `fedbus keygen FILE`, and give its private_key and everyone's public_key; "
     "or, if you trust the broker and the network, set `unsealed: true`"
@@ -90,6 +91,15 @@ class LimitError(FederationError):
 
 class EncodingError(FederationError, TypeError):
     pass
+
+
+def is_success(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, SystemExit) and not error.code)
+
+
+def advice_on_repeats(run: str) -> str:
+    anew = FRESH_ADVICE if run else "to start over, use a new session name, or use join() in place of connect()"
+    return f"Save a value before you send it, or give first_wins=True if you make no further use of it; {anew}"
 
 
 def raise_if_shortage(error: BaseException) -> None:

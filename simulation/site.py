@@ -4,7 +4,6 @@ Its program is what a careful user would write. It has a `sender`, a `receiver` 
 tries again after an error, and a new process repeats all its sends under `resume`.
 """
 
-import atexit
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,6 +31,8 @@ _TRIES_WHEN_UNSOUND = 2
 
 
 class SimulatedSystem(System):
+    owns_process = False
+
     def __init__(self, site: "Site", process: Process) -> None:
         world = site.world
         super().__init__(SimulatedDisk(site.volume, process, partial(world.faults.before_disk, site, process)))
@@ -79,8 +80,6 @@ class Site:
         if not self.process.is_dead:
             self.process.kill()
             self.line.cut()
-            if fed := self.fed:
-                atexit.unregister(fed._close_at_exit)
             self.fed, self.sender.is_done = None, False
             self.world.checks.note_absence(self.party)
             if not self.is_finished:

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 
 PACKAGES = (
     "errors party progress arguments wire codec config protocol staging engines tables files audit runtime base "
-    "connection asynchronous testing"
+    "connection runs asynchronous testing"
 )
 LAYERS = ["mq_backends", *(f"federation.{name}" for name in PACKAGES.split())]
 LAYERS += ["federation", "federation.integrations", "federation.demo", "federation.cli"]
@@ -124,7 +124,7 @@ def test_the_core_is_the_only_way_into_the_protocol():
 def test_no_test_and_no_integration_reaches_into_a_connection():
     folders = "tests", "simulation", "soak", "federation/integrations/flower", "federation/integrations/fate"
     files = {file for folder in folders for file in ROOT.glob(f"{folder}/**/*.py")} - {Path(__file__)}
-    assert [file for file in files if "._endpoint" in file.read_text()] == []
+    assert [file for file in files if "._life" in file.read_text()] == []
 
 
 def test_only_its_integration_imports_spark():

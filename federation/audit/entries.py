@@ -21,8 +21,8 @@ from federation.wire.keys import PrivateKey, PublicKey
 from federation.wire.statement import Statement
 
 _OfValues = Literal["begin", "incomplete", "send", "receipt", "receive", "fetch", "repeat", "refusal"]
-Kind = Literal["connect", "keys", "close", "abort", _OfValues]
-VERSION = 2
+Kind = Literal["connect", "keys", "close", "abort", "save", _OfValues]
+VERSION = 3
 FIRST_PREVIOUS = ""
 SIGNED_KINDS = "connect", "keys", "close"
 
@@ -38,6 +38,10 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     kind: Kind
     session: str | None = None
     party: str | None = None
+    run: str | None = None
+    """In a `connect`: the run to which the records belong, up to the next `connect`."""
+    finished: str | None = None
+    """In a `close`: the run, if the party's part in it is over."""
     public_keys: dict[str, str] | None = None
     successions: dict[str, list[Succession]] | None = None
     """By party: which of its keys has vouched for which."""
@@ -61,7 +65,7 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     sender: str | None = None
     attempt: str | None = None
     size: int | None = None
-    """In an `incomplete`: how many of the value's bytes had left, or arrived."""
+    """In an `incomplete`: how many of the value's bytes had left, or arrived. In a `save`: the checkpoint's."""
     digest: str | None = None
     """In a `repeat`: of the value that was not sent."""
     seconds: float | None = None

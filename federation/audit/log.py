@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
@@ -19,7 +20,7 @@ from federation.audit.entries import (
 from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
 from federation.protocol.notes import Close, Connect, Keys, Note, Signed
-from federation.staging.appending import AppendFile
+from federation.staging.appending import AppendFile, read_intact
 from federation.staging.area import audit_file, staging_folder
 from federation.staging.disk import Disk, disk_error
 from federation.wire.keyring import Keyring
@@ -40,6 +41,15 @@ def log_path(config: Config) -> Path:
     return audit_file(staging_folder(config))
 
 
+def last_finished_run(config: Config, disk: Disk) -> str:
+    """Nothing else is left of it. Empty if the log does not say."""
+    with suppress(OSError, CorruptDataError):  # Opening the log reports these.
+        records = (record for _, record in read_intact(disk, str(log_path(config)), 0) if b'"finished":' in record)
+        for record in deque(records, 1):
+            return decode_entry(record).finished or ""
+    return ""
+
+
 class AuditLog:
     def __init__(self, config: Config, disk: Disk, wall_clock: Callable[[], float]) -> None:
         self._wall_clock = wall_clock
@@ -48,7 +58,7 @@ class AuditLog:
         self.file: AppendFile | None = None
         self._chain: _Chain = 0, 0, FIRST_PREVIOUS, 0, None
 
-    def open(self, keyring: Keyring | None, now: float, synced: int) -> None:
+    def open(self, keyring: Keyring | None, now: float, synced: int, run: str | None = None) -> None:
         """Damage beyond its first `synced` bytes is the work of a power cut."""
         if not (config := self._config).audit:
             return
@@ -64,7 +74,8 @@ class AuditLog:
             raise disk_error(error, f"write the audit log {self._path}") from None
         except CorruptDataError as error:
             raise CorruptDataError(f"cannot continue the audit log {self._path}; move it aside: {error}") from None
-        self.write_keys(Connect(session=config.session, party=str(config.party), torn_bytes=torn_bytes), keyring, now)
+        first = Connect(session=config.session, party=str(config.party), run=run, torn_bytes=torn_bytes)
+        self.write_keys(first, keyring, now)
 
     def write_keys(self, note: Keys, keyring: Keyring | None, now: float) -> None:
         """From this record on, our newest key signs."""

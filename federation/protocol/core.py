@@ -45,6 +45,8 @@ from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.membership import Membership
 from federation.protocol.peers.membership import shared_settings as shared_settings
 from federation.protocol.peers.presence import Identity, Peer, Peers
+from federation.protocol.peers.runs import Runs
+from federation.protocol.receive.drops import Drops
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.losses import Losses
 from federation.protocol.receive.routing import Router
@@ -52,14 +54,17 @@ from federation.protocol.receive.space import Space
 from federation.protocol.rows import (
     DELIVERED,
     Acquaintance,
+    Checkpoint,
     Contact,
     Failure,
     History,
+    Label,
     Newest,
     Process,
     Received,
     ReceiveState,
     Row,
+    Run,
     Sent,
     Standing,
     StoredSlice,
@@ -74,11 +79,12 @@ from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Window, Windows
 from federation.protocol.views import PeerView, Presence, View, WaitView
 from federation.protocol.waits import choosing, closing, delivering
+from federation.protocol.waits.entering import Admission
 from federation.protocol.waits.fetching import Fetch
 from federation.protocol.waits.judge import Judge
 from federation.protocol.waits.waiting import Wait, Waits
 from federation.wire.envelope import Message, message_capacity
-from federation.wire.frames import Abort, Closing, Lane, NoBase, as_reason
+from federation.wire.frames import Abort, Closing, IfRepeated, Lane, NoBase, as_reason
 from federation.wire.statement import Proof
 
 _SERIALS_PER_PROCESS = 1 << 28
@@ -110,6 +116,7 @@ class Core:
         incarnation: bytes,
         free_disk: int,
         is_same_process: bool = False,
+        run: Run | None = None,
     ) -> None:
         """The history's live rows are those that the last process left, or else our own last core."""
         rows = history.rows()
@@ -118,34 +125,34 @@ class Core:
         self._failure: BaseException | None = None
         # The clock keeps serials rising if state_dir is lost, and the journal if the clock is set back.
         first_serial = max(int((clock.epoch + clock.now) * 1e9), last.first_serial + _SERIALS_PER_PROCESS)
-        own = self._own = Identity(config.party, incarnation, compresses=config.compress)
+        own = self._own = Identity(config, run.id if run else "", incarnation, last.origin or first_serial)
+        self._run, self._checkpoint = run, next((row for row in rows if isinstance(row, Checkpoint)), None)
         ledger = self._ledger = Ledger(history, clock, emit, last.number + (not is_same_process), on_sync_due)
         first_of_job = last.first_of_job if config.resume or not last.has_ended_well else ledger.process
-        follows_crash = last.follows_crash or not last.is_closed
-        self._process = Process(
-            ledger.process, first_serial=first_serial, follows_crash=follows_crash, first_of_job=first_of_job
-        )
+        self._process = Process(ledger.process, first_serial=first_serial, first_of_job=first_of_job, origin=own.origin)
         listeners, scheduler = self._listeners, self._scheduler = Listeners(), Scheduler(clock, ledger, config.window)
         peers = self._peers = Peers(own, clock, ledger, scheduler)
         broker = self._broker = Broker(clock, peers)
-        space = self._space = Space(config.staging, clock, ledger, free_disk)
+        space = self._space = Space(config.staging, clock, ledger, free_disk, keeps_unsaved=bool(run))
         limits = config.window, message_capacity(config.max_message_size), int.from_bytes(incarnation[:7])
         windows = self._windows = Windows(partial(Window, clock, scheduler, listeners, *limits))
         spare = min(config.staging.limit, max(0, free_disk)) // 4
         bases = self._bases = Bases(own, ledger, windows, space, spare)
         slices = self._slices = Slices(clock, ledger, bases)
         standing = self._standing = StandingValues(ledger, slices, spare)
-        outbox = self._outbox = Outbox(config, clock, ledger, windows, bases, slices, standing, follows_crash)
-        inbox = self._inbox = Inbox(config.session, clock, ledger, listeners, peers, broker, scheduler, space)
+        outbox = self._outbox = Outbox(own, clock, ledger, windows, bases, slices, standing)
+        inbox = self._inbox = Inbox(clock, ledger, listeners, peers, broker, scheduler, space, outbox.failures)
         settings = config.resume, min(config.staging.backlog, max(0, free_disk) // 2), first_serial
         sending = self._sending = Sending(clock, ledger, peers, windows, outbox, bases, slices, standing, *settings)
         self._messages = Messages(config, peers, broker, scheduler, windows, bases)
         membership = self._membership = Membership(config, ledger, peers, scheduler, sending, outbox, inbox)
         job = config.resume, first_of_job
         losses = self._losses = Losses(clock, ledger, peers, windows, outbox, standing, inbox, space, *job)
-        parts = peers, broker, membership, windows, outbox, bases, standing, inbox, losses
+        drops = self._drops = Drops(ledger)
+        runs = self._runs = Runs(run, clock, listeners, peers, drops, self.fail)
+        parts = peers, broker, membership, windows, outbox, bases, standing, inbox, losses, runs, drops
         self._router = Router(own, clock, ledger, listeners, *parts)
-        judge = Judge(config, clock, ledger, broker, outbox, inbox, space, self._router.drops)
+        judge = Judge(config, clock, ledger, broker, outbox, inbox, space, drops, own.run)
         self._waits = Waits(clock, emit, listeners, scheduler, judge, losses)
         self._restore(rows, last)
 
@@ -154,7 +161,8 @@ class Core:
         self.open_send, self.finish_send, self.end_send = sending.open, sending.finish, sending.end
         self.withhold, self.announce, self.withdraw = sending.withhold, sending.announce, sending.withdraw
         self.receivers, self.allow_repeat = sending.receivers, sending.allow_repeat
-        self.note, self.note_different_repeat = ledger.note, sending.note_different_repeat
+        self.note, self.on_different_repeats = ledger.note, sending.on_different_repeats
+        self.fetched = space.fetched
         self.is_acknowledged, self.on_succession = outbox.is_acknowledged, membership.on_succession
         self.take_failure, self.is_settled = outbox.failures.take, outbox.is_settled
         self.on_performed, self.on_dropped = self._router.on_performed, self._router.on_dropped
@@ -240,10 +248,17 @@ class Core:
         return delivering.Stored(self._waits, deadline, self._sending[attempt]) if attempt in self._sending else None
 
     def send_at_once(
-        self, name: str, tag: str, parties: list[Party], closing: Closing, stored: StoredSlice, body: bytes
+        self,
+        name: str,
+        tag: str,
+        parties: list[Party],
+        closing: Closing,
+        stored: StoredSlice,
+        body: bytes,
+        if_repeated: IfRepeated,
     ) -> bool:
         is_open = self._life is Life.OPEN and not self._failure and bool(parties)
-        return is_open and self._sending.send_at_once(name, tag, parties, closing, stored, body)
+        return is_open and self._sending.send_at_once(name, tag, parties, closing, stored, body, if_repeated)
 
     def lend(self, attempt: bytes, size: int, extent: int) -> Loan:
         return Loan(self._sending.lend(self._sending[attempt], size, extent), size, self._broker.generation)
@@ -324,6 +339,35 @@ class Core:
             return row is not None and 0 < row.process < self._ledger.process
 
         return [party for party in parties if not (self._config.resume and was_fetched_earlier(party))]
+
+    # Runs
+
+    def admission(self, is_known: bool, needs_leader: bool) -> Ticket[str] | None:
+        """None if our run is known to be the current one, as it is at the leader."""
+        assert self._run is not None
+        leader = self._peers[as_party(self._run.leader)]
+        if not (is_known or leader is self._peers.me):
+            return Admission(self._waits, self._ledger, self._runs, self._run, leader, needs_leader)
+        self._runs.on_entered()
+        # The leader greets everyone, so that those who wait, or are in an earlier run, hear of this one.
+        for party in self._membership.others() if leader is self._peers.me else [leader.party]:
+            self._peers[party].meet()
+        return None
+
+    def checkpoint(self) -> Checkpoint | None:
+        return self._checkpoint
+
+    def save(self, checkpoint: Checkpoint, fetched: list[Label]) -> None:
+        """In one commit with the release of what was fetched before it."""
+        self.check_open()
+        self._checkpoint = checkpoint
+        self._ledger.put(checkpoint)
+        self._ledger.note(notes.Save(size=checkpoint.size))
+        self._space.on_saved(fetched)
+
+    def excuse(self, parties: Iterable[Party]) -> None:
+        for party in parties:
+            self._peers[party].excuse()
 
     # Messages that come in
 
@@ -430,7 +474,7 @@ class Core:
         if self._life is Life.CLOSED:
             raise FederationError("the connection is closed")
         if isinstance(self._failure, FederationError):
-            raise type(self._failure)(*self._failure.args)
+            raise type(self._failure)(self._failure.args[0], self._failure.peer)
         if self._failure:
             raise FederationError(f"the connection failed: {type(self._failure).__name__}") from self._failure
 
@@ -453,8 +497,9 @@ class Core:
                 self._ledger.log(f"the connection failed: {error}", logging.ERROR)
             self._waits.wake_all()
 
-    def last_receipts(self) -> Ticket[None]:
-        return closing.LastReceipts(self._waits, self._windows, self._ledger, self._inbox.arrivals)
+    def last_receipts(self, ends_run: bool) -> Ticket[None]:
+        parts = self._waits, self._windows, self._ledger, self._inbox.arrivals
+        return closing.RunReceipts(*parts, self._standing) if ends_run else closing.LastReceipts(*parts)
 
     def hand_over(self, seconds: float = math.inf) -> Ticket[None]:
         return closing.HandOver(self._waits, self._broker, seconds, self._ledger, self._windows, self._outbox)
@@ -462,13 +507,13 @@ class Core:
     def linger(self) -> Ticket[None]:
         return closing.Linger(self._waits, self._windows, self._peers.contacts())
 
-    def farewell(self, abort_reason: str | None, may_return: bool) -> Ticket[None]:
+    def farewell(self, abort_reason: str | None, may_return: bool, ends_run: bool) -> Ticket[None]:
         told, others = self._peers.contacts(), self._membership.others()
         # A party that has yet to deal with us is told too, so that it does not wait out `timeouts.join`.
         # In a large federation that would be everyone telling everyone, which only an abort is worth.
         if abort_reason is not None or len(others) - len(told) <= _FEW_STRANGERS:
             told = [self._peers[party] for party in others]
-        return closing.Farewell(self._waits, self._broker, told, abort_reason, may_return)
+        return closing.Farewell(self._waits, self._broker, told, abort_reason, may_return, ends_run)
 
     def repeat_abort(self, reason: str) -> None:
         """Opening this connection has told the peers that we are back."""
@@ -479,14 +524,14 @@ class Core:
         """One last commit may follow."""
         self._life = Life.CLOSED
         self._inbox.note_unfinished("the connection was closed before it was whole")
-        self._router.drops.record()
+        self._drops.record()
         self._space.close(is_job_over=(is_job_over := has_ended_well and not self._config.resume))
         if is_job_over:
             self._standing.drop_all()
         if has_ended_well:
             self._membership.on_ended_well()
         self._bases.drop_all()
-        self._ledger.note(notes.Close())
+        self._ledger.note(notes.Close(finished=self._own.run or None if has_ended_well else None))
         handed = self._outbox.is_handed_over
         self._ledger.put(replace(self._process, is_closed=True, has_ended_well=has_ended_well, is_handed_over=handed))
         self._waits.wake_all()
@@ -527,7 +572,8 @@ class Core:
         def all_of(kind: type[_Kind]) -> list[_Kind]:
             return [row for row in rows if isinstance(row, kind)]
 
-        self._ledger.put(self._process)
+        for own in filter(None, [self._process, self._run]):
+            self._ledger.put(own)
         known = {row.peer: Acquaintance.MET for row in rows if isinstance(row, Sent | Received)}
         known |= {row.peer: row.acquaintance for row in all_of(Contact)}
         is_same_job = self._process.first_of_job < self._process.number

@@ -88,6 +88,7 @@ class Pause(Struct, frozen=True):
 
 class Begun(Struct, frozen=True):
     serial: int
+    origin: int
     receivers: list[Party]
     repeats: list[Sent]
     """What was sent before under this name and tag, to the parties that are now skipped."""
@@ -173,6 +174,8 @@ class Request(Struct, frozen=True):
     """None waits for the first answer, and takes nothing."""
     is_sure: bool = False
     """Whether the caller is sure to take a value as soon as it has come."""
+    is_chosen: bool = False
+    """Whether another wait has just chosen the value, and so has seen that it may be given."""
 
 
 Answers = list[tuple[Party, Received]]

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-STAGED, PUBLISHED = "any value can be fetched", "all is published"
+STAGED, PUBLISHED, ANSWERED = "any value can be fetched", "all is published", "any party has answered"
 Listener = Callable[[Any], None]
 
 
 class Listeners(dict[Hashable, dict[Listener, None]]):
-    """By topic: one of the two above, a value's label, or a peer whose receipts or farewell are awaited."""
+    """By topic: one of the three above, a value's label, or a peer whose receipts or farewell are awaited."""
 
     def add(self, topic: Hashable, listener: Listener) -> None:
         self.setdefault(topic, {})[listener] = None

@@ -20,7 +20,11 @@ class Note(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, kw_only=Tr
 
 
 class Close(Note, frozen=True):
-    pass
+    finished: str | None = None
+
+
+class Save(Note, frozen=True, kw_only=True):
+    size: int
 
 
 class Abort(Note, frozen=True):
@@ -38,6 +42,7 @@ class Keys(Note, frozen=True):
 class Connect(Keys, frozen=True, kw_only=True):
     session: str
     party: str
+    run: str | None = None
     torn_bytes: int = 0
 
 

@@ -5,6 +5,7 @@ A row is live, and then in memory, until it is dropped or finished. A finished r
 `resume` tells a restarted job from one that uses a name and tag twice.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 from operator import attrgetter
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -22,6 +23,8 @@ Label = tuple[str, str, str]
 INLINE_BYTES = 64 << 10
 """A value whose one payload is no larger lies in the journal, and has no file."""
 UNSYNCED = "the sender's own copy was lost before it was synced, so the value must be sent again"
+LOBBY = "-"
+"""The id of the run that a party is in while it asks which run to enter."""
 _BLOCK_BYTES, _ROW_BYTES = 4096, 256
 
 
@@ -45,19 +48,43 @@ class Process(_Row, frozen=True, tag=0):
     is_closed: bool = False
     first_serial: int = 0
     has_ended_well: bool = False
-    follows_crash: bool = False
-    """Whether any earlier process ended without closing."""
     first_of_job: int = 0
     """The earliest that this one goes on with. One without `resume`, after one that ended well, begins a job."""
 
+    origin: int = 0
+    """The first serial of the first process that had this state."""
+
     key: ClassVar[Key] = ("run",)
+
+
+class Run(_Row, frozen=True, tag=10):
+    """The run to which all the other rows belong. It is over once a process has ended well."""
+
+    id: str
+    session: str
+    leader: str
+    previous: str = ""
+    """The last one that we finished, if that is known."""
+
+    key: ClassVar[Key] = ("joined",)
+
+
+class Checkpoint(_Row, frozen=True, tag=11):
+    """What the job last saved. Its file was synced before this row was written."""
+
+    number: int
+    size: int
+    checksum: int
+    saved_at: int
+
+    key: ClassVar[Key] = ("checkpoint",)
 
 
 class Acquaintance(IntEnum):
     MET = 0
     HEARD = 1
     CLOSED = 2
-    """Its last word was a goodbye."""
+    """Its last word was a goodbye. In a run, only one that has finished counts as closed."""
     ABORTED = 3
 
 
@@ -184,6 +211,8 @@ class Received(_Row, frozen=True, tag=4):
     is_superseded: bool = False
     is_overtaken: bool = False
     """Whether a later value of its name had failed before it did."""
+    is_spent: bool = False
+    """Whether it was fetched before a checkpoint, so that no later process wants it."""
 
     label: ClassVar[Label] = _fields("peer", "name", "tag")
     prefix, finished_in = "received", (ReceiveState.RELEASED, ReceiveState.FAILED)
@@ -203,6 +232,10 @@ class Received(_Row, frozen=True, tag=4):
     @property
     def serial(self) -> int:
         return self.header.serial if self.header else 0
+
+    @property
+    def origin(self) -> int:
+        return self.header.origin if self.header else 0
 
     def age(self) -> tuple[int, int]:
         """Sorts a peer's values as they were sent, or else as they came."""
@@ -264,7 +297,8 @@ class KeyChange(_Row, frozen=True, tag=7):
     key: ClassVar[Key] = _fields("prefix", "peer", "succession.old")
 
 
-Row = Process | Contact | Sent | StoredSlice | Received | Omitted | Newest | KeyChange | Standing | Failure
+_Own = Process | Run | Checkpoint
+Row = _Own | Contact | Sent | StoredSlice | Received | Omitted | Newest | KeyChange | Standing | Failure
 _Finished = TypeVar("_Finished", bound=Row)
 
 
@@ -287,6 +321,12 @@ class History(Protocol):
 
     def find(self, name: Key) -> Row | None:
         """The latest finished row with that name. Raises a `FederationError` if it cannot tell."""
+
+
+def run_in(rows: Sequence[Row]) -> tuple[Run | None, bool]:
+    """With whether we have finished it."""
+    has_ended = any(isinstance(row, Process) and row.has_ended_well for row in rows)
+    return next((row for row in rows if isinstance(row, Run) and row.id != LOBBY), None), has_ended
 
 
 def space_for(size: int, *, is_inline: bool = False) -> int:

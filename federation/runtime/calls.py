@@ -47,7 +47,9 @@ class Waiter:
         """By party, those that await the diagnosis that is under way."""
         self._lock = driver.system.lock()
 
-    def wait(self, ticket: Ticket[Result], call: Call | None = None) -> Result:
+    def wait(
+        self, ticket: Ticket[Result], call: Call | None = None, is_cancelled: Callable[[], bool] | None = None
+    ) -> Result:
         if ticket.result is not None:
             return ticket.result
         driver, core, system = self.driver, self.driver.core, self.driver.system
@@ -63,6 +65,8 @@ class Waiter:
                 signal.sleep(min(outcome.until - system.now(), _REPORT_SECONDS if reports else math.inf))
                 if ticket.result is not None:
                     return ticket.result
+                if is_cancelled and is_cancelled():
+                    raise FederationError("the call was cancelled")
         except BaseException as error:
             driver.apply(core.end_wait, ticket, error)
             if isinstance(error, PeerLostError | TransferTimeoutError):

@@ -15,9 +15,10 @@ from federation.staging.area import HeldArea, StagingArea
 from federation.staging.disk import typed_errors
 
 
-def remove_remains(config: Config) -> None:
+def remove_remains(config: Config, system: System | None = None) -> None:
     """Our topics with the messages in them, our links, and our staging. Raises `ConfigError` while the job runs."""
-    with closing(HeldArea(config)) as area, closing(Link(config, System())) as link:
+    system = system or System()
+    with closing(HeldArea(config, system.disk)) as area, closing(Link(config, system)) as link:
         link.open(lambda *_: False)
         link.remove(links=True)
         area.destroy()

@@ -39,11 +39,13 @@ class Downloads:
         self._allow, self._trusted = frozenset(serialization.allow), frozenset(map(str, serialization.trust_code_from))
         self.receiving: Receiving | None = None
 
-    def fetch(self, call: Call, parties: list[Party], at_least: int, engine: Any = None) -> list[Fetched]:
+    def fetch(
+        self, call: Call, parties: list[Party], at_least: int, engine: Any = None, *, is_chosen: bool = False
+    ) -> list[Fetched]:
         """Waits until each peer has answered or failed. If this raises, no value counts as fetched."""
         driver, core, caller = self._driver, self._core, self._driver.system.caller()
         is_sure = not (caller.can_be_cancelled or call.callback or engine)
-        fetch = core.new_fetch(Request(call.name, call.tag, call.began, call.deadline, at_least, is_sure))
+        fetch = core.new_fetch(Request(call.name, call.tag, call.began, call.deadline, at_least, is_sure, is_chosen))
         values: list[Fetched] = []
         try:
             driver.apply(core.start_fetch, fetch, parties)
@@ -81,7 +83,7 @@ class Downloads:
             answers = self._waiter.wait(watch, call)
             for party, _ in sorted(answers, key=lambda answer: answer[1].order):
                 del pending[party]
-                yield from self.fetch(call, [party], at_least=1)
+                yield from self.fetch(call, [party], at_least=1, is_chosen=True)
 
     def fetch_latest(self, call: Call, party: Party) -> Fetched:
         while True:
@@ -116,7 +118,7 @@ class Downloads:
     def _fetch_chosen(self, call: Call, party: Party, row: Received) -> Fetched | None:
         """None if another thread was sooner."""
         with suppress(DuplicateTransferError):
-            return self.fetch(Call(call.began, *row.label[1:]), [party], at_least=1)[0]
+            return self.fetch(Call(call.began, *row.label[1:]), [party], at_least=1, is_chosen=True)[0]
         return None
 
     def _decode(self, party: Party, row: Received, engine: Any, summaries: dict[str, Summary]) -> Fetched:

@@ -13,7 +13,7 @@ from federation.protocol import notes
 from federation.protocol.clock import Clock
 from federation.protocol.core import Core, Life
 from federation.protocol.effects import Log, Wake
-from federation.protocol.rows import Received
+from federation.protocol.rows import Received, Run
 from federation.runtime import log
 from federation.runtime.system import System
 from federation.staging.area import StagingArea
@@ -36,6 +36,7 @@ class Driver:
         audit: AuditLog,
         incarnation: bytes,
         keyring: Keyring | None,
+        run: Run | None,
         is_same_process: bool,
         on_interrupted: Callable[[], None],
     ) -> None:
@@ -45,7 +46,8 @@ class Driver:
             own = incarnation, area.top.free_bytes()
         self.sync_signal, area.syncs.audit = system.signal(), audit.file
         outputs = self._emitted.append, self.sync_signal.set
-        self.core = Core(config, self.clock, *outputs, area.journal, *own, is_same_process)
+        self.core = Core(config, self.clock, *outputs, area.journal, *own, is_same_process, run)
+        self.run = run.id if run else ""
         self.syncing, self.committing, self.lock = system.lock(), system.lock(), system.lock()
         """They are taken in this order."""
         self.may_commit, self._tidies_at, self._erases_at = True, -math.inf, -math.inf

@@ -16,6 +16,7 @@ from federation.progress import Stats
 from federation.protocol import notes
 from federation.protocol.clock import COURTESY_SECONDS
 from federation.protocol.core import Life
+from federation.protocol.rows import Run, run_in
 from federation.protocol.views import PeerView
 from federation.runtime import telemetry
 from federation.runtime.background import Background
@@ -38,7 +39,14 @@ from federation.wire.keyring import Keyring
 
 class Endpoint:
     def __init__(
-        self, config: Config, system: System, engine: Any, on_interrupted: Callable[[], None], *, is_same_process: bool
+        self,
+        config: Config,
+        system: System,
+        engine: Any,
+        run: Run | None,
+        on_interrupted: Callable[[], None],
+        *,
+        is_same_process: bool,
     ) -> None:
         self.engine: Any = None
         if config.is_exposed and not config.unsealed:
@@ -48,15 +56,16 @@ class Endpoint:
             )
         keyring, incarnation = load_keys(config), system.random_bytes(16)
         with ExitStack() as undo:
-            area = undo.enter_context(closing(StagingArea(config, system.disk, system.thresholds)))
+            area = undo.enter_context(closing(_open_area(config, system, run)))
             keyring = keyring and Keyring(config.party, keyring.own, keyring.listed, area.successions())
-            envelopes = self._envelopes = Envelopes(config.session, config.party, config.everyone, incarnation, keyring)
+            identity = config.session, config.party, config.everyone, incarnation, keyring
+            envelopes = self._envelopes = Envelopes(*identity, run.id if run else "")
             audit = undo.enter_context(closing(AuditLog(config, system.disk, system.wall_clock)))
-            audit.open(keyring, system.now(), area.syncs.marks.audit)
+            audit.open(keyring, system.now(), area.syncs.marks.audit, run.id if run else None)
             with typed_errors(f"use {area.folder}"):
                 is_spooled = bool(area.spool.names())
             driver = self.driver = Driver(
-                config, system, area, audit, incarnation, keyring, is_same_process, on_interrupted
+                config, system, area, audit, incarnation, keyring, run, is_same_process, on_interrupted
             )
             self._core, self._attaching = driver.core, system.lock()
             undo.callback(driver.close)
@@ -111,14 +120,17 @@ class Endpoint:
                 self.driver.apply(self._core.take_plain_slices_only)
             self.engine = engine
 
-    def let_go(self, has_ended_well: bool = False) -> FederationError | None:
+    def let_go(self, has_ended_well: bool = False, *, discards: bool = False) -> FederationError | None:
         """Of everything, without a word to the peers. Returns why the last commit failed, if it did."""
         with closing(self.driver.area):
             self._background.stop()
             self.reader.wake()
             self.link.close()
             self._stop_threads()
-            return self.driver.close(has_ended_well)
+            fault = self.driver.close(has_ended_well)
+            if discards and not fault:
+                self.driver.area.destroy()
+            return fault
 
     def stats_of(self, peer: PeerView) -> Stats:
         sent = self._packer.stats.get(peer.party) or Stats()
@@ -134,11 +146,21 @@ class Endpoint:
         self.driver.system.caller().on_return(partial(self._raise_failure, parties, is_last_call))
 
     def close(self, *, is_clean: bool) -> None:
-        with self._shutting_down(is_clean=is_clean):
-            self.waiter.wait(self.driver.apply(self._core.last_receipts))
-            self.waiter.wait(self.driver.apply(self._core.hand_over))
-            self._take_leave(None, may_return=True)
-            self._raise_failure(None, True)
+        """A clean close ends our part in a run, unless it raises."""
+        ends_run = is_clean and bool(self.driver.run)
+        with self._shutting_down(is_clean=is_clean, discards=ends_run):
+            try:
+                self.waiter.wait(self.driver.apply(self._core.last_receipts, ends_run))
+                self.waiter.wait(self.driver.apply(self._core.hand_over))
+                if ends_run:
+                    self._raise_failure(None, True)
+            except FederationError as error:
+                if ends_run:
+                    self._take_leave(type(error).__name__, may_return=True)
+                raise
+            self._take_leave(None, may_return=True, ends_run=ends_run)
+            if not ends_run:
+                self._raise_failure(None, True)
 
     def abort(self, reason: str | None) -> None:
         """Without a reason it leaves as promptly, but says goodbye."""
@@ -151,7 +173,7 @@ class Endpoint:
 
     def interrupt(self) -> None:
         self.driver.apply(
-            self._core.fail, FederationError("another thread aborted the connection while it was closing")
+            self._core.fail, FederationError("another thread aborted the connection while it was waiting")
         )
 
     def prepare_to_destroy(self, parties: list[Party] | None) -> None:
@@ -159,28 +181,33 @@ class Endpoint:
         self.driver.apply(self._core.enter, Life.CLOSING)
         try:
             self.driver.commit()
-            self.flush(Call(self.driver.system.now()), parties, is_last_call=True)
+            if self.driver.run and parties is None:
+                self.waiter.wait(self.driver.apply(self._core.last_receipts, True))
+                self._raise_failure(None, True)
+            else:
+                self.flush(Call(self.driver.system.now()), parties, is_last_call=True)
         except BaseException:
             self.driver.apply(self._core.enter, Life.OPEN)
             raise
 
     def destroy(self, abort_reason: str | None) -> None:
         """A send that is still unacknowledged keeps its outbox, and its way to the peer."""
+        ends_run = bool(self.driver.run) and abort_reason is None
         with self._shutting_down():
             self.waiter.wait(self.driver.apply(self._core.hand_over))
             with suppress(FederationError):
                 self.waiter.wait(self.driver.apply(self._core.linger))
-            self._take_leave(abort_reason, may_return=False)
+            self._take_leave(abort_reason, may_return=False, ends_run=ends_run)
             self._stop_threads()
             self.link.remove(links=(is_settled := self.driver.apply(self._core.is_settled)))
-            if is_settled:
-                fault = self.driver.close()  # While we still hold the lock on the staging area.
+            if is_settled or self.driver.run:
+                fault = self.driver.close(ends_run)  # While we still hold the lock on the staging area.
                 self.driver.area.destroy()
                 if fault:
                     raise fault
 
     @contextmanager
-    def _shutting_down(self, *, is_clean: bool = False) -> Iterator[None]:
+    def _shutting_down(self, *, is_clean: bool = False, discards: bool = False) -> Iterator[None]:
         try:
             self.driver.apply(self._core.enter, Life.CLOSING)
             self.driver.commit()
@@ -188,15 +215,15 @@ class Endpoint:
         except BaseException:
             self.let_go()
             raise
-        if fault := self.let_go(is_clean):
+        if fault := self.let_go(is_clean, discards=discards):
             raise fault
 
-    def _take_leave(self, abort_reason: str | None, *, may_return: bool) -> None:
+    def _take_leave(self, abort_reason: str | None, *, may_return: bool, ends_run: bool = False) -> None:
         self.driver.apply(self._core.enter, Life.LEAVING)
         self.reader.join(COURTESY_SECONDS)  # So that the last receipts are among our last words.
         self.driver.sync()
         with suppress(FederationError):
-            self.waiter.wait(self.driver.apply(self._core.farewell, abort_reason, may_return))
+            self.waiter.wait(self.driver.apply(self._core.farewell, abort_reason, may_return, ends_run))
 
     def _stop_threads(self) -> None:
         self._background.stop()
@@ -212,3 +239,21 @@ class Endpoint:
     def _raise_failure(self, parties: list[Party] | None, is_last_call: bool) -> None:
         if error := self.driver.apply(self._core.take_failure, parties, is_last_call):
             raise error
+
+
+def _open_area(config: Config, system: System, run: Run | None) -> StagingArea:
+    """It holds the state of one run, or that of connections outside any."""
+    with ExitStack() as undo:
+        area = undo.enter_context(closing(StagingArea(config, system.disk, system.thresholds)))
+        rows = area.journal.rows()
+        stored, is_finished = run_in(rows)
+        if stored and not is_finished and not (run and run.id == stored.id):
+            raise ConfigError(
+                f"{config.party} has not finished run {stored.id} of session {config.session!r}; go on with join(), "
+                "use another session, or give the run up with `fedbus clean`"
+            )
+        if not any(isinstance(row, Run) and (is_finished or not run or row.id != run.id) for row in rows):
+            undo.pop_all()
+            return area
+        area.destroy()  # A process was killed just before it would have.
+    return StagingArea(config, system.disk, system.thresholds)

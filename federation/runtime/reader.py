@@ -25,7 +25,7 @@ from federation.wire.keyring import Succession
 from federation.wire.keys import PublicKey
 from federation.wire.notices import is_notice
 from federation.wire.sharing import Announcements, is_shared
-from federation.wire.statement import Claim, Proof, Statement, is_proven
+from federation.wire.statement import Claim, Proof, Scope, Statement, is_proven
 from mq_backends import Keeper
 
 _RETRY_SECONDS = 0.2
@@ -37,7 +37,7 @@ class Reader(Keeper):
     def __init__(self, driver: Driver, envelopes: Envelopes, dispatch: Callable[[], None]) -> None:
         self._driver, self._core, self._values = driver, driver.core, driver.area.values
         self._envelopes, self._dispatch = envelopes, dispatch
-        self._session, self._me = driver.config.session, str(driver.config.party)
+        self._scope, self._me = (driver.config.session, driver.run), str(driver.config.party)
         self._name_of = cache(Party.__str__)
         self._former_keys: dict[Party, list[PublicKey]] = {}
         """Those accepted before the latest reload. What they signed may have been let in, and not yet checked."""
@@ -146,12 +146,10 @@ class Reader(Keeper):
         if isinstance(last, Signature) and isinstance(batch, memoryview):
             proof = Proof(last.signature, bytes(batch))
         has_patch = False
-        for frame, payload in message.frames:
+        for frame, payload in message.frames if message.run == driver.run else ():
             has_patch |= type(frame) is Patch
             if isinstance(frame, Small) and isinstance(payload, memoryview):
-                whole = check_small(
-                    self._session, self._name_of(message.sender), self._me, frame, bytes(payload), proof
-                )
+                whole = check_small(self._scope, self._name_of(message.sender), self._me, frame, bytes(payload), proof)
                 problem = whole.problem or self._check_signature(message.sender, "sent", whole.statement, proof)
                 wholes.append(replace(whole, problem=problem) if problem else whole)
         if has_patch:
@@ -258,9 +256,9 @@ def _has_value(message: Message) -> bool:
     return any(isinstance(frame, ValueFrame | Small) for frame, _ in message.frames)
 
 
-def check_small(session: str, sender: str, me: str, frame: Small, body: bytes, proof: Proof) -> Whole:
+def check_small(scope: Scope, sender: str, me: str, frame: Small, body: bytes, proof: Proof) -> Whole:
     """All but its signature."""
-    closing, problem = Closing(frame.header.attempt, 2, frame.size, frame.rows, frame.digest), None
+    closing, problem = Closing(frame.header.attempt, 2, frame.size, frame.rows, frame.digest, frame.likeness), None
     try:
         if len(body) > INLINE_BYTES or frame.size > frame.stride:
             problem = "the value is too large for its frame"
@@ -268,5 +266,5 @@ def check_small(session: str, sender: str, me: str, frame: Small, body: bytes, p
             problem = "the value does not match its digest"
     except CorruptDataError as error:
         problem = str(error)
-    statement = Statement.of(session, sender, me, frame.header, closing)
+    statement = Statement.of(scope, sender, me, frame.header, closing)
     return Whole(frame, closing, body, crc32c(body), statement, proof, problem, plain_pickle(body) is not None)

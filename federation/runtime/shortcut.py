@@ -7,6 +7,8 @@ from typing import Any
 from blake3 import blake3
 from crc32c import crc32c
 
+from federation.codec.contents import Consent
+from federation.codec.likeness import likeness_of
 from federation.codec.plain import encode_plain
 from federation.party import Party
 from federation.protocol.rows import INLINE_BYTES, StoredSlice
@@ -14,7 +16,7 @@ from federation.runtime import telemetry
 from federation.runtime.calls import Call, Waiter
 from federation.wire.compression import compress
 from federation.wire.envelope import message_capacity
-from federation.wire.frames import Closing, Slice
+from federation.wire.frames import Closing, IfRepeated, Slice
 from federation.wire.slicing import stride_for
 
 _FRAME_BYTES = 768
@@ -27,7 +29,7 @@ class Shortcut:
         capacity = message_capacity(waiter.driver.config.max_message_size)
         self._room, self._stride = min(INLINE_BYTES, capacity // 2) - _FRAME_BYTES, stride_for(capacity)
 
-    def send(self, value: Any, call: Call, parties: list[Party]) -> bool:
+    def send(self, value: Any, call: Call, parties: list[Party], if_repeated: IfRepeated) -> bool:
         """False if it takes an `Upload`. Nothing has happened then."""
         driver, name, tag = self._driver, call.name, call.tag
         if driver.config.egress is not None or telemetry.API in sys.modules:
@@ -37,8 +39,9 @@ class Shortcut:
         attempt, size, caller = driver.system.random_bytes(16), len(stream), driver.system.caller()
         body = bytes(compress(stream)) if driver.config.compress else stream
         stored = StoredSlice(Slice(attempt, 1, self._stride, size), len(body), crc32c(body), True)
-        closing = Closing(attempt, 2, size, 0, blake3(blake3(stream).digest()).digest())
-        if not driver.apply(self._core.send_at_once, name, tag, parties, closing, stored, body):
+        likeness = likeness_of(value, Consent(), size) if if_repeated else b""
+        closing = Closing(attempt, 2, size, 0, blake3(blake3(stream).digest()).digest(), likeness)
+        if not driver.apply(self._core.send_at_once, name, tag, parties, closing, stored, body, if_repeated):
             return False
         if caller.can_be_cancelled:
             caller.if_cancelled(partial(driver.apply, self._core.allow_repeat, name, tag, list(map(str, parties))))

@@ -65,6 +65,9 @@ class Lock(Protocol):
 
 
 class System:
+    owns_process = True
+    """Whether connections are to close at the interpreter's exit, and when they are collected."""
+
     def __init__(self, disk: Disk = DISK) -> None:
         self.disk, self.thresholds = disk, Thresholds()
         self.now: Callable[[], float] = time.monotonic

@@ -1,44 +1,57 @@
 """`remote`: encodes a value once, into the outbox, as fast as its receivers' windows allow."""
 
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from crc32c import crc32c
+from msgspec.structs import replace
 
 from federation.codec.contents import Consent, Contents
+from federation.codec.likeness import likeness_of
 from federation.codec.values import encode
 from federation.config.egress import Rule
-from federation.errors import BrokerError, EncodingError, FederationError, LimitError, PeerLostError, PolicyError
+from federation.errors import (
+    BrokerError,
+    DuplicateTransferError,
+    EncodingError,
+    FederationError,
+    LimitError,
+    PeerLostError,
+    PolicyError,
+)
 from federation.party import Party
 from federation.progress import Progress
 from federation.protocol import notes
 from federation.protocol.effects import Ending, NobodyLeftError
-from federation.protocol.rows import INLINE_BYTES, Sent, StoredSlice
+from federation.protocol.rows import INLINE_BYTES, StoredSlice
 from federation.runtime import telemetry
 from federation.runtime.calls import Call, Waiter
 from federation.runtime.egress import Breach, Permit, barred_from_code, code_breach
+from federation.runtime.repeating import Repeat
 from federation.runtime.system import CallCancelled
 from federation.staging.disk import typed_errors
 from federation.tables import Table
 from federation.wire.envelope import message_capacity
-from federation.wire.frames import Buffer, Dtype, Header, Slice
-from federation.wire.slicing import CLOSING_BYTES, SLICE_FRAME_BYTES, Slicer, StreamDigest
+from federation.wire.frames import Buffer, Dtype, Header, IfRepeated, Slice
+from federation.wire.slicing import CLOSING_BYTES, SLICE_FRAME_BYTES, Slicer
 
-_LIKELY_RETRIED = BrokerError | EncodingError | LimitError | PolicyError | KeyboardInterrupt | CallCancelled
+_LIKELY_RETRIED = (
+    DuplicateTransferError | BrokerError | EncodingError | LimitError | PolicyError | KeyboardInterrupt | CallCancelled
+)
 
 
 class Upload:
     """One try at sending one value. It is the codec's sink."""
 
-    def __init__(self, waiter: Waiter, call: Call, *, is_barrier: bool = False) -> None:
+    def __init__(self, waiter: Waiter, call: Call, if_repeated: IfRepeated, *, is_barrier: bool = False) -> None:
         """A barrier is not subject to `egress`, and skips the peers that this process has already sent it to."""
         driver = self.driver = waiter.driver
         self._waiter, self._call, self._core, self._is_barrier = waiter, call, driver.core, is_barrier
         self.attempt, self._caller = driver.system.random_bytes(16), driver.system.caller()
+        self._if_repeated = if_repeated
         self._cleanup: ExitStack | None = None
         self._is_open = self._is_encoded = False
         self._rules: tuple[Rule, ...] | None = None
@@ -58,11 +71,19 @@ class Upload:
                 span = telemetry.SendSpan(driver.config, call.name, call.tag, attempt, begun.receivers)
             is_table = isinstance(value, Table)
             dtype, partitions = (Dtype.TABLE, value._known_partitions) if is_table else (Dtype.OBJECT, 0)
-            header = Header(attempt, call.name, call.tag, dtype, partitions, 0, begun.serial, span.ids if span else b"")
+            facts = begun.serial, span.ids if span else b"", begun.origin, self._if_repeated
+            header = Header(attempt, call.name, call.tag, dtype, partitions, 0, *facts)
+            repeat = (
+                Repeat(value, self._contents.consent, begun.repeats) if begun.repeats and not self._is_barrier else None
+            )
+            # So that no party gets another value than the others have. A stream cannot be read twice, though.
+            if repeat and repeat.likeness:
+                self._compare(repeat)
             if begun.receivers:
-                self._encode(value, header, barred)
-        except NobodyLeftError:
-            pass
+                with suppress(NobodyLeftError):
+                    self._encode(value, header, barred)
+            if repeat and not repeat.likeness:
+                self._compare(repeat)
         except BaseException as error:
             failure = type(error)
             self._withdraw(error)
@@ -77,8 +98,6 @@ class Upload:
         if supersede and driver.apply(core.is_outbox_overdrawn, True):
             driver.sync()
             self._waiter.dispatch()
-        if begun.repeats:
-            self._compare_repeats(value, begun.repeats)
         if errors:
             driver.commit()
             raise self._waiter.diagnosed(errors[0]) if isinstance(errors[0], PeerLostError) else errors[0]
@@ -128,6 +147,8 @@ class Upload:
             self._refuse([code_breach(config, party, error.args[0]) for party in barred])
         last, closing, is_whole = self.slicer.finish(rows)
         self._check_egress(closing.size)
+        if self._if_repeated:
+            closing = replace(closing, likeness=likeness_of(value, contents.consent, closing.size))
         ending = Ending(self.slicer.header, self.slicer.stride, closing, contents.summary(config.public_columns))
         if last and is_whole and len(last[1]) <= INLINE_BYTES:
             stored = StoredSlice(last[0], len(body := bytes(last[1])), crc32c(body), True)
@@ -230,25 +251,14 @@ class Upload:
                 driver.apply(self._core.make_way, size, free)
                 driver.sync()
 
-    def _compare_repeats(self, value: Any, repeats: Sequence[Sent]) -> None:
-        """The repeat does nothing either way, but a job that computed something else this time should be told."""
-        digests: dict[int, bytes | None] = {}
-        for row in repeats:
-            if row.closing and row.stride and not self._is_barrier:
-                if row.stride not in digests:
-                    digests[row.stride] = _digest_of(value, row.stride, self._contents.consent)
-                if digests[row.stride] != row.closing.digest:
-                    self.driver.apply(self._core.note_different_repeat, row, digests[row.stride])
-        self.driver.commit()
+    def _compare(self, repeat: Repeat) -> None:
+        if differing := repeat.differing():
+            is_error = self._if_repeated is IfRepeated.COMPARE and repeat.is_certain()
+            try:
+                self.driver.apply(self._core.on_different_repeats, differing, self.attempt, is_error)
+            finally:
+                self.driver.commit()
 
     def _report(self, done: int, total: int | None) -> None:
         call, receivers = self._call, self.driver.apply(self._core.receivers, self.attempt)
         call.report(Progress(party, call.name, call.tag, done, total) for party in receivers)
-
-
-def _digest_of(value: Any, stride: int, consent: Consent) -> bytes | None:
-    try:
-        encode(value, stream := StreamDigest(stride), contents=Contents(consent))
-    except Exception:  # The value is not needed, so whatever is wrong with it is no reason to fail.
-        return None
-    return stream.digest()

@@ -52,12 +52,12 @@ def is_held(folder: Path) -> bool:
     return False
 
 
-def look_at(folder: Path) -> list[Row] | None:
+def look_at(folder: Path, disk: Disk = DISK) -> list[Row] | None:
     """The live rows, if there is any state. It changes nothing, so it is safe beside a connection."""
     try:
-        if (version := migration.version_of(Store(str(folder)))) == 1:
+        if (version := migration.version_of(Store(str(folder), disk=disk))) == 1:
             return [row for row in migration.read_ledger(str(folder), Store(f"{folder}/out")) if not row.names()]
-        return read_rows(DISK, str(folder)) if version else None
+        return read_rows(disk, str(folder)) if version else None
     except FileNotFoundError:  # The job has just destroyed it.
         return None
 

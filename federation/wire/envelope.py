@@ -24,7 +24,17 @@ import msgspec
 
 from federation.errors import ConfigError, CorruptDataError
 from federation.party import Party
-from federation.wire.frames import MAX_MESSAGE_BYTES, Buffer, Frame, Lane, NewKey, Payload, decode_frames, encode_frame
+from federation.wire.frames import (
+    MAX_MESSAGE_BYTES,
+    Buffer,
+    Frame,
+    InRun,
+    Lane,
+    NewKey,
+    Payload,
+    decode_frames,
+    encode_frame,
+)
 from federation.wire.keyring import Keyring, Succession
 from federation.wire.keys import PrivateKey
 from federation.wire.notices import Notice, StrangerError, UnlistedError, read_notice, write_notice
@@ -74,6 +84,7 @@ class Message(msgspec.Struct, frozen=True):
     size: int
     frames: list[tuple[Frame, Payload]]
     version: int = VERSION
+    run: str = ""
 
     @property
     def is_optional(self) -> bool:
@@ -88,8 +99,15 @@ class Envelopes:
     """Wraps for one thread at a time; unwraps for any number."""
 
     def __init__(
-        self, session: str, me: Party, everyone: Iterable[Party], incarnation: bytes, keyring: Keyring | None = None
+        self,
+        session: str,
+        me: Party,
+        everyone: Iterable[Party],
+        incarnation: bytes,
+        keyring: Keyring | None = None,
+        run: str = "",
     ) -> None:
+        self._lead = encode_frame(InRun(run)) if run else None
         self._name, self._session, self._me, self._incarnation = session, fingerprint(session)[:8], me, incarnation
         self._own_mark = self._mark(me)
         self._parties: dict[bytes, Party] = {}
@@ -114,7 +132,7 @@ class Envelopes:
         address, counters, route = self._outgoing.get(receiver) or self._route_to(receiver)
         counter = next(counters)
         head = address + counter.to_bytes(_COUNTER_BYTES, "little")
-        return self._guards.outgoing(route).protect(counter, head, chunks)
+        return self._guards.outgoing(route).protect(counter, head, [self._lead, *chunks] if self._lead else chunks)
 
     def wrap_optional(self, receiver: Party, frame: Frame, own: PrivateKey) -> bytes:
         """Under any of our keys."""
@@ -165,8 +183,10 @@ class Envelopes:
             if counter < _FIRST_OPTIONAL:
                 raise
             return Message(error.peer, _ADDRESS.unpack(address)[-1], counter, len(message), [])
-        body = guard.open(counter, head, memoryview(message)[_HEAD_BYTES:])
-        return Message(sender, incarnation, counter, len(message), decode_frames(body), version)
+        frames = decode_frames(guard.open(counter, head, memoryview(message)[_HEAD_BYTES:]))
+        if frames and type(lead := frames[0][0]) is InRun:
+            return Message(sender, incarnation, counter, len(message), frames[1:], version, lead.run)
+        return Message(sender, incarnation, counter, len(message), frames, version)
 
     def wrap_notice(self, receiver: Party, notice: Notice) -> bytes:
         return write_notice(notice, self._session + self._mark(receiver), self._me)

@@ -29,6 +29,8 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 Position = Annotated[int, msgspec.Meta(ge=1, le=(1 << 32) - 1)]
 SliceSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_MESSAGE_BYTES)]
 Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON_BYTES)]
+RunId = Annotated[str, msgspec.Meta(max_length=32, pattern=r"\A[0-9a-f-]*\Z")]
+Likeness = Annotated[bytes, msgspec.Meta(max_length=8)]
 
 _LENGTHS = struct.Struct("<II")
 
@@ -65,10 +67,20 @@ class Status(IntEnum):
     DUPLICATE = 4
     TOO_LARGE = 5
     CORRUPT = 6
+    REPEAT = 7
+    """An earlier value under its name and tag stands, and that is no failure."""
 
     @property
     def settled(self) -> bool:
         return self >= Status.COMPLETE
+
+
+class IfRepeated(IntEnum):
+    """What becomes of a value if its receiver has one under that name and tag, of which its sender has no record."""
+
+    FAIL = 0
+    COMPARE = 1
+    YIELD = 2
 
 
 class _Frame(msgspec.Struct, array_like=True, frozen=True, gc=False, tag_field="kind"):
@@ -88,6 +100,9 @@ class Header(_Frame, frozen=True, tag=0):
     """Higher for a later send, since values can overtake each other. It is 0 in the oldest messages."""
     trace: Annotated[bytes, msgspec.Meta(max_length=64)] = b""
     """The trace id, span id and flags of the sender's OpenTelemetry span, if it has one."""
+    origin: Count = 0
+    """Names the sender's state, by when that began. It is 0 in the oldest messages."""
+    if_repeated: IfRepeated = IfRepeated.FAIL
 
 
 class Slice(_Frame, frozen=True, tag=1):
@@ -113,6 +128,8 @@ class Closing(_Frame, frozen=True, tag=2):
     rows: Count
     digest: Digest
     """BLAKE3 of the slices' BLAKE3 digests in a row, so that slices can be cut on different machines."""
+    likeness: Likeness = b""
+    """The same for equal values, however they were encoded. Only a sender that may resume works it out."""
 
 
 class Cancel(_Frame, frozen=True, tag=3):
@@ -166,10 +183,12 @@ class Pong(_Frame, frozen=True, tag=7):
     """Whether the asker has yet to acknowledge something, and so should not take its links away."""
     features: Count = 0
     has_past: bool = False
+    origin: Count = 0
 
 
 class Goodbye(_Frame, frozen=True, tag=8):
-    pass
+    has_finished: bool = False
+    """Whether its part in the run is over for good."""
 
 
 class Abort(_Frame, frozen=True, tag=9):
@@ -245,6 +264,7 @@ class Small(_Frame, frozen=True, tag=19):
     size: SliceSize
     rows: Count
     digest: Digest
+    likeness: Likeness = b""
 
 
 class Inquiry(_Frame, frozen=True, tag=20):
@@ -283,10 +303,28 @@ class Disowned(_Frame, frozen=True, tag=24):
     attempt: Id
 
 
+class InRun(_Frame, frozen=True, tag=25):
+    """Leads each message of a connection that is in a run."""
+
+    run: RunId
+
+
+class Whereabouts(_Frame, frozen=True, tag=26):
+    """Answers a `Ping` from outside our run. Since it repeats the asker's incarnation, it cannot be an old one."""
+
+    asker: Id
+    serial: Count
+    leader: Reason
+    admits: bool
+    """Whether the asker may enter our run."""
+    previous: RunId
+    """The last run that we have finished, if we know it."""
+
+
 LossFrame = Inquiry | Delivered | Again | Stalled | Disowned
 ValueFrame = Header | Slice | Closing | Cancel
 PresenceFrame = Ping | Pong | Goodbye | Abort
-_Transport = Signature | Fragment | Shared | Patch | NoBase | NewKey
+_Transport = InRun | Whereabouts | Signature | Fragment | Shared | Patch | NoBase | NewKey
 Frame = ValueFrame | Small | Query | Receipt | Refusal | PresenceFrame | LossFrame | Probe | Profile | _Transport
 
 

@@ -24,7 +24,11 @@ _DIGEST_BYTES = 32
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class Statement(msgspec.Struct, frozen=True, gc=False):
+Scope = tuple[str, str]
+"""The session, and the run if there is one."""
+
+
+class Statement(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     session: str
     sender: str
     receiver: str
@@ -35,11 +39,12 @@ class Statement(msgspec.Struct, frozen=True, gc=False):
     rows: int
     bytes: int
     digest: str
+    run: str = ""
 
     @classmethod
-    def of(cls, session: str, sender: str, receiver: str, header: Header, closing: Closing) -> "Statement":
+    def of(cls, scope: Scope, sender: str, receiver: str, header: Header, closing: Closing) -> "Statement":
         what = header.attempt.hex(), header.name, header.tag, str(header.dtype)
-        return cls(session, sender, receiver, *what, closing.rows, closing.size, closing.digest.hex())
+        return cls(scope[0], sender, receiver, *what, closing.rows, closing.size, closing.digest.hex(), scope[1])
 
 
 class Proof(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -49,7 +54,7 @@ class Proof(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 def signed_form(claim: Claim, statement: Statement) -> bytes:
-    return _encode((_CLAIM_LABELS[claim], *astuple(statement)))
+    return _encode((_CLAIM_LABELS[claim], *astuple(statement)[: None if statement.run else -1]))
 
 
 def sign(key: PrivateKey, forms: Sequence[bytes]) -> Proof:

@@ -73,7 +73,7 @@ def _take_in(message: Message) -> None:
     )
     core.on_connected(can_share=False)
     smalls = [(frame, bytes(body)) for frame, body in message.frames if isinstance(frame, frames.Small)]  # type: ignore[arg-type]
-    wholes = [check_small("fuzz", str(GUEST), str(HOST), frame, body, Proof()) for frame, body in smalls]
+    wholes = [check_small(("fuzz", ""), str(GUEST), str(HOST), frame, body, Proof()) for frame, body in smalls]
     intake = core.on_message(message, frames.Lane.CONTROL, Proof(), wholes, _FREE_BYTES, None)
     while intake and intake.tasks:
         intake = core.on_performed(intake, list(map(_perform, intake.tasks)))

@@ -14,6 +14,7 @@ from greenlet import getcurrent
 from federation import Federation
 from federation.config import load_config
 from federation.party import as_party
+from federation.runs.joined import JoinedFederation, entrance_for
 from federation.runtime.addressing import Topics
 from federation.runtime.system import System
 from federation.staging.area import staging_folder
@@ -73,6 +74,8 @@ class _Call:
 
 
 class _System(System):
+    owns_process = False
+
     def __init__(self, process, disk, chance, open_backend):
         super().__init__(disk)
         self.now = self.wall_clock = lambda: process.scheduler.now
@@ -109,6 +112,14 @@ class JobInMemory(Job):
 
         `reload` takes the job's settings as they then are.
         """
+        system, read = self._start(party, disk, overrides)
+        return Federation(read(), None, system, read)
+
+    def join(self, party, disk=None, leader=None, fresh=False, **overrides):
+        system, read = self._start(party, disk, overrides)
+        return JoinedFederation(read(), entrance_for(read(), leader, fresh), None, system, read)
+
+    def _start(self, party, disk, overrides):
         self._processes[party].append(process := Process(self._scheduler))
 
         def before(operation, path):
@@ -125,7 +136,7 @@ class JobInMemory(Job):
         def read():
             return load_config(self.config(party, **overrides))
 
-        return Federation(read(), None, system, read)
+        return system, read
 
     def start_in(self, party, function):
         """As a task of the party's latest process, which ends with it."""

@@ -11,16 +11,12 @@ from tests.protocol.pair import in_background, wait_until
 from tests.taps import unaltered
 
 
-def test_a_rerun_under_an_old_session_name_is_refused_even_with_a_new_state_dir(job):
+def test_a_rerun_under_an_old_session_name_is_refused(job):
     host = job.connect(HOST)
     with job.connect(GUEST) as guest:
         guest.remote("first run", "model", 0, HOST)
     with job.connect(GUEST) as guest, pytest.raises(DuplicateTransferError, match="new session name"):
         guest.remote("second run", "model", 0, HOST)
-    guest = job.connect(GUEST, state_dir=job.folder / "new")
-    guest.remote("third run", "model", 0, HOST)
-    with pytest.raises(DuplicateTransferError, match=f"peer refused.*{HOST}"):
-        guest.flush(60)
     assert host.get("model", 0, GUEST) == ["first run"]
 
 
@@ -44,28 +40,18 @@ def test_a_receiver_that_lost_its_staging_is_an_error_on_both_sides_and_a_new_se
 
 
 @pytest.mark.parametrize("size", [8, 3 * MIB])
-def test_a_resumed_send_of_another_value_is_a_warning_and_a_record(job, caplog, size):
+def test_with_first_wins_a_resumed_send_of_another_value_is_a_warning_and_a_record(job, caplog, size):
     host = job.connect(HOST)
     with job.connect(GUEST) as guest:
         for tag in "same", "other":
             guest.remote(noise(size), "value", tag, HOST)
     with job.connect(GUEST, resume=True, max_message_size="64KiB") as guest:
         guest.remote(noise(size), "value", "same", HOST)
-        guest.remote(noise(size, 1), "value", "other", HOST)
+        guest.remote(noise(size, 1), "value", "other", HOST, first_wins=True)
     assert [record.getMessage().count("'other'") for record in caplog.records if record.levelname == "WARNING"] == [1]
     [repeat] = [entry for entry in entries_of(job, GUEST) if entry.kind == "repeat"]
     assert (repeat.tag, "differs" in repeat.reason, len(repeat.digest)) == ("other", True, 64)
     assert np.array_equal(host.get("value", "other", GUEST)[0], noise(size))
-
-
-def test_under_resume_a_refusal_is_no_delivery(job):
-    job.connect(HOST)
-    with job.connect(GUEST) as guest:
-        guest.remote("first", "value", 0, HOST)
-    guest = job.connect(GUEST, resume=True, state_dir=job.folder / "new")
-    guest.remote("second", "value", 0, HOST)
-    with pytest.raises(DuplicateTransferError, match="peer refused"):
-        guest.flush(60)
 
 
 @pytest.mark.parametrize("size", [30 * KIB, 500 * KIB, 3 * MIB])
@@ -89,7 +75,7 @@ def test_a_send_that_returned_is_delivered_by_the_next_process(job, caplog, is_r
     job.tap.alter = unaltered
     host = job.connect(HOST) if is_receiver_up else None
     with job.connect(GUEST, resume=True) as guest:
-        guest.remote("something else", "model", 0, HOST)
+        guest.remote("something else", "model", 0, HOST, first_wins=True)
         assert "sent before" in caplog.text
         with pytest.raises(DuplicateTransferError, match="already sent"):
             guest.remote("a third", "model", 0, HOST)

@@ -70,6 +70,7 @@ class PublishTask:
     successions: Successions
     own_key: PublicKey | None
     """The connection's newest. The key file may have changed since the connection read it."""
+    run: str
 
 
 class Outcome(NamedTuple):
@@ -114,7 +115,7 @@ def _send_wave(upload: Upload, contents: list[list[Extent]], workers: Workers, s
     try:
         settings = TaskSettings(driver.config, scratch)
         own_key = driver.keyring.own[-1].public if driver.keyring else None
-        task = PublishTask(settings, outbox, loan.parties, (), driver.area.successions(), own_key)
+        task = PublishTask(settings, outbox, loan.parties, (), driver.area.successions(), own_key, driver.run)
         shares = share_out(list(zip(frames, contents, strict=True)), workers)
         outcomes = workers.map(run_task, [replace(task, slices=share) for share in shares])
     except BaseException:
@@ -152,7 +153,7 @@ def _publish(task: PublishTask, config: Config, slices: Sequence[StoredSlice]) -
             return False
         keyring = Keyring(config.party, own, config.public_keys, task.successions)
     # An incarnation of its own gives each run of a task its own message key, so no nonce is used twice.
-    envelopes = Envelopes(config.session, config.party, config.everyone, secrets.token_bytes(16), keyring)
+    envelopes = Envelopes(config.session, config.party, config.everyone, secrets.token_bytes(16), keyring, task.run)
     with closing(open_task_backend(config)) as backend:
         for stored in slices:
             chunks = [encode_frame(stored.frame, stored.length), slice_file(task.outbox, stored.frame).read()]

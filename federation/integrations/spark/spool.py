@@ -44,6 +44,7 @@ class _Opened(msgspec.Struct, array_like=True):
     counter: int
     size: int
     frames: list[tuple[Frame, bytes | Unpacked]]
+    run: str = ""
 
 
 _notes: msgspec.msgpack.Decoder[_Opened | bytes] = msgspec.msgpack.Decoder(_Opened | bytes)
@@ -75,7 +76,7 @@ def spooled(spool: Store) -> Iterator[Message | bytes]:
         else:
             files += [payload.file for _, payload in note.frames if isinstance(payload, Unpacked)]
             frames = [(frame, each if isinstance(each, Unpacked) else memoryview(each)) for frame, each in note.frames]
-            yield Message(Party(*note.sender), note.incarnation, note.counter, note.size, frames)
+            yield Message(Party(*note.sender), note.incarnation, note.counter, note.size, frames, run=note.run)
         for file in files:
             spool.file(file).remove()
 
@@ -144,7 +145,7 @@ class _Collector:
         except (CorruptDataError, ConfigError):
             return raw
         sender = message.sender.role, message.sender.party_id
-        return _Opened(sender, message.incarnation, message.counter, len(raw), frames)
+        return _Opened(sender, message.incarnation, message.counter, len(raw), frames, message.run)
 
     def _unpack(self, frame: Frame, payload: memoryview, name: str) -> bytes | Unpacked:
         if not isinstance(frame, Slice):

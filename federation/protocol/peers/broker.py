@@ -24,6 +24,7 @@ class Broker:
         """Counts connections and faults, so that a caller can tell whether the connection it used has failed since."""
         self.is_connected = self.can_share = False
         self.fault: str | None = None
+        self.read_at = NEVER
         self.echoed_at = self.echoed_since = NEVER
         """When the latest and the first of an unbroken run of our own pings were sent."""
         self.stalled: dict[Lane, float] = {}
@@ -98,7 +99,7 @@ class Broker:
 
     def on_read(self, size: int, *, is_proof: bool) -> None:
         """Only a value or an answer proves that it works. Pings still come when it takes nothing from us."""
-        self._traffic += size
+        self._traffic, self.read_at = self._traffic + size, self._clock.now
         if is_proof:
             self._proved_at = self._clock.now
             if self.is_connected:

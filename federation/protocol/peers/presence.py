@@ -8,6 +8,7 @@ message is a sign of life.
 import math
 from collections import deque
 
+from federation.config import Config
 from federation.party import Party
 from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
 from federation.protocol.ledger import Ledger
@@ -18,15 +19,15 @@ from federation.wire.frames import Abort, Feature, Frame, Goodbye, Lane, Ping, P
 from federation.wire.notices import Notice
 
 _NOBODY = bytes(16)
-_LAST_WORDS: dict[type, Acquaintance] = {Goodbye: Acquaintance.CLOSED, Abort: Acquaintance.ABORTED}
 
 
 class Identity:
     """What we tell our peers of ourselves."""
 
-    def __init__(self, party: Party, incarnation: bytes, *, compresses: bool) -> None:
-        self.party, self.name, self.incarnation = party, str(party), incarnation
-        self.features = int(Feature.SHARED | Feature.PATCH if compresses else Feature.SHARED)
+    def __init__(self, config: Config, run: str, incarnation: bytes, origin: int) -> None:
+        self.party, self.name, self.incarnation, self.origin = config.party, str(config.party), incarnation, origin
+        self.run, self.scope = run, (config.session, run)
+        self.features = int(Feature.SHARED | Feature.PATCH if config.compress else Feature.SHARED)
 
     def take_plain_slices_only(self) -> None:
         self.features = 0
@@ -43,6 +44,14 @@ class Peer:
         self.met_at: float | None = None
         self.acquaintance, self._is_same_job = Acquaintance.MET, False
         """What this process or an earlier one last knew of it, and whether it is then expected back promptly."""
+        self.is_outside = bool(own.run) and party != own.party
+        """Whether it has yet to enter our run, or has finished it. It would drop our values, so they wait."""
+        self.other_run = ""
+        """The one that it last said it is in, since we last heard from it in ours."""
+        self.is_excused = False
+        """Whether the job has gone on without it, since we last heard from it."""
+        self.origin, self.renewed_at = 0, NEVER
+        """That of its present state, and when we learnt of it."""
         self.has_past = False
         """Whether either of us has restarted since we began to deal. Only then can one have lost what it had."""
         self._first_acknowledger: bytes | None = None
@@ -76,6 +85,9 @@ class Peer:
     def has_closed(self) -> bool:
         return self.acquaintance is Acquaintance.CLOSED or not self.is_listed
 
+    def has_finished(self) -> bool:
+        return bool(self._own.run) and self.acquaintance is Acquaintance.CLOSED
+
     def has_ignored_pings(self, seconds: float | None = None) -> bool:
         """By default, for as long as its timeout."""
         since = self.unanswered_since
@@ -87,8 +99,8 @@ class Peer:
         return self._was_given_up or broker_echoed_at - asked_at > self.silence_limit()[1]
 
     def presence(self, broker_echoed_at: float) -> Presence:
-        if self.farewell is not None or self.is_lost(broker_echoed_at):
-            return Presence.CLOSED if isinstance(self.farewell, Goodbye) else Presence.GONE
+        if self.farewell is not None or self.has_finished() or self.is_lost(broker_echoed_at):
+            return Presence.CLOSED if self.has_closed() else Presence.GONE
         return Presence.ONLINE if self.answered else Presence.UNSURE
 
     def abort_reason(self) -> str | None:
@@ -104,6 +116,7 @@ class Peer:
     def restore(self, acquaintance: Acquaintance, *, is_same_job: bool) -> None:
         self.met_at, self.acquaintance, self._is_same_job = self._clock.now, acquaintance, is_same_job
         self.has_past = True
+        self._note_place()
 
     @property
     def expected_until(self) -> float:
@@ -155,18 +168,21 @@ class Peer:
         """For when its pings may be stuck behind messages that we have yet to read. One that had left may be back."""
         self.tell(Pong(_NOBODY, 0, True, self._own.features))
 
-    def take_leave(self, abort_reason: str | None, *, may_return: bool) -> None:
+    def take_leave(self, abort_reason: str | None, *, may_return: bool, has_finished: bool) -> None:
         self._scheduler.hurry(self.name)
         if abort_reason is None:
-            self.must_keep = may_return and self.heard_at == NEVER
-            self.tell(Goodbye())
+            self.must_keep = has_finished or (may_return and self.heard_at == NEVER)
+            self.tell(Goodbye(has_finished))
         elif self.farewell is None:
             self.meet(greet=False)
             self.must_keep = may_return
             self.tell(Abort(as_reason(abort_reason), self.incarnation))
 
     def give_up(self) -> None:
-        self._was_given_up = self.is_paused = True
+        self._was_given_up = self.is_paused = self.is_excused = True
+
+    def excuse(self) -> None:
+        self.is_excused = True
 
     def tick(self) -> None:
         self.is_paused |= self.has_ignored_pings()
@@ -192,7 +208,8 @@ class Peer:
         if self._clock.now - self.heard_at > self._clock.patience:
             self._doubted_until = self._clock.now + self._clock.ping_interval * (self.heard_at != NEVER)
         self.heard_at, self.unanswered_since, self.mismatch, self._unopened = self._clock.now, None, None, 0
-        self.is_paused = self._was_given_up = False
+        self.is_paused = self._was_given_up = self.is_excused = False
+        self.other_run = ""
         if self.met_at is None:
             self.meet(greet=False)
         if not self.acquaintance:
@@ -203,6 +220,17 @@ class Peer:
         self._first_acknowledger = self._first_acknowledger or incarnation
         self.has_past |= self.incarnation not in (None, incarnation)
 
+    def on_origin(self, origin: int, *, is_sure: bool = False) -> None:
+        """A later one is taken to be the present one, unless an answer says otherwise."""
+        if origin > self.origin or (is_sure and origin != self.origin):
+            self.has_past |= bool(self.origin)
+            self.origin, self.renewed_at = origin, self._clock.now
+
+    def on_elsewhere(self, run: str, *, has_finished_ours: bool) -> None:
+        self.other_run = run
+        if has_finished_ours:
+            self._remember(Acquaintance.CLOSED)
+
     def on_new_slice(self) -> None:
         """It is no replay, however old its message."""
         self.heard_at = self._clock.now
@@ -210,7 +238,7 @@ class Peer:
     def on_round_trip(self, seconds: float) -> None:
         self.round_trip = max(0.0, seconds)
 
-    def on_mismatch(self, reason: str) -> None:
+    def on_mismatch(self, reason: str | None) -> None:
         self.mismatch = reason
 
     def on_unopened(self, reason: str | None) -> None:
@@ -225,6 +253,8 @@ class Peer:
         """Whether it answers a ping of this process."""
         own, clock = self._own, self._clock
         is_answer = isinstance(frame, Pong) and frame.asker == own.incarnation
+        if own.run and frame == Goodbye(has_finished=True):
+            self._remember(Acquaintance.CLOSED)
         if incarnation != self.incarnation:
             if incarnation in self.past_incarnations and not is_answer:
                 # It is the real one, if an earlier one's message came late. Its side may have erred alike.
@@ -253,29 +283,43 @@ class Peer:
             self.farewell = self.farewell or Goodbye()
         elif not isinstance(self.farewell, Abort):
             self.farewell, self._checked_at = frame, math.inf
-        self._remember(_LAST_WORDS.get(type(self.farewell), Acquaintance.HEARD))
+        if is_answer or not self.has_finished():  # It may have been killed just before it had finished for good.
+            self._remember(self._as_last_heard())
         return is_answer
+
+    def _as_last_heard(self) -> Acquaintance:
+        if self.farewell is None:
+            return Acquaintance.HEARD
+        is_closed = isinstance(self.farewell, Goodbye) and (self.farewell.has_finished or not self._own.run)
+        return Acquaintance.CLOSED if is_closed else Acquaintance.ABORTED
+
+    def _note_place(self) -> None:
+        is_absent = self.acquaintance in (Acquaintance.MET, Acquaintance.CLOSED)
+        self.is_outside = bool(self._own.run) and is_absent and self.name != self._own.name
 
     def _pong(self, ping: Ping, lacks_receipts: bool) -> None:
         self._ponged_at = self._clock.now
-        self.tell(Pong(ping.asker, ping.serial, lacks_receipts, self._own.features, self.has_past))
+        self.tell(Pong(ping.asker, ping.serial, lacks_receipts, self._own.features, self.has_past, self._own.origin))
 
     def _remember(self, acquaintance: Acquaintance) -> None:
         if acquaintance is not self.acquaintance:
             self.acquaintance = acquaintance
             self._ledger.put(Contact(self.name, acquaintance))
+            self._note_place()
 
     def _on_answer(self, pong: Pong) -> None:
         self.on_round_trip(self._clock.now - self._clock.began - pong.serial / 1000)
         if not pong.lacks_receipts:
             self.had_receipts_at_ping = max(self.had_receipts_at_ping, pong.serial)
         self.features, self.answered = pong.features, True
+        self.on_origin(pong.origin, is_sure=True)
 
 
 class Peers(dict[Party, Peer]):
     """Holds nothing for a party until we deal with it."""
 
     def __init__(self, own: Identity, clock: Clock, ledger: Ledger, scheduler: Scheduler) -> None:
+        self.own = own
         self._shared = own, clock, ledger, scheduler
         self.by_name: dict[str, Peer] = {}
         self.me = self[own.party]

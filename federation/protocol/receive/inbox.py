@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from federation.errors import RERUN_ADVICE, FederationError, LimitError
+from federation.errors import FederationError, LimitError
 from federation.protocol import notes
 from federation.protocol.clock import NEVER, Clock
 from federation.protocol.effects import Check, Outcome, Whole, Write
@@ -19,8 +19,10 @@ from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.receive.arrival import Arrival, RefusalError
 from federation.protocol.receive.arrivals import Arrivals
+from federation.protocol.receive.repeats import Repeats
 from federation.protocol.receive.space import Space
 from federation.protocol.rows import DELIVERED, FAILED, OMITTED, SETTLED, Label, Received, ReceiveState, space_for
+from federation.protocol.send.failures import Failures
 from federation.protocol.send.scheduler import Scheduler
 from federation.wire.frames import (
     Cancel,
@@ -48,7 +50,6 @@ PROMPT = 1 << 62
 class Inbox:
     def __init__(
         self,
-        session: str,
         clock: Clock,
         ledger: Ledger,
         listeners: Listeners,
@@ -56,10 +57,12 @@ class Inbox:
         broker: Broker,
         scheduler: Scheduler,
         space: Space,
+        failures: Failures,
     ) -> None:
-        self._session, self._clock, self._ledger, self._listeners = session, clock, ledger, listeners
+        self._scope, self._clock, self._ledger, self._listeners = peers.own.scope, clock, ledger, listeners
         self._peers, self._scheduler, self._space = peers, scheduler, space
         self.arrivals = Arrivals(clock, ledger, peers, broker, space, self._evict)
+        self.repeats = Repeats(clock, ledger, peers, broker, space, self.arrivals, failures)
         self.superseded: dict[tuple[str, str], int] = {}
         """By peer and name, a serial above which there is known to be a value."""
         self.uncommitted: set[Label] = set()
@@ -135,6 +138,8 @@ class Inbox:
         header, size, began = whole.frame.header, space_for(len(whole.body), is_inline=True), self._clock.now
         arrival, label = self.arrivals.by_peer[peer.name].get(header.attempt), (peer.name, header.name, header.tag)
         is_new = (label in self._listeners and label not in self.uncommitted) or not self.has_value(label)
+        if header.origin > peer.origin:
+            peer.on_origin(header.origin)
         if arrival is None and (row := self.settled(peer, header.attempt)):
             return self._on_late_frames(peer, row, header)
         is_plain = is_new and not (arrival or whole.problem or self.arrivals.held[peer.name])
@@ -145,6 +150,7 @@ class Inbox:
                 self._name(arrival, header)
                 if whole.problem:
                     raise RefusalError(Status.CORRUPT, whole.problem)
+                self.repeats.admit(peer, header, whole.closing)
                 arrival.add_header(header)
                 arrival.want(len(whole.body), is_inline=True)
                 if not self.arrivals.make_room(arrival, may_jump=True, is_sender_there=peer.is_online()):
@@ -210,6 +216,11 @@ class Inbox:
         arrival.on_checking(False)
         if outcome.problem or outcome.error:
             return self._on_failed(peer, arrival, outcome)
+        try:
+            assert arrival.header is not None
+            self.repeats.admit(peer, arrival.header, arrival.closing)
+        except RefusalError as refusal:
+            return self._refuse(peer, arrival, refusal)
         checksum = arrival.checksum if outcome.checksum is None else outcome.checksum
         row = replace(arrival.row(), state=ReceiveState.READY, checksum=checksum, staged=(), proof=None)
         self.arrivals.remove(arrival, keeps_room=True)
@@ -252,6 +263,8 @@ class Inbox:
             if (0 if isinstance(frame, Header) else frame.position) in arrival.staged:
                 self.duplicates[peer] += 1
             elif isinstance(frame, Header):
+                peer.on_origin(frame.origin)
+                self.repeats.admit(peer, frame, None)
                 arrival.add_header(frame)
             elif isinstance(frame, Closing):
                 own = bytes(payload[:SIGNATURE_BYTES]) if isinstance(payload, memoryview) else b""
@@ -288,7 +301,7 @@ class Inbox:
         self._ledger.put(row := arrival.row())
         if not (arrival.header and arrival.closing and arrival.has_every_frame()):
             return self.send(peer, Receipt(arrival.attempt, Status.PARTIAL, arrival.acknowledged()), size)
-        statement = Statement.of(self._session, peer.name, self._peers.me.name, arrival.header, arrival.closing)
+        statement = Statement.of(self._scope, peer.name, self._peers.me.name, arrival.header, arrival.closing)
         check = Check(arrival.attempt, "sent", statement, arrival.proof, None if arrival.is_digest_checked() else row)
         arrival.on_checking(True)
         return check
@@ -301,8 +314,9 @@ class Inbox:
         self._ledger.note(
             note, partial(self._on_stored, peer, label, row.attempt, signed, len(body or b"") or row.extent)
         )
-        for replaced in list(self.arrivals.named.get(label, ())):
-            self._refuse(peer, replaced, RefusalError(Status.CANCELLED, ""))
+        for other in list(self.arrivals.named.get(label, ())):
+            if not (other.header and other.header.origin > row.origin):  # That one is going to take its place.
+                self._refuse(peer, other, RefusalError(Status.CANCELLED, ""))
         self.uncommitted.add(label)
         if self._recalled:
             self._end_recall(row)
@@ -327,9 +341,6 @@ class Inbox:
     def _name(self, arrival: Arrival, frame: Header | Cancel) -> None:
         if arrival.name is None:
             self.arrivals.name(arrival, frame.name, frame.tag)
-            if self.has_value((arrival.peer, frame.name, frame.tag), but_for=arrival.attempt):
-                reason = f"it already has a value under this name and tag; {RERUN_ADVICE}"
-                raise RefusalError(Status.DUPLICATE, reason, serial=frame.serial if isinstance(frame, Header) else 0)
         elif (arrival.name, arrival.tag) != (frame.name, frame.tag):
             raise RefusalError(Status.CORRUPT, "the value has two names")
 
@@ -376,7 +387,7 @@ class Inbox:
     def _tell_refusal(self, peer: Peer, row: Received, query: Query | None = None) -> None:
         last = self._ledger.find(FAILED, row.label[:2])
         self._ledger.finish(row := replace(row, is_overtaken=last is not None and last.serial > row.serial))
-        if row.status is not Status.CANCELLED:
+        if row.status not in (Status.CANCELLED, Status.REPEAT):
             self._ledger.note(notes.Refusal(*row.label, reason=row.reason))
             self._ledger.log(f"refused {row.name!r}, tag {row.tag!r}, from {peer.name}: {row.reason}")
         self._acknowledge(peer, row, query, PROMPT)
@@ -393,7 +404,7 @@ class Inbox:
             return self.send(peer, Receipt(row.attempt, Status.PARTIAL, list(row.staged), answers=query))
         statement = None
         if row.header and row.closing:
-            statement = Statement.of(self._session, peer.name, self._peers.me.name, row.header, row.closing)
+            statement = Statement.of(self._scope, peer.name, self._peers.me.name, row.header, row.closing)
         self.send(peer, Receipt(row.attempt, row.status, [], row.reason, query, row.signature), size, statement)
 
     def _note_incomplete(self, arrival: Arrival, reason: str) -> None:

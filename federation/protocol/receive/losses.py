@@ -72,9 +72,9 @@ class Losses:
     def lost_value(self, peer: Peer, name: str | None, tag: str | None) -> Header | None:
         """One that the peer lost on its way to us. It would send it anew, unless it has gone on to wait for us."""
         is_waiting = self.is_waiting_for_us(peer) or self.is_waiting_for_us(peer, for_any=True)
-        for header in (
-            self._disowned.get(peer, ()) if is_waiting and not self._inbox.arrivals.by_peer[peer.name] else ()
-        ):
+        if not is_waiting or self._inbox.arrivals.by_peer[peer.name]:
+            return None
+        for header in self._disowned.get(peer, ()):
             is_wanted = header.tag == tag or (tag is None and not self._space.is_outdated(peer.name, header))
             if header.name == name and is_wanted and not self._inbox.has_value((peer.name, name, header.tag)):
                 return header
@@ -120,6 +120,8 @@ class Losses:
         elif row := self._outbox.sent_under((peer.name, name, tag)):
             headers.append(row.header)
         is_unsent = name is None or not (window.is_sending(name) if tag is None else headers)
+        if is_unsent:
+            self._inbox.repeats.on_waiting(peer)
         if inquiry.is_endless and is_unsent:
             self._waiting_at[peer, name is None] = self._clock.now
         for header in dict.fromkeys(filter(None, headers)):
@@ -136,7 +138,6 @@ class Losses:
         header, row = frame.header, self._inbox.settled(peer, frame.header.attempt)
         label = peer.name, header.name, header.tag
         if row is None or (row.state is ReceiveState.FAILED and row.reason in ("", _LOST)):
-            self._outbox.expect_repeats()
             peer.tell(Again(header.attempt))
             if frame.is_standing and row is None:
                 return
@@ -151,7 +152,7 @@ class Losses:
     def _on_fetched_before(self, peer: Peer, frame: Delivered, row: Received) -> None:
         """Under `resume`, `latest` and `incoming` give again what an earlier process fetched."""
         is_released = row.state is ReceiveState.RELEASED
-        if self._space.is_outdated(peer.name, row.header):
+        if row.is_spent or self._space.is_outdated(peer.name, row.header):
             return
         if self._resumes and is_released and frame.is_standing:
             self._inbox.recall(peer, frame.header)

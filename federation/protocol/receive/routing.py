@@ -9,13 +9,15 @@ from federation.protocol import notes
 from federation.protocol.clock import NEVER, Clock
 from federation.protocol.effects import Check, Intake, Outcome, Task, Whole, Write
 from federation.protocol.ledger import Ledger
-from federation.protocol.listeners import Listeners
+from federation.protocol.listeners import ANSWERED, Listeners
 from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.membership import Membership, shared_settings
 from federation.protocol.peers.presence import Identity, Peer, Peers
+from federation.protocol.peers.runs import Runs
 from federation.protocol.receive.drops import Drops
 from federation.protocol.receive.inbox import PROMPT, Inbox, Next
 from federation.protocol.receive.losses import Losses
+from federation.protocol.rows import LOBBY
 from federation.protocol.send.bases import Bases
 from federation.protocol.send.outbox import Outbox
 from federation.protocol.send.standing import StandingValues
@@ -45,12 +47,14 @@ class Router:
         standing: StandingValues,
         inbox: Inbox,
         losses: Losses,
+        runs: Runs,
+        drops: Drops,
     ) -> None:
         self._own, self._clock, self._ledger, self._listeners = own, clock, ledger, listeners
         self._peers, self._broker, self._membership = peers, broker, membership
         self._windows, self._outbox, self._bases, self._inbox = windows, outbox, bases, inbox
         self._standing, self._losses = standing, losses
-        self.drops, self._seen = Drops(ledger), SeenMessages()
+        self._runs, self._drops, self._seen = runs, drops, SeenMessages()
         self.bytes: defaultdict[Peer, int] = defaultdict(int)
         self.replays: defaultdict[Peer, int] = defaultdict(int)
         self._profiled_at: dict[Peer, float] = {}
@@ -124,7 +128,7 @@ class Router:
             if (peer := self._peers[error.peer]).mismatch is None:
                 self._ledger.log(str(error))
             return peer.on_mismatch(error.args[0])
-        self.drops.note_unopened(error, is_stranger=isinstance(error, StrangerError))
+        self._drops.note_unopened(error, is_stranger=isinstance(error, StrangerError))
         if isinstance(error, StrangerError):
             self._membership.on_stranger(error.peer)
         elif error.peer:
@@ -163,7 +167,7 @@ class Router:
         is_newest = self._seen.is_newest(message)
         if not is_newest and message in self._seen:
             self.replays[peer] += 1
-            self.drops.note(peer.name, "it was replayed, or delivered twice")
+            self._drops.note(peer.name, "it was replayed, or delivered twice")
             return False
         first = message.frames[0][0] if message.frames else None
         if isinstance(first, frames.Probe):
@@ -171,8 +175,11 @@ class Router:
             return False
         # Replays must not keep a dead peer alive, nor the pings of an earlier release one that cannot hear us.
         is_outdated = message.version < VERSION and isinstance(first, Ping)
+        if message.run != self._own.run or (self._own.run == LOBBY and peer is not self._peers.me):
+            self._on_outdated(peer, message.version) if is_outdated else self._runs.on_message(peer, message)
+            return False
         if not is_outdated and (is_newest or not self._seen.may_have_forgotten(message)):
-            was_paused = peer.is_paused
+            was_paused = peer.is_paused or peer.is_outside
             peer.on_heard()
             if was_paused:
                 self._windows[peer].resume()
@@ -191,9 +198,12 @@ class Router:
             self._broker.on_read(0, is_proof=True)
         elif isinstance(frame, Abort):
             self._ledger.note(notes.Abort(as_reason(frame.reason), peer.name))
-        is_first = not peer.answered or peer.incarnation != incarnation
+        is_first, was_outside = not peer.answered or peer.incarnation != incarnation, peer.is_outside
         if peer.on_presence(frame, incarnation, lacks_receipts=window.used > 0):
             window.on_pong(is_first=is_first)
+            self._listeners.notify(ANSWERED)
+            if was_outside:
+                window.resume()
         self._listeners.notify(peer)
 
     def _on_outdated(self, peer: Peer, version: int) -> None:

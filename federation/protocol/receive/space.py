@@ -3,6 +3,7 @@
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
+from typing import Any, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,13 +13,14 @@ from federation.protocol.clock import Clock
 from federation.protocol.ledger import Ledger
 from federation.protocol.receive.shelf import Shelf
 from federation.protocol.rows import Label, Newest, Received, ReceiveState
-from federation.wire.frames import Header
+from federation.wire.frames import Header, Status
 
 MOST_EXPENDABLE = LEAST_UNFETCHED = 32768
 _LIMIT_PER_UNFETCHED = 128 << 10
 """Each value takes memory, however small it is, so `staging.limit` bounds their number too."""
 _AMPLE_BYTES = 256 << 20
 """While the disk has less than this free, kept values may take no more than is free. Others need the disk too."""
+_OUT_OF_ROOM = "there is no room to keep all that was fetched since the last checkpoint, so a crash may end this run"
 
 
 class Reservation(Struct):
@@ -28,8 +30,19 @@ class Reservation(Struct):
     written: int = 0
 
 
+class Claimant(Protocol):
+    """A `get` in progress."""
+
+    @property
+    def result(self) -> object: ...
+
+    def on_discarded(self, label: Label) -> None: ...
+
+
 class Space:
-    def __init__(self, staging: Staging, clock: Clock, ledger: Ledger, free_disk: int) -> None:
+    def __init__(self, staging: Staging, clock: Clock, ledger: Ledger, free_disk: int, keeps_unsaved: bool) -> None:
+        """With `keeps_unsaved`, what was fetched stays until a checkpoint, however many tags that makes."""
+        self._keeps_unsaved, self._has_warned = keeps_unsaved, False
         self._staging, self._clock, self._ledger = staging, clock, ledger
         self.limit, self.used = staging.limit, 0
         self.most_unfetched = max(LEAST_UNFETCHED, self.limit // _LIMIT_PER_UNFETCHED)
@@ -40,7 +53,7 @@ class Space:
         self._labels: dict[tuple[str, bytes], Label] = {}
         """Of those values, by peer and attempt."""
         self._spared: set[Label] = set()
-        self.claimed: dict[Label, bool] = {}
+        self.claimed: dict[Label, tuple[Claimant, bool]] = {}
         """What a `get` in progress reads is not released. With each, whether its fetch may be recorded ahead."""
         self._recorded_ahead: dict[Label, Received] = {}
         self._newest: dict[tuple[str, str], int] = {}
@@ -139,7 +152,7 @@ class Space:
         """A value that is on disk, or about to be, in the space that it took."""
         if is_late := is_omitted or (bool(self._newest) and self.is_outdated(row.peer, row.header)):
             stored = row = self._entering(row, ReceiveState.LATE)
-        elif is_plain and self.claimed.get(row.label):
+        elif is_plain and row.label in self.claimed and self.claimed[row.label][1]:
             # A `get` is a few steps from returning it, and so needs no commit of its own. `unclaim` undoes this.
             stored = self._recorded_ahead[row.label] = self._entering(row, ReceiveState.FETCHED)
             row = replace(row, order=stored.order)
@@ -150,11 +163,11 @@ class Space:
         if is_late:
             self.trim()
 
-    def claim(self, labels: list[Label], *, is_sure: bool) -> None:
+    def claim(self, labels: list[Label], claimant: Claimant, *, is_sure: bool) -> None:
         """With `is_sure`, the caller takes the value as soon as it comes, unless that cannot be decoded."""
         # A process that is killed just then must find the value again, as after any `get`.
         is_safe = self._staging.keep_tags > 0 and self._staging.keep_for is None
-        self.claimed |= dict.fromkeys(labels, is_sure and is_safe)
+        self.claimed |= dict.fromkeys(labels, (claimant, is_sure and is_safe))
 
     def unclaim(self, labels: Iterable[Label]) -> None:
         for label in labels:
@@ -167,6 +180,27 @@ class Space:
         return [
             replace(row, state=ReceiveState.READY, process=0, kept_since=0) for row in self._recorded_ahead.values()
         ]
+
+    def was_given(self, row: Received) -> bool:
+        """To a caller, or it is being decoded for one."""
+        return bool(row.process) or (row.label in self.claimed and self.claimed[row.label][0].result is not None)
+
+    def discard(self, label: Label) -> None:
+        """As if it had never come."""
+        self._recorded_ahead.pop(label, None)
+        self._release(label, state=ReceiveState.FAILED, status=Status.CANCELLED, reason="")
+        if label in self.claimed:
+            self.claimed[label][0].on_discarded(label)
+
+    def fetched(self) -> list[Label]:
+        """By this process. What an earlier one fetched since the last checkpoint may yet be asked for again."""
+        labels = self._expendable[ReceiveState.FETCHED]
+        return [label for label in labels if self.values[label].process == self._ledger.process]
+
+    def on_saved(self, fetched: list[Label]) -> None:
+        for label in fetched:
+            if label in self.values:
+                self._release(label, is_spent=True)
 
     def spare(self, labels: Iterable[Label]) -> None:
         """Closing keeps these, since an error has advised coming back for them."""
@@ -224,8 +258,12 @@ class Space:
         untrimmed, self._untrimmed, self.is_trim_due = self._untrimmed, {}, False
         for key in untrimmed:
             alike = self._by_name.get(key, [])
-            self._release_all(alike[: max(0, len(alike) - self._staging.keep_tags)])
-        while sum(map(len, self._expendable.values())) > MOST_EXPENDABLE and self._release_oldest():
+            if self._keeps_unsaved and key[0] is ReceiveState.FETCHED and key[1:] not in self._newest:
+                continue
+            older = alike[: max(0, len(alike) - self._staging.keep_tags)]
+            self._release_all([label for label in older if not self._is_unsaved(label)])
+        most = self.most_unfetched if self._keeps_unsaved else MOST_EXPENDABLE
+        while sum(map(len, self._expendable.values())) > most and self._release_oldest():
             pass
         fetched = self._expendable[ReceiveState.FETCHED]
         if self._free < _AMPLE_BYTES and fetched:
@@ -291,14 +329,22 @@ class Space:
     def _release_oldest(self) -> bool:
         labels = (label for state in self._expendable.values() for label in state if label not in self.claimed)
         if oldest := next(labels, None):
+            if self._is_unsaved(oldest) and not self._has_warned:
+                self._has_warned = True
+                self._ledger.log(f"{_OUT_OF_ROOM}; call save() more often, or raise staging.limit")
             self._release(oldest)
         return oldest is not None
 
-    def _release(self, label: Label) -> None:
+    def _is_unsaved(self, label: Label) -> bool:
+        """Whether a run that goes on from its checkpoint would fetch it again. `latest` gives only the newest."""
+        row = self.values[label]
+        return self._keeps_unsaved and row.state is ReceiveState.FETCHED and not self.is_outdated(row.peer, row.header)
+
+    def _release(self, label: Label, state: ReceiveState = ReceiveState.RELEASED, **changes: Any) -> None:
         self._unlist(label)
         row = self.values.pop(label)
         del self._labels[row.peer, row.attempt]
-        self._ledger.finish(replace(row, state=ReceiveState.RELEASED))
+        self._ledger.finish(replace(row, state=state, **changes))
         self.used -= row.space
         if not row.is_inline:
             self._ledger.dispose(row)

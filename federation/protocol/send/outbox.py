@@ -8,7 +8,6 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from federation.config import Config
 from federation.errors import (
     CorruptDataError,
     DuplicateTransferError,
@@ -21,7 +20,7 @@ from federation.protocol import notes
 from federation.protocol.clock import Clock
 from federation.protocol.effects import Check, Ending, Parcel
 from federation.protocol.ledger import Ledger
-from federation.protocol.peers.presence import Peer
+from federation.protocol.peers.presence import Identity, Peer
 from federation.protocol.rows import SENT, UNSYNCED, Label, SendState, Sent, Standing, StoredSlice
 from federation.protocol.send.bases import Bases
 from federation.protocol.send.failures import Failures
@@ -46,7 +45,7 @@ from federation.wire.slicing import CLOSING_BYTES, SLICE_FRAME_BYTES
 from federation.wire.statement import Proof, Statement
 
 _LISTED_FAILURES = 5
-_HEADER_FRAME_BYTES = 64
+_HEADER_FRAME_BYTES = 80
 _REFUSALS: dict[Status, type[FederationError]] = {
     Status.CANCELLED: PeerAbortedError,
     Status.DUPLICATE: DuplicateTransferError,
@@ -67,26 +66,25 @@ def final_parcel(header: Header, closing: Closing, whole: StoredSlice | None) ->
         return Parcel(closing.position, Lane.DATA, CLOSING_BYTES, closing=closing)
     texts = len((header.name + header.tag).encode()) + len(header.trace)
     size = _HEADER_FRAME_BYTES + texts + SLICE_FRAME_BYTES + whole.length + CLOSING_BYTES
-    lead = Small(header, whole.frame.stride, closing.size, closing.rows, closing.digest) if whole.is_inline else header
+    facts = whole.frame.stride, closing.size, closing.rows, closing.digest, closing.likeness
+    lead = Small(header, *facts) if whole.is_inline else header
     return Parcel(closing.position, Lane.CONTROL, size, lead, whole, closing)
 
 
 class Outbox:
     def __init__(
         self,
-        config: Config,
+        own: Identity,
         clock: Clock,
         ledger: Ledger,
         windows: Windows,
         bases: Bases,
         slices: Slices,
         standing: StandingValues,
-        follows_crash: bool,
     ) -> None:
-        self._session, self._me = config.session, str(config.party)
+        self._scope, self._me = own.scope, own.name
         self._clock, self._ledger, self._windows, self._bases = clock, ledger, windows, bases
         self._slices, self._standing = slices, standing
-        self._resumes, self._may_have_forgotten = config.resume, follows_crash
         self.failures = Failures(ledger, self.sent_under)
         self.is_handed_over = False
         """Whether the broker has confirmed all of it, as we leave."""
@@ -112,10 +110,6 @@ class Outbox:
             facts + [str(error) for (name, _), error in self.failures.items() if name == peer.name][:_LISTED_FAILURES]
         )
 
-    def expect_repeats(self) -> None:
-        """We have lost our state, and with it the record of what we sent."""
-        self._may_have_forgotten = True
-
     def adopt(self, peer: Peer, row: Sent) -> None:
         """Count an earlier process's send as this one's, so that only one repeat of it is forgiven."""
         if delivery := self._complete.get(row.label):
@@ -127,7 +121,7 @@ class Outbox:
 
     def complete(self, peer: Peer, delivery: Delivery, row: Sent, began: float | None) -> Statement:
         assert row.closing is not None
-        statement = Statement.of(self._session, self._me, row.peer, row.header, row.closing)
+        statement = Statement.of(self._scope, self._me, row.peer, row.header, row.closing)
         self._windows[peer].complete(delivery, row, statement, began)
         self._complete[row.label] = delivery
         return statement
@@ -139,7 +133,7 @@ class Outbox:
         ledger, header, closing, deliveries = self._ledger, ending.header, ending.closing, {}
         parcel, seconds = final_parcel(header, closing, stored), self._clock.now - began
         for peer in peers:
-            statement = Statement.of(self._session, self._me, peer.name, header, closing)
+            statement = Statement.of(self._scope, self._me, peer.name, header, closing)
             ledger.put(row := Sent(peer.name, header, SendState.COMPLETE, ledger.process, ending.stride, closing, True))
             ledger.note(notes.Send(peer.name, statement, seconds, **ending.summary))
             deliveries[peer] = self._complete[row.label] = self._windows[peer].add_small(row, statement, began, parcel)
@@ -190,7 +184,7 @@ class Outbox:
         self._ledger.log(f"sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer} again", logging.INFO)
         self._ledger.put(row := replace(row, process=(earlier or row).process))
         assert row.closing is not None
-        statement = Statement.of(self._session, self._me, row.peer, row.header, row.closing)
+        statement = Statement.of(self._scope, self._me, row.peer, row.header, row.closing)
         self._ledger.note(notes.Send(row.peer, statement, None, row.stride if row.closing.size > row.stride else None))
         self._deliver(peer, row, slices, is_handed_over=False)
 
@@ -228,7 +222,7 @@ class Outbox:
 
     def on_handed_over(self) -> None:
         behind = [peer for peer, each in self._windows.items() if any(not one.is_handed_over for one in each.unsent())]
-        for peer in behind:
+        for peer in behind if not self._scope[1] else ():
             self._ledger.log(f"what {peer.name} is owed beyond its window stays in state_dir until we next connect")
         parked = chain.from_iterable(self.parked.values())
         self.is_handed_over = not (behind or any(row.state is SendState.COMPLETE for row, _ in parked))
@@ -243,7 +237,7 @@ class Outbox:
         if (delivery := window.on_receipt(receipt)) is None:
             return None
         if receipt.status is Status.COMPLETE and (closing := (row := delivery.row).closing):
-            statement = delivery.statement or Statement.of(self._session, self._me, row.peer, row.header, closing)
+            statement = delivery.statement or Statement.of(self._scope, self._me, row.peer, row.header, closing)
             return Check(
                 receipt.attempt, "received", statement, Proof(receipt.signature) if receipt.signature else proof
             )
@@ -330,8 +324,7 @@ class Outbox:
 
     def _on_refused(self, peer: Peer, delivery: Delivery, receipt: Receipt) -> None:
         row, is_cancel = delivery.row, delivery.row.state is SendState.CANCELLED
-        # We may have lost our record of a value that had left. As with any repeat under `resume`, the first stands.
-        is_repeat = receipt.status is Status.DUPLICATE and self._resumes and self._may_have_forgotten and not is_cancel
+        is_repeat = receipt.status is Status.REPEAT and not is_cancel
         self.forget(peer, delivery, is_acknowledged=row.is_superseded or is_repeat, is_read=is_cancel)
         self._standing.forget(peer.name, receipt.attempt)
         if is_repeat:

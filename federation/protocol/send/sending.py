@@ -20,8 +20,9 @@ from federation.errors import (
     FederationError,
     LimitError,
     PeerLostError,
+    advice_on_repeats,
 )
-from federation.party import Party
+from federation.party import Party, as_party
 from federation.protocol import notes
 from federation.protocol.clock import Clock
 from federation.protocol.effects import Begun, Ending, NobodyLeftError, Parcel
@@ -35,7 +36,7 @@ from federation.protocol.send.slots import Delivery
 from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Windows
 from federation.wire.envelope import OVERHEAD_BYTES
-from federation.wire.frames import Closing, Dtype, Header
+from federation.wire.frames import Closing, Dtype, Header, IfRepeated
 from federation.wire.slicing import CLOSING_BYTES, SLICE_FRAME_BYTES
 
 _MOST_REPEATABLE = 4096
@@ -132,7 +133,7 @@ class Sending(dict[bytes, Send]):
         self._claimed.update(send.claimed)
         if supersedes:
             self._standing.begin(attempt)
-        return Begun(send.serial, receivers, repeats)
+        return Begun(send.serial, self._peers.own.origin, receivers, repeats)
 
     def send_at_once(
         self,
@@ -142,6 +143,7 @@ class Sending(dict[bytes, Send]):
         closing: Closing,
         stored: StoredSlice,
         body: bytes,
+        if_repeated: IfRepeated,
     ) -> bool:
         """`begin`, `finish_small` and `end` in one. If any has more to do than usual, it does nothing, and says so."""
         peers, size = list(map(self._peers.__getitem__, parties)), SLICE_FRAME_BYTES + len(body) + CLOSING_BYTES
@@ -153,20 +155,40 @@ class Sending(dict[bytes, Send]):
             if (label := (peer.name, name, tag)) in self._claimed or self._outbox.sent_under(label):
                 return False
         send = Send(closing.attempt, name, tag, self._clock.now, next(self._serials), False, Phase.STORING, peers)
-        header = Header(send.attempt, name, tag, Dtype.OBJECT, 0, closing.size, send.serial)
+        header = Header(
+            send.attempt,
+            name,
+            tag,
+            Dtype.OBJECT,
+            0,
+            closing.size,
+            send.serial,
+            b"",
+            self._peers.own.origin,
+            if_repeated,
+        )
         ending = Ending(header, stored.frame.stride, closing, {})
         _, send.deliveries = self._outbox.add_small(ending, stored, body, peers, send.began)
         self[send.attempt] = send
         self._ledger.then(partial(self._on_stored, send, ends=True))
         return True
 
-    def note_different_repeat(self, row: Sent, digest: bytes | None) -> None:
-        """`digest` is that of the value that was not sent, if it could be worked out."""
-        reason = "it differs from the value" if digest else "it could not be compared with the value"
-        reason += f" that an earlier {'process' if row.process < self._ledger.process else 'call'} sent, which stands"
-        self._ledger.log(f"not sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer}: {reason}")
-        attempt, shown = row.header.attempt.hex(), digest.hex() if digest else None
-        self._ledger.note(notes.Repeat(*row.label, attempt=attempt, digest=shown, reason=reason))
+    def on_different_repeats(self, rows: list[tuple[Sent, bytes | None]], attempt: bytes, is_error: bool) -> None:
+        """Each with the digest of the value that was not sent, if that could be worked out."""
+        for row, digest in rows:
+            reason = "it differs from the value" if digest else "it could not be compared with the value"
+            reason += (
+                f" that an earlier {'process' if row.process < self._ledger.process else 'call'} sent, which stands"
+            )
+            shown = digest.hex() if digest else None
+            self._ledger.note(notes.Repeat(*row.label, attempt=row.header.attempt.hex(), digest=shown, reason=reason))
+            if not is_error:
+                self._ledger.log(f"not sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer}: {reason}")
+        if is_error:
+            send = self[attempt]
+            self.allow_repeat(send.name, send.tag, set(send.asked) - {peer.name for peer in send.peers})
+            problem = f"the value was not sent: {reason}. {advice_on_repeats(self._peers.own.run)}"
+            raise DuplicateTransferError(problem, as_party(row.peer), send.name, send.tag)
 
     def receivers(self, attempt: bytes) -> list[Party]:
         return [peer.party for peer in self[attempt].peers]
@@ -279,7 +301,10 @@ class Sending(dict[bytes, Send]):
                 self._leave(send, peer, told, fails_receiver=True)
 
     def leave_behind(self, send: Send, peer: Peer, error: FederationError, cause: str) -> None:
-        send.errors.append(error)
+        if peer.has_finished():  # As with a value that fits its window, nobody is waiting for it.
+            self._ledger.log(f"not sending it: {error}")
+        else:
+            send.errors.append(error)
         self._leave(send, peer, cause, fails_receiver=False)
 
     def end(self, attempt: bytes) -> list[FederationError]:

@@ -128,7 +128,7 @@ class Window:
         """Its records are on disk, so it may be sent."""
         if self.deliveries.get(delivery.row.header.attempt) is delivery:
             delivery.is_logged, delivery.is_stored = True, is_stored
-            if delivery.is_small and delivery.began is not None and not delivery.is_held:
+            if delivery.is_small and delivery.began is not None and not (delivery.is_held or self._peer.is_outside):
                 (self._small[delivery],) = delivery.slots.values()
                 self._scheduler.offer_made(self._peer.name, delivery.began)
             else:
@@ -241,8 +241,8 @@ class Window:
             self._offer(delivery)
 
     def resume(self) -> None:
-        """The peer is no longer paused."""
-        for delivery in self._values:
+        """The peer is no longer paused, or has entered our run."""
+        for delivery in self.deliveries.values():
             self._offer(delivery)
         self._on_changed()
 
@@ -401,7 +401,8 @@ class Window:
         self._scheduler.offer(self._peer.name, delivery.is_small)
 
     def _offered_slot(self, delivery: Delivery) -> Slot | None:
-        if not delivery.is_logged or delivery.is_handed_over or (slot := delivery.next_slot()) is None:
+        is_barred = not delivery.is_logged or delivery.is_handed_over or self._peer.is_outside
+        if is_barred or (slot := delivery.next_slot()) is None:
             return None
         # Large values for a lost peer would only pile up on the broker. A header takes no room, though, and without
         # it the receiver could not tell a `get` why its value is stuck.

@@ -10,7 +10,7 @@ from federation.errors import DuplicateTransferError, FederationError
 from federation.protocol.clock import GRACE_SECONDS, NEVER
 from federation.protocol.effects import Answers
 from federation.protocol.ledger import Ledger
-from federation.protocol.listeners import STAGED
+from federation.protocol.listeners import ANSWERED, STAGED
 from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.membership import Membership
 from federation.protocol.peers.presence import Peer, Peers
@@ -32,10 +32,23 @@ class _Choosing(Wait[Answers]):
         self._inbox, self._space, self._resumes = inbox, space, resumes
         self._asked: dict[str, Peer] = {}
         self._choice: Received | None = None
+        self._is_pressed = self._is_holding_back = False
 
     def end(self) -> None:
-        self._listeners.remove(STAGED, self._wake)
+        for topic in STAGED, ANSWERED:
+            self._listeners.remove(topic, self._wake)
         super().end()
+
+    def _on_timeout(self, error: FederationError) -> None:
+        self._is_pressed = True
+        if not self._advance():
+            raise error
+
+    def _holds_back(self, row: Received) -> bool:
+        if is_held := not self._is_pressed and self._inbox.repeats.holds_back(self._asked[row.peer], row):
+            self._is_holding_back = True
+            self._listeners.add(ANSWERED, self._wake)
+        return is_held
 
     def _result(self) -> Answers:
         return [(self._asked[self._choice.peer].party, self._choice)] if self._choice else []
@@ -70,16 +83,19 @@ class Latest(_Choosing):
         self._newer: set[bytes] | None = None
         """The attempts that were under way once we had caught up. Later ones could keep us waiting for ever."""
         self._superseded: int | None = None
-        self._is_pressed = False
 
     def _advance(self) -> bool:
         if self._choice:
             return True
+        if self._inbox.repeats.contested and (error := self._inbox.repeats.take_error(self._peer)):
+            raise error
         self._wait_for([self._peer])
         self._listeners.add(STAGED, self._wake)
         rows = (row for row in self._candidates(*self._key) if not self._space.is_outdated(row.peer, row.header))
         newest = max(rows, key=Received.age, default=None)
         if not self._is_pressed and (not self._has_caught_up() or (newest and self._is_newer_under_way(newest))):
+            return False
+        if newest and self._holds_back(newest):
             return False
         if newest:
             self._space.note_newest(newest)
@@ -149,11 +165,6 @@ class Latest(_Choosing):
     def _on_trouble(self, peer: Peer, error: FederationError) -> None:
         self._on_timeout(error)
 
-    def _on_timeout(self, error: FederationError) -> None:
-        self._is_pressed = True
-        if not self._advance():
-            raise error
-
 
 class Incoming(_Choosing):
     """Is over without a choice once every party has closed. A lost one matters only when the rest are gone too."""
@@ -180,12 +191,14 @@ class Incoming(_Choosing):
             self._listed_in = self._membership.config
             self._asked |= {str(party): self._known[party] for party in self._membership.others()}
         self._listeners.add(STAGED, self._wake)
-        self._choice = min(filter(None, map(self._first_from, self._asked)), key=self._place, default=None)
+        self._is_holding_back = False
+        firsts = sorted(filter(None, map(self._first_from, self._asked)), key=self._place)
+        self._choice = next((row for row in firsts if not self._holds_back(row)), None)
         if self._choice:
             return True
         if len(self.peers) < len(self._asked):
             self._wait_for(self._asked.values())
-        is_over = all(map(self._has_closed, self._asked.values())) and not self._inbox.uncommitted
+        is_over = all(map(self._has_closed, self._asked.values())) and not (self._inbox.uncommitted or firsts)
         if is_over := self._has_stood(self, is_over, GRACE_SECONDS) and is_over:
             self._membership.note_served(self._asked.values())
         return is_over
@@ -208,5 +221,5 @@ class Incoming(_Choosing):
 
     def _judge(self) -> None:
         errors = [self._trouble_with(peer) for peer in self._asked.values() if not self._has_closed(peer)]
-        if errors and None not in errors:
+        if errors and None not in errors and not self._is_holding_back:
             raise next(filter(None, errors))

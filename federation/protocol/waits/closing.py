@@ -10,6 +10,7 @@ from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.presence import Peer
 from federation.protocol.receive.arrivals import Arrivals
 from federation.protocol.send.outbox import Outbox
+from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Windows
 from federation.protocol.waits.delivering import ReceiptWait
 from federation.protocol.waits.waiting import Wait, Waits
@@ -51,6 +52,40 @@ class LastReceipts(ReceiptWait):
 
     def _on_trouble(self, peer: Peer, error: FederationError) -> None:
         self._ledger.log(f"leaving unacknowledged values with the broker: {error}")
+        self._lost.add(peer)
+
+
+class RunReceipts(LastReceipts):
+    """A run that has ended sends nothing more, so it waits for every peer that may still want what it is owed."""
+
+    what = "receipts before the run ends"
+
+    def __init__(
+        self, waits: Waits, windows: Windows, ledger: Ledger, arrivals: Arrivals, standing: StandingValues
+    ) -> None:
+        super().__init__(waits, windows, ledger, arrivals)
+        self._kept = standing
+
+    def _advance(self) -> bool:
+        if is_over := super()._advance():
+            for peer, window in self._windows.items():
+                if lacking := [each.row.header for each in window.unacknowledged()]:
+                    last = f"{lacking[-1].name!r:.80}, tag {lacking[-1].tag!r:.80}"
+                    more = f", and {len(lacking) - 1:,} before it" if len(lacking) > 1 else ""
+                    self._ledger.log(f"the run ends, though {peer.name} has not acknowledged {last}{more}")
+        return is_over
+
+    def _is_awaited(self, peer: Peer) -> bool:
+        is_away = peer.farewell is not None or peer.has_ignored_pings(GRACE_SECONDS)
+        if peer in self._lost or peer.has_finished() or (peer.is_excused and is_away):
+            return False
+        return any(self._windows[peer].unacknowledged())
+
+    def _on_trouble(self, peer: Peer, error: FederationError) -> None:
+        """A job that supersedes its values has said that a peer may miss them."""
+        attempts = (each.row.header.attempt for each in self._windows[peer].unacknowledged())
+        if not all(self._kept.stands_for(peer.name, attempt) for attempt in attempts):
+            raise error
         self._lost.add(peer)
 
 
@@ -140,17 +175,24 @@ class Farewell(_Drain):
     outlives_failure = True
 
     def __init__(
-        self, waits: Waits, broker: Broker, told: list[Peer], abort_reason: str | None, may_return: bool
+        self,
+        waits: Waits,
+        broker: Broker,
+        told: list[Peer],
+        abort_reason: str | None,
+        may_return: bool,
+        has_finished: bool,
     ) -> None:
         super().__init__(waits, broker, COURTESY_SECONDS)
         self._told, self._reason, self._may_return = told, abort_reason, may_return
+        self._has_finished = has_finished
 
     def _check_our_side(self) -> None:
         """The deadline is sooner."""
 
     def _queue(self) -> None:
         for peer in self._told:
-            peer.take_leave(self._reason, may_return=self._may_return)
+            peer.take_leave(self._reason, may_return=self._may_return, has_finished=self._has_finished)
 
     def _is_sent(self) -> bool:
         return not self._waits.scheduler.urgent

@@ -20,6 +20,7 @@ from federation.protocol import notes
 from federation.protocol.clock import GRACE_SECONDS
 from federation.protocol.effects import Answers, Request
 from federation.protocol.ledger import Ledger
+from federation.protocol.listeners import ANSWERED
 from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.presence import Peer
 from federation.protocol.receive.inbox import Inbox
@@ -58,6 +59,8 @@ class Fetch(Wait[Answers]):
         self._pending: dict[Label, Peer] = {}
         self._unlooked: list[Label] = []
         self._claimed: list[Label] = []
+        self._doubted: dict[Label, None] = {}
+        """The answers that their senders may be about to replace."""
 
     def start(self, peers: Iterable[Peer]) -> None:
         request = self._request
@@ -68,12 +71,24 @@ class Fetch(Wait[Answers]):
         if self._waits.scheduler.bursts:
             self._waits.scheduler.end_batching()
         try:
+            if self._inbox.repeats.contested:
+                self._raise_if_contested()
             self._look_for_all()
         except FederationError as error:
             self.give_up(error)
             raise
-        if not self._pending:
-            self.result = self._result()
+        if not (self._pending or self._doubted):
+            self._result()
+
+    def end(self) -> None:
+        self._listeners.remove(ANSWERED, self._wake)
+        super().end()
+
+    def on_discarded(self, label: Label) -> None:
+        if self._answers.pop(label, None):
+            self._doubted.pop(label, None)
+            self._unlooked.append(label)
+            self._wake()
 
     def progress(self) -> list[Progress]:
         news = [
@@ -127,6 +142,10 @@ class Fetch(Wait[Answers]):
                 self._look_for(label)
         while self._unlooked:
             self._look_for(self._unlooked.pop())
+        if self._inbox.repeats.contested:
+            self._raise_if_contested()
+        if self._doubted and self._holds_back():
+            return False
         if not (self._pending and (self._answers or self._dispensable) and self._is_over()):
             return not self._pending
         for peer in list(self._pending.values()) if self._request.at_least is not None else ():
@@ -134,6 +153,21 @@ class Fetch(Wait[Answers]):
             problem = f"the peer has been silent for longer than timeouts.{key}, which is {limit:g} s"
             self.fail(peer.party, PeerLostError(problem, peer.party, self.name, self.tag))
         return True
+
+    def _holds_back(self) -> bool:
+        self._listeners.add(ANSWERED, self._wake)
+        for label in list(self._doubted):
+            if not (
+                label in self._answers and self._inbox.repeats.holds_back(self._asked[label], self._answers[label][0])
+            ):
+                del self._doubted[label]
+        return len(self._doubted) == len(self._answers) > 0 if self._request.at_least is None else bool(self._doubted)
+
+    def _raise_if_contested(self) -> None:
+        """One that can do without some parties leaves that to `flush` or `close`."""
+        if self._request.at_least is None or not (self._dispensable or self._request.is_chosen):
+            for error in filter(None, map(self._inbox.repeats.take_error, self._asked.values())):
+                raise error
 
     def _is_over(self) -> bool:
         """With enough answers, it does not wait again for those who are known to be lost."""
@@ -144,9 +178,11 @@ class Fetch(Wait[Answers]):
         return not self._pending or all(peer.is_lost(self._broker.echoed_at) for peer in self._pending.values())
 
     def _result(self) -> Answers:
-        answers = []
+        answers, is_first = [], self._request.at_least is None and len(self._doubted) < len(self._answers)
         for label, peer in self._asked.items():
-            answers += [(peer.party, self._answers[label][0])] if label in self._answers else []
+            if label in self._answers and not (is_first and label in self._doubted):
+                answers.append((peer.party, self._answers[label][0]))
+        self.result = answers
         return answers
 
     def _look_for_all(self) -> None:
@@ -155,7 +191,7 @@ class Fetch(Wait[Answers]):
                 if label in self._space.claimed:
                     raise DuplicateTransferError("another thread is fetching this", peer.party, self.name, self.tag)
             self._claimed = list(self._asked)
-            self._space.claim(self._claimed, is_sure=self._request.is_sure and len(self._asked) == 1)
+            self._space.claim(self._claimed, self, is_sure=self._request.is_sure and len(self._asked) == 1)
         for label, peer in self._asked.items():
             # A resumed `gather` must give what it gave before, since what was computed from that has been sent.
             may_omit = takes and self._config.resume and len(self._failures) < self._dispensable
@@ -176,16 +212,25 @@ class Fetch(Wait[Answers]):
         elif row.state >= ReceiveState.FETCHED and (problem := self._waits.judge.why_not_again(row)):
             raise DuplicateTransferError(problem, peer.party, self.name, self.tag)
         else:
-            self._answers[label] = row, self._clock.now
+            self._take(peer, row)
+
+    def _take(self, peer: Peer, row: Received) -> None:
+        self._answers[label := row.label] = row, self._clock.now
+        is_current = peer.answered and not peer.farewell and row.header and row.header.origin == peer.origin
+        if not (is_current or self._request.is_chosen) and self._inbox.repeats.holds_back(peer, row):
+            self._doubted[label] = None
+            if label in self._claimed:  # It must not be recorded as fetched meanwhile.
+                self._space.unclaim([label])
+                self._space.claim([label], self, is_sure=False)
 
     def _on_staged(self, label: Label) -> None:
-        self._release(self._asked[label])
+        self._release(peer := self._asked[label])
         if row := self._space.values.get(label):
-            self._answers[label] = row, self._clock.now
-        else:  # It was late, and released at once.
+            self._take(peer, row)
+        else:  # It was late, and released at once, or it was replaced.
             self._unlooked.append(label)
-        if not (self._unlooked or self._pending or self._given_up):
-            self.result = self._result()
+        if not (self._unlooked or self._pending or self._given_up or self._doubted or ANSWERED in self._listeners):
+            self._result()
             self._wake(ends=True)
         elif self._unlooked or self._is_over():
             self._wake()
@@ -209,10 +254,16 @@ class Fetch(Wait[Answers]):
         self.fail(peer.party, error)
         self._given_up.append((peer.name, self._request.name, self._request.tag))
 
+    def _judge(self) -> None:
+        if not (self._request.at_least is None and self._answers):
+            super()._judge()
+
     def _on_timeout(self, error: FederationError) -> None:
-        for peer in list(self._pending.values()):
+        for peer in () if self._request.at_least is None and self._answers else list(self._pending.values()):
             self.fail(peer.party, error)
 
     def _note_failure(self, peer: str, error: FederationError) -> None:
+        if asked := self._asked.get((peer, self._request.name, self._request.tag)):
+            asked.excuse()
         seconds = self._clock.now - self._request.began
         self._ledger.note_soon(notes.Fetch(peer, self.name, self.tag, seconds=seconds, reason=type(error).__name__))

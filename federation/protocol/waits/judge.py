@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from federation.config import Config
 from federation.errors import (
+    FRESH_ADVICE,
     RERUN_ADVICE,
     BrokerError,
     ConfigError,
@@ -14,7 +15,7 @@ from federation.errors import (
     PeerAbortedError,
     PeerLostError,
 )
-from federation.protocol.clock import NEVER, Clock
+from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
 from federation.protocol.ledger import Ledger
 from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.membership import REMOVED
@@ -22,11 +23,11 @@ from federation.protocol.peers.presence import Peer
 from federation.protocol.receive.drops import Drops
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.space import Space
-from federation.protocol.rows import Acquaintance, Label, Received, ReceiveState
+from federation.protocol.rows import LOBBY, Acquaintance, Label, Received, ReceiveState
 from federation.protocol.send.outbox import Outbox
 from federation.wire.frames import Lane, Status
 
-_MISMATCH_SECONDS = 10.0
+MISMATCH_SECONDS = 10.0
 _DESCRIBED_PEERS = _LISTED_VALUES = 5
 _ABSENCES = {Acquaintance.MET: "never joined", Acquaintance.ABORTED: "aborted earlier, and has not come back"}
 _FAILURES: dict[Status, tuple[type[FederationError], str]] = {
@@ -48,7 +49,9 @@ class Judge:
         inbox: Inbox,
         space: Space,
         drops: Drops,
+        run: str,
     ) -> None:
+        self._run = run
         self._config, self._clock, self._ledger, self._broker = config, clock, ledger, broker
         self._outbox, self._inbox, self._space, self._drops = outbox, inbox, space, drops
 
@@ -59,11 +62,16 @@ class Judge:
         """For a value that was fetched, or released."""
         if not row.process:
             return "`gather` or `latest` went on without this, and it is no longer staged (staging.keep_tags)"
+        if row.is_spent:
+            return "this was fetched before the last save(), which released it; put what you need of it in the state"
         if row.process == self._ledger.process:
             return "this name and tag were already fetched; keep the value, or use a new tag"
         if not self._config.resume:
             self._space.spare(self._space.values)
             return f"an earlier process already fetched this; {RERUN_ADVICE}"
+        if row.state is ReceiveState.RELEASED and self._run:
+            reasons = "`latest` has given a newer one, staging.keep_for has passed, or its room was needed"
+            return f"an earlier process fetched this, and it is no longer staged: {reasons}; {FRESH_ADVICE}"
         if row.state is ReceiveState.RELEASED:
             return (
                 "an earlier process fetched this, and it is no longer staged: only the last "
@@ -90,11 +98,13 @@ class Judge:
             return PeerLostError(REMOVED)
         if (reason := peer.abort_reason()) is not None:
             return PeerAbortedError(f"the peer aborted: {reason}")
+        if peer.has_finished() and self._has_nothing_more_for_us(peer, since):
+            return PeerLostError(self.explain("the peer has finished this run", what, [peer]))
         if broker.echoed_at == NEVER:
             return None
         silence = broker.echoed_at - max(since, peer.heard_at, broker.echoed_since, broker.listening_since)
         key, limit = peer.silence_limit()
-        if peer.mismatch and silence > min(limit, _MISMATCH_SECONDS):
+        if peer.mismatch and silence > min(limit, MISMATCH_SECONDS):
             return ConfigError(peer.mismatch)
         if silence <= limit:
             return None
@@ -143,10 +153,16 @@ class Judge:
             facts.append(f"a message was dropped: {self._drops.last_error}")
         return "; ".join(facts)
 
+    def _has_nothing_more_for_us(self, peer: Peer, since: float) -> bool:
+        is_quiet = self._clock.now - max(since, peer.heard_at) >= GRACE_SECONDS
+        return is_quiet and not self._inbox.arrivals.by_peer[peer.name]
+
     def _describe(self, peer: Peer) -> str:
         """With what came from the peer instead: a mistyped name or tag is the usual cause of a long wait."""
         state = "is online" if peer.is_online() else "is not answering"
         state = "has left" if peer.farewell or peer.has_closed() else state
+        if peer.other_run:
+            state = "is waiting to enter a run" if peer.other_run == LOBBY else f"is in run {peer.other_run}"
         facts = [f"{peer.party} {state}", *filter(None, [peer.mismatch])]
         ready = list(self._space.unfetched(peer.name))
         for label, values in (

@@ -1,8 +1,8 @@
 version: 3
 session: golden
 parties:
-  - {role: guest, id: 9999, public_key: "fedbus-public-1.4ktJvcHn6Lm8aaf8G47f0OqhM6wLdBnwOdRgxT3ti3cmyEdxDSanrFcKznUpKndUmP_dqC-sgADzUqglIid8hL2t"}
-  - {role: host, id: 10000, public_key: "fedbus-public-1.EHiRYr3jLoReFG2eTg5a28nuQXEkAFQTCVVpKhmlYGt1QPWUYdp_LhXXBxsf6PF2pJ3R37fbZpoD_D7uvqo8M_PF", former_keys: ["fedbus-public-1.8x81iMDXFkMkcTNPzF5GXsRTq0-303rVOQ2ti1skR1_orpQTxEpmMXucXWmWL-xTc_VoRvQGoMNeDe1ubXKCVjZ9"]}
+  - {role: guest, id: 9999, public_key: "fedbus-public-1.Dt251DJt4t2tSpEoauE_GG2prP8bEQm0iwkPPmmxYS22U9M372nQcaldMCEv0aNQiXsBdZcS6LRytO2xkIY-UmGq"}
+  - {role: host, id: 10000, public_key: "fedbus-public-1.N8dgiwi5haNH5kvRxlZTXifa-rB0XN3qfwxKxhOIGXaNCOQj8eLM23RQcEVfaP93GJSZSc4tqnM8RFnZ5unekEYa", former_keys: ["fedbus-public-1.cK2e7-_BUF6Utrj-CQpks4DZWn1bgQtWRLczDN-bgDBiz7GxW94KV5nMkhkwKlgaBzA-odmA9KEITakBm1q_7L1s"]}
 max_message_size: 4KiB
 window: 1MiB
 state_dir: state

@@ -1,0 +1,88 @@
+"""What becomes of a message from outside our run. Nothing in it is taken, but a ping is answered.
+
+Runs have no order, and a disk that was wiped remembers none. So only an answer to our own ping says where a party is
+now, and only the leader's says which run is the current one.
+"""
+
+from collections.abc import Callable
+
+from federation.errors import FederationError, PeerAbortedError
+from federation.protocol.clock import NEVER, Clock
+from federation.protocol.listeners import ANSWERED, Listeners
+from federation.protocol.peers.presence import Peer, Peers
+from federation.protocol.receive.drops import Drops
+from federation.protocol.rows import LOBBY, Acquaintance, Run
+from federation.wire.envelope import Message
+from federation.wire.frames import Abort, Goodbye, Header, Ping, Small, Whereabouts, as_reason
+
+_PAUSE_SECONDS = 0.2
+
+
+class Runs:
+    def __init__(
+        self,
+        run: Run | None,
+        clock: Clock,
+        listeners: Listeners,
+        peers: Peers,
+        drops: Drops,
+        fail: Callable[[FederationError], None],
+    ) -> None:
+        self._clock, self._listeners, self._own, self._drops, self._fail = clock, listeners, peers.own, drops, fail
+        self._leader, self._previous = (run.leader, run.previous) if run else ("", "")
+        self._peers = peers
+        self.answers: dict[Peer, Whereabouts] = {}
+        self.has_entered = False
+        self._answered_at: dict[Peer, tuple[bytes, float]] = {}
+
+    def on_entered(self) -> None:
+        self.has_entered = True
+
+    def on_message(self, peer: Peer, message: Message) -> None:
+        if peer is self._peers.me:
+            return
+        for frame, _ in message.frames:
+            if isinstance(frame, Ping):
+                self._on_ping(peer, frame)
+            elif isinstance(frame, Whereabouts) and frame.asker == self._own.incarnation:
+                self._on_answer(peer, frame, message.run)
+            elif isinstance(frame, Goodbye | Abort):
+                peer.on_mismatch(None)
+            elif isinstance(frame, Header | Small) and not (message.run and self._own.run):
+                self._drops.note_unopened(FederationError(self._how_it_differs(), peer.party), is_stranger=False)
+
+    def _on_ping(self, peer: Peer, ping: Ping) -> None:
+        asker, answered_at = self._answered_at.get(peer, (b"", NEVER))
+        if ping.asker == asker and self._clock.now - answered_at < _PAUSE_SECONDS:
+            return
+        self._answered_at[peer] = ping.asker, self._clock.now
+        peer.tell(Whereabouts(ping.asker, ping.serial, as_reason(self._leader), self._admits(peer), self._previous))
+        if ping.asker != asker and (peer.name == self._leader or self._own.run == LOBBY):
+            peer.ping()
+
+    def _admits(self, peer: Peer) -> bool:
+        """Once the leader has finished, it falls to whoever still waits for a newcomer."""
+        if self._own.run in ("", LOBBY) or peer.has_finished():
+            return False
+        is_awaited = peer.met_at is not None and peer.acquaintance is Acquaintance.MET
+        return self._leader == self._own.name or (is_awaited and self._peers.by_name[self._leader].has_finished())
+
+    def _on_answer(self, peer: Peer, answer: Whereabouts, run: str) -> None:
+        if peer in self.answers and answer.serial < self.answers[peer].serial:
+            return
+        if answer.leader != as_reason(self._leader):
+            return peer.on_mismatch(self._how_it_differs(answer.leader))
+        self.answers[peer] = answer
+        peer.on_mismatch(None)
+        peer.on_elsewhere(run, has_finished_ours=answer.previous == self._own.run)
+        self._listeners.notify(ANSWERED)
+        self._listeners.notify(peer)
+        if self.has_entered and peer.name == self._leader and not peer.has_finished():
+            problem = f"the leader has started over, and our run {self._own.run} is abandoned"
+            self._fail(PeerAbortedError(f"{problem}; start this party again to join run {run}", peer.party))
+
+    def _how_it_differs(self, leader: str = "") -> str:
+        if leader and self._leader:
+            return f"the peer takes {as_reason(leader)} for the leader, and we take {self._leader}"
+        theirs, ours = ("connect", "join") if self._leader else ("join", "connect")
+        return f"the peer uses {theirs}(), and we use {ours}(); all the parties of a session must use the same"

@@ -1,0 +1,94 @@
+"""Finds the run to be in, and opens a connection in it.
+
+The leader goes on with the run that it has not finished, or else makes one up. Any other party opens a connection in
+its own unfinished run, or in the lobby, and asks the leader. It moves to another run by opening another connection.
+"""
+
+from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime
+from threading import Event
+from typing import Any
+
+from federation.audit.log import last_finished_run
+from federation.config import Config
+from federation.errors import ConfigError, CorruptDataError
+from federation.party import Party
+from federation.protocol.rows import LOBBY, Received, ReceiveState, Row, Run, SendState, Sent, run_in
+from federation.runtime import log
+from federation.runtime.lifetime import Lifetime
+from federation.runtime.system import System
+from federation.staging.area import HeldArea, look_at, staging_folder
+from federation.staging.disk import typed_errors
+
+
+class Entrance:
+    def __init__(self, leader: Party, cancelled: Event, *, is_fresh: bool) -> None:
+        self._leader, self._cancelled, self._is_fresh = leader, cancelled, is_fresh
+
+    def enter(self, config: Config, system: System, engine: Any) -> Lifetime:
+        leads = config.party == self._leader
+        unfinished, previous = self._tidy(config, system, may_go_on=not (leads and self._is_fresh))
+        run = unfinished or Run(_new_id(system) if leads else LOBBY, config.session, str(self._leader), previous)
+        while True:
+            if run.id == LOBBY:
+                life = Lifetime(replace(config, audit=False), system, None, run)
+            else:
+                life = Lifetime(config, system, engine, run)
+            # A run that the leader has just named needs no second answer.
+            if (chosen := self._ask(life, run, is_known=run is not unfinished and run.id != LOBBY)) == run.id:
+                break
+            life.discard()
+            if run.id != LOBBY:
+                log.warning("the leader has left run %s, so we give it up, with what we had saved", run.id)
+            run = Run(chosen, config.session, run.leader, previous)
+        if run is unfinished and self._is_fresh:
+            log.warning("going on with run %s, since only the leader, %s, can start over", run.id, self._leader)
+        log.info("%s run %s", "going on with" if run is unfinished else "entering", run.id)
+        return life
+
+    def _ask(self, life: Lifetime, run: Run, *, is_known: bool) -> str:
+        driver, waiter = life.endpoint.driver, life.endpoint.waiter
+        try:
+            admission = driver.apply(driver.core.admission, is_known, self._is_fresh)
+            waiter.settle()
+            return waiter.wait(admission, is_cancelled=self._cancelled.is_set) if admission else run.id
+        except BaseException:
+            life.discard(keeps_state=run.id != LOBBY)
+            raise
+
+    def _tidy(self, config: Config, system: System, *, may_go_on: bool) -> tuple[Run | None, str]:
+        """Removes all state but that of a run to go on with. Returns that, and the last run that we finished."""
+        with closing(HeldArea(config, system.disk)) as area:
+            try:
+                with typed_errors(f"read {area.folder}"):
+                    rows = look_at(staging_folder(config), system.disk) or []
+            except CorruptDataError:
+                if not self._is_fresh:
+                    raise
+                rows = []
+            run, is_finished = run_in(rows)
+            if run and not is_finished and may_go_on and run.leader == str(self._leader):
+                return run, run.previous
+            if run and not (is_finished or self._is_fresh):
+                raise ConfigError(
+                    f"our unfinished run {run.id} is led by {run.leader}, and not by {self._leader}; name that leader "
+                    "to go on with it, or give it up with FEDBUS_FRESH=1"
+                )
+            if not (run or self._is_fresh) and (count := sum(map(_is_undelivered, rows))):
+                raise ConfigError(
+                    f"connect() has left {count:,} values in session {config.session!r} that are not yet fetched or "
+                    "delivered, which `fedbus status` lists; use another session, or give them up with FEDBUS_FRESH=1"
+                )
+            area.destroy()
+        return None, run.id if run and is_finished else last_finished_run(config, system.disk)
+
+
+def _is_undelivered(row: Row) -> bool:
+    is_unfetched = isinstance(row, Received) and row.state is ReceiveState.READY
+    return is_unfetched or (isinstance(row, Sent) and row.state is SendState.COMPLETE)
+
+
+def _new_id(system: System) -> str:
+    """The time is for people, who will look for it in an audit log."""
+    return f"{datetime.fromtimestamp(system.wall_clock(), UTC):%Y%m%d-%H%M%S}-{system.random_bytes(6).hex()}"

@@ -1,0 +1,87 @@
+"""The file of a job's saved state. It counts only once a row of the journal names it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from crc32c import crc32c
+
+from federation.codec.values import decode_own, encode
+from federation.errors import FRESH_ADVICE, CorruptDataError, LimitError
+from federation.protocol.rows import Checkpoint
+from federation.staging.disk import File, typed_errors
+from federation.staging.store import Store
+from federation.wire.frames import Buffer
+
+_PREFIX = "checkpoint."
+_PART_BYTES = 4 << 20
+
+
+class _Sink:
+    def __init__(self, file: File, store: Store, pause: Callable[[], None]) -> None:
+        self._file, self._store, self._pause = file, store, pause
+        self.size = self.checksum = self._room = 0
+
+    def expect(self, size: int) -> None:
+        pass
+
+    def write(self, data: Buffer) -> None:
+        for start in range(0, len(data), _PART_BYTES):
+            part = memoryview(data)[start : start + _PART_BYTES]
+            if len(part) > self._room:
+                self._pause()
+                if (free := self._store.free_bytes()) < len(part):  # The journal needs the rest.
+                    raise LimitError("cannot write the checkpoint: the disk under state_dir is full")
+                self._room = min(free, _PART_BYTES)
+            with typed_errors("write the checkpoint"):
+                self._file.write(self.size, part)
+            self.size, self._room = self.size + len(part), self._room - len(part)
+            self.checksum = crc32c(part, self.checksum)
+
+
+class Checkpoints:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def write(self, state: Any, number: int, now: float, pause: Callable[[], None], *, syncs: bool) -> Checkpoint:
+        """`pause` is called between its parts."""
+        staged = self._store.file(f"{_PREFIX}{number}")
+        with typed_errors("write the checkpoint"):
+            staged.remove()
+            file = staged.disk.open(staged.path, write=True)
+        try:
+            encode(state, sink := _Sink(file, self._store, pause), is_own=True)
+            with typed_errors("sync the checkpoint"):
+                if syncs:
+                    file.sync()
+                staged.sync_name()
+        except BaseException:
+            self._remove(f"{_PREFIX}{number}")
+            raise
+        finally:
+            file.close()
+        return Checkpoint(number, sink.size, sink.checksum, int(now))
+
+    def open(self, row: Checkpoint) -> File:
+        staged = self._store.file(f"{_PREFIX}{row.number}")
+        with typed_errors(f"read the checkpoint {staged.path}"):
+            return staged.disk.open(staged.path)
+
+    def keep_only(self, row: Checkpoint | None) -> None:
+        """Call it once that row is synced."""
+        with suppress(OSError):
+            for name in self._store.names():
+                if name.startswith(_PREFIX) and not (row and name == f"{_PREFIX}{row.number}"):
+                    self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        with suppress(OSError):  # The next save tries again.
+            self._store.file(name).remove()
+
+
+def read_checkpoint(file: File, row: Checkpoint) -> Any:
+    """Its arrays are mapped, and a change to them does not reach the file."""
+    with typed_errors("read the checkpoint"):
+        if file.size() != row.size or crc32c(stream := file.view(writable=True)) != row.checksum:
+            raise CorruptDataError(f"the checkpoint in state_dir is damaged; {FRESH_ADVICE}")
+    return decode_own(stream)
