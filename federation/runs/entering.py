@@ -63,9 +63,9 @@ class Entrance:
             try:
                 with typed_errors(f"read {area.folder}"):
                     rows = look_at(staging_folder(config), system.disk) or []
-            except CorruptDataError:
+            except CorruptDataError as error:
                 if not self._is_fresh:
-                    raise
+                    raise CorruptDataError(f"{error}; FEDBUS_FRESH=1 gives up what this party has stored") from None
                 rows = []
             run, is_finished = run_in(rows)
             if run and not is_finished and may_go_on and run.leader == str(self._leader):

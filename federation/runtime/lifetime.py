@@ -9,6 +9,7 @@ import operator
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -192,6 +193,7 @@ def make_way_for(config: Config) -> None:
     if earlier is None or earlier._owner is None:
         return
     if earlier.is_open and earlier._owner() is not None:
+        _clear_frames(getattr(sys, "last_value", None))
         gc.collect()
     if earlier._owner() is None:
         earlier._close_unheld()
@@ -200,3 +202,12 @@ def make_way_for(config: Config) -> None:
             f"{config.party} is already connected to session {config.session!r}, in this very process. Call close() on "
             "that connection first, or `del` every variable that refers to it. A `with` block closes it for you"
         )
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """A notebook keeps its last error, and so the connection whose call raised it."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            frame.f_locals  # noqa: B018  Before Python 3.13 this is a copy, which only reading it renews.
+        error = error.__context__

@@ -64,6 +64,8 @@ class Checkpoints:
 
     def open(self, row: Checkpoint) -> File:
         staged = self._store.file(f"{_PREFIX}{row.number}")
+        if not staged.disk.exists(staged.path):
+            raise CorruptDataError(f"the checkpoint {staged.path} was deleted; {FRESH_ADVICE}")
         with typed_errors(f"read the checkpoint {staged.path}"):
             return staged.disk.open(staged.path)
 

@@ -20,7 +20,7 @@ from federation.protocol import notes
 from federation.protocol.clock import GRACE_SECONDS
 from federation.protocol.effects import Answers, Request
 from federation.protocol.ledger import Ledger
-from federation.protocol.listeners import ANSWERED
+from federation.protocol.listeners import ANSWERED, STAGED
 from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.presence import Peer
 from federation.protocol.receive.inbox import Inbox
@@ -81,7 +81,8 @@ class Fetch(Wait[Answers]):
             self._result()
 
     def end(self) -> None:
-        self._listeners.remove(ANSWERED, self._wake)
+        for topic in ANSWERED, STAGED:
+            self._listeners.remove(topic, self._wake)
         super().end()
 
     def on_discarded(self, label: Label) -> None:
@@ -111,6 +112,7 @@ class Fetch(Wait[Answers]):
         if self._request.at_least is None or len(self._failures) >= self._dispensable:
             raise error
         self._answers.pop(label := (str(party), self._request.name, self._request.tag), None)
+        self._doubted.pop(label, None)
         self._release(self._asked[label])
         self._failures[label] = error
 
@@ -140,6 +142,9 @@ class Fetch(Wait[Answers]):
                 self._given_up.remove(label)
                 del self._failures[label]
                 self._look_for(label)
+        for label in list(self._doubted):  # One that takes nothing has no claim, and so is not told.
+            if self._space.find(label[0], self._answers[label][0].attempt) is None:
+                self.on_discarded(label)
         while self._unlooked:
             self._look_for(self._unlooked.pop())
         if self._inbox.repeats.contested:
@@ -155,11 +160,10 @@ class Fetch(Wait[Answers]):
         return True
 
     def _holds_back(self) -> bool:
-        self._listeners.add(ANSWERED, self._wake)
+        for topic in ANSWERED, STAGED:
+            self._listeners.add(topic, self._wake)
         for label in list(self._doubted):
-            if not (
-                label in self._answers and self._inbox.repeats.holds_back(self._asked[label], self._answers[label][0])
-            ):
+            if not self._inbox.repeats.holds_back(self._asked[label], self._answers[label][0]):
                 del self._doubted[label]
         return len(self._doubted) == len(self._answers) > 0 if self._request.at_least is None else bool(self._doubted)
 
