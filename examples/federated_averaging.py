@@ -1,7 +1,7 @@
 """Federated averaging that goes on without a lost client, takes it back, and resumes from a checkpoint.
 
     fedbus init averaging --parties arbiter:0,client:1,client:2,client:3
-    fedbus run averaging --session first -- python examples/federated_averaging.py averaging/checkpoints --kill client:3
+    fedbus run averaging --session first -- python examples/federated_averaging.py --kill client:3
 
 `--kill client:3` kills that client in round 3. The arbiter waits for it once, for `timeouts.peer`, and then goes on
 without it. Seven seconds after the kill, the client is started again, and joins whichever round is current.
@@ -15,8 +15,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
-from urllib.parse import quote
 
 import numpy as np
 
@@ -24,8 +22,6 @@ import federation
 
 TRUE_WEIGHTS = np.random.default_rng(0).normal(size=500_000)
 """4 MB, which is more than the window."""
-SETTINGS = {"resume": True, "window": "2MiB", "timeouts": {"peer": 5}}
-"""A party may die between a transfer and its checkpoint. `resume` lets it repeat that round's calls."""
 ROUNDS, KILL_ROUND, CRASH_ROUND = 20, 3, 18
 QUORUM, TRAINING_SECONDS, AWAY_SECONDS = 2, 0.5, 7
 
@@ -36,10 +32,11 @@ def train_locally(client_id: int, weights: np.ndarray) -> tuple[np.ndarray, int]
     return (weights + mean) / 2, 100 * client_id
 
 
-def play_arbiter(fed: federation.Federation, checkpoint: Path, crashes: bool) -> None:
-    state = np.load(checkpoint) if checkpoint.exists() else {"round": 1, "weights": np.zeros_like(TRUE_WEIGHTS)}
-    weights, clients = state["weights"], fed.parties("client")
-    for number in range(state["round"], ROUNDS + 1):
+def play_arbiter(fed: federation.JoinedFederation, crashes: bool) -> None:
+    first, weights = fed.state or (1, np.zeros_like(TRUE_WEIGHTS))
+    clients = fed.parties("client")
+    for number in range(first, ROUNDS + 1):
+        fed.save((number, weights))
         if crashes and number == CRASH_ROUND:
             os._exit(1)
         # A client that is away needs only the newest model, so this withdraws those that it has missed.
@@ -47,8 +44,6 @@ def play_arbiter(fed: federation.Federation, checkpoint: Path, crashes: bool) ->
         updates = fed.gather("update", number, clients, at_least=QUORUM)
         models, rows = zip(*updates.values(), strict=True)
         weights = np.average(models, axis=0, weights=rows)
-        np.savez(draft := checkpoint.with_suffix(".draft.npz"), round=number + 1, weights=weights)
-        draft.replace(checkpoint)
         print(f"round {number}: clients {json.dumps([int(client.party_id) for client in updates])}", flush=True)
     fed.remote(None, "model", "end", clients, supersede=True)
     print(f"largest error {np.abs(weights - TRUE_WEIGHTS).max():.8f}")
@@ -64,26 +59,24 @@ def play_client(fed: federation.Federation, is_killed: bool) -> None:
         if is_killed and int(number) == KILL_ROUND:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(TRAINING_SECONDS)
-        fed.remote(train_locally(int(fed.party.party_id), weights), "update", number, arbiter)
+        fed.remote(train_locally(int(fed.party.party_id), weights), "update", number, arbiter, first_wins=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("checkpoints", type=Path)
     parser.add_argument("--kill", metavar="PARTY")
     parser.add_argument("--crash", action="store_true")
     parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    options.checkpoints.mkdir(parents=True, exist_ok=True)
     if options.kill and not options.supervised:
         # This process stands for a site's service manager, which starts a killed client again a little later.
         if (status := subprocess.call([sys.executable, *sys.argv, "--supervised"])) != -signal.SIGKILL:
             sys.exit(status)
         options.kill = None
         time.sleep(AWAY_SECONDS)
-    with federation.connect(**SETTINGS) as fed:
+    with federation.join(window="2MiB", timeouts={"peer": 5}) as fed:
         if fed.party.role == "arbiter":
-            play_arbiter(fed, options.checkpoints / quote(f"{fed.session_id}.npz", safe=""), options.crash)
+            play_arbiter(fed, options.crash)
         else:
             play_client(fed, options.kill == str(fed.party))
 

@@ -21,7 +21,7 @@ def test_workers_hand_results_to_the_connection(tmp_path):
 def test_averaging_takes_a_killed_client_back_and_resumes_after_a_crash(tmp_path):
     script = EXAMPLES / "federated_averaging.py"
     fedbus("init", tmp_path, "--parties", "arbiter:0,client:1,client:2,client:3", check=True)
-    command = ["run", tmp_path, "--session", "first", "--", sys.executable, script, tmp_path / "checkpoints"]
+    command = ["run", tmp_path, "--session", "first", "--", sys.executable, script]
 
     crashed = fedbus(*command, "--kill", "client:3", "--crash")
     assert "Error: arbiter:0 exited with status 1" in crashed.stderr

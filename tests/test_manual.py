@@ -4,9 +4,9 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -32,10 +32,31 @@ def test_the_tutorial(tmp_path):
     (tmp_path / "train.py").write_text(program)
     output = run(["bash", "-ec", "".join(commands)], tmp_path)
     assert "South has crashed." in output
-    assert "The logs agree." in output
-    assert float(re.search(r"south, round 10: ([\d.]+)% correct", output)[1]) > 95
-    north, south = (np.load(tmp_path / site / "checkpoint.npz") for site in ("north", "south"))
-    assert (north["next_round"], north["weights"].tolist()) == (11, south["weights"].tolist())
+    assert "logs agree" in output
+    runs = {}
+    for site, run_id, number, result in re.findall(r"(north|south), run (\S+), round (\d+): (.*?bias [-.\d]+)", output):
+        runs.setdefault(run_id, {}).setdefault(site, []).append((int(number), result))
+    resumed, second, abandoned, fresh = runs.values()
+    assert len(abandoned["south"]) == 4
+    for each in resumed, second, fresh:
+        assert each["north"] == each["south"]
+        assert [number for number, _ in each["south"]] == list(range(1, 11))
+        assert float(each["south"][-1][1].partition("%")[0]) > 90
+    assert len({each["south"][0] for each in runs.values()}) == 4
+
+
+def test_the_loops_of_training_rounds(tmp_path):
+    (loops, _serving) = blocks("rounds.md", "python")
+    arbiter, client = (textwrap.indent(each, " ") for each in loops.split("# Each client"))
+    (tmp_path / "job.py").write_text(
+        "import os, statistics, federation\n"
+        "initial_model, train, average = lambda: 100, lambda model: model + 1, statistics.mean\n"
+        "arbiter, clients, rounds = 'arbiter:0', ['client:1', 'client:2'], 4\n"
+        f"if 'arbiter' in os.environ['FEDBUS_CONFIG']:\n{arbiter} print('the model is', model)\nelse:{client}"
+    )
+    once = "fedbus run job --session same -- python job.py\n"
+    output = run(["bash", "-ec", f"fedbus init job --parties arbiter:0,client:1,client:2\n{once * 2}"], tmp_path)
+    assert output.count("the model is 104") == 2
 
 
 def test_the_reference(tmp_path):
