@@ -17,7 +17,7 @@ from crc32c import crc32c
 from federation.codec.bulk import as_bulk
 from federation.codec.contents import EVERYTHING, Consent, Contents
 from federation.codec.layout import StreamWriter
-from federation.codec.libraries import IN_C_ORDER, memo
+from federation.codec.libraries import ONE_LAYOUT, memo
 from federation.codec.pickling import _Pickler
 from federation.codec.policy import module_of
 from federation.codec.shipping import _has_name
@@ -55,7 +55,7 @@ def holds_set(value: Any) -> bool:
 def _reducing(consent: Consent) -> Iterator[_Pickler]:
     reducers = _Pickler(io.BytesIO())
     reducers.reduce_first, reducers.classes = None, set()
-    outer = memo.set({Contents: Contents(consent), IN_C_ORDER: True})
+    outer = memo.set({Contents: Contents(consent), ONE_LAYOUT: True})
     try:
         yield reducers
     finally:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from federation.cli.raw import as_value
@@ -200,3 +201,15 @@ def test_a_set_is_found_anywhere():
         assert holds_set(value)
         assert holds_set([threading.Lock(), value, threading.Lock()])
     assert not any(map(holds_set, (1, set, {"a": [1]}, Box(GRID), samples.FRAME)))
+
+
+@pytest.mark.parametrize("cut", [1, 70_001])
+def test_arrow_chunks_are_no_difference(cut):
+    frame = pd.DataFrame({"id": pd.array([f"p{n}" if n % 7 else None for n in range(100_000)], "string[pyarrow]")})
+    table = pa.table(frame)
+    for whole, parts in [
+        (frame, pd.concat([frame[:cut], frame[cut:]], ignore_index=True)),
+        (table, pa.concat_tables([table[:cut], table[cut:]])),
+    ]:
+        same, other, shorter = (likeness_of(each, Consent(), 1 << 20) for each in (whole, parts, whole[:-1]))
+        assert same == other != shorter

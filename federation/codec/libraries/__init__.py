@@ -31,7 +31,7 @@ _BY_PACKAGE = {
 
 memo: ContextVar[dict[object, Any]] = ContextVar("memo")
 """Where reducers can remember things until the pickle at hand is finished. It has the value's `Contents`."""
-IN_C_ORDER = object()
+ONE_LAYOUT = object()
 """In the memo when arrays are to be written the same way whatever their layout, which is slower for some."""
 
 

@@ -1,5 +1,7 @@
 """Arrow's data, each kind as a table in an IPC stream, which is validated in full and then read in place."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -8,7 +10,9 @@ from federation.codec.arrow_metadata import range_index, with_range_index
 from federation.codec.bulk import attach, claim
 from federation.codec.columns import check_batch, read_batches, read_schema, write_columns
 from federation.codec.contents import noted
-from federation.codec.libraries import Reducer, require
+from federation.codec.libraries import ONE_LAYOUT, Reducer, memo, require
+
+_EVEN_ROWS = 1 << 16
 
 
 def reducer_for(kind: type) -> Reducer | None:
@@ -16,8 +20,15 @@ def reducer_for(kind: type) -> Reducer | None:
 
 
 def _stream(schema: pa.Schema, batches: list[pa.RecordBatch]) -> tuple[Any]:
+    read = partial(_evenly_cut, schema, batches) if ONE_LAYOUT in memo.get({}) else lambda: batches
     # No size is promised, since a slice's buffers say little about what IPC will write of them.
-    return (attach(0, lambda stream: write_columns(schema, lambda: batches, stream)),)
+    return (attach(0, lambda stream: write_columns(schema, read, stream)),)
+
+
+def _evenly_cut(schema: pa.Schema, batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    table = pa.Table.from_batches(batches, schema)
+    for start in range(0, len(table), _EVEN_ROWS):
+        yield from table.slice(start, _EVEN_ROWS).combine_chunks().to_batches()
 
 
 def _rows(schema: pa.Schema, batches: list[pa.RecordBatch]) -> tuple[Any]:

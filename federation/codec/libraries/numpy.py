@@ -9,7 +9,7 @@ import numpy as np
 
 from federation.codec.bulk import attach, claim
 from federation.codec.layout import StreamWriter
-from federation.codec.libraries import IN_C_ORDER, Reducer, is_as_is, is_shape, memo, require
+from federation.codec.libraries import ONE_LAYOUT, Reducer, is_as_is, is_shape, memo, require
 from federation.codec.shipping import reduce_opaque
 from federation.errors import LimitError, UnsafePayloadError
 
@@ -132,7 +132,7 @@ def _with_metadata(dtype: Dtype, metadata: dict[str, Any] | None) -> Dtype:
 
 def _reduce_array(array: Array) -> Any:
     dtype, flags = array.dtype, array.flags
-    fortran = flags.f_contiguous and not flags.c_contiguous and IN_C_ORDER not in memo.get({})
+    fortran = flags.f_contiguous and not flags.c_contiguous and ONE_LAYOUT not in memo.get({})
     in_order = array.T if fortran else array
     if not dtype.hasobject:
         data = attach(array.nbytes, partial(_write_bytes, in_order))
