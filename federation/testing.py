@@ -13,15 +13,17 @@ from federation.config.sources import literal
 from federation.connection import Federation
 from federation.errors import ConfigError
 from federation.party import as_party
+from federation.runs.joined import JoinedFederation, entrance_for
 
 __all__ = ["parties"]
 
 
 @contextmanager
-def parties(*names: str, **settings: Any) -> Iterator[tuple[Federation, ...]]:
+def parties(*names: str, join: bool = False, **settings: Any) -> Iterator[tuple[Federation, ...]]:
     """A connection for each name, such as `"guest:9999"`. A name that is only a role gets its position as its id.
 
-    `settings` are top-level keys of a party file, and hold for every party. Nothing is left when the block ends.
+    `settings` are top-level keys of a party file, and hold for every party. Nothing is left when the block ends. With
+    `join`, they are in one run, which the first leads.
     """
     if not names:
         raise ConfigError('name the parties, as in parties("guest", "host")')
@@ -43,4 +45,5 @@ def parties(*names: str, **settings: Any) -> Iterator[tuple[Federation, ...]]:
             load_config({**shared, "party": literal(str(party)), "private_key": file}, **settings)
             for party, file in zip(everyone, key_files, strict=True)
         ]
-        yield tuple(stack.enter_context(Federation(config)) for config in configs)
+        opened = (JoinedFederation(each, entrance_for(each)) if join else Federation(each) for each in configs)
+        yield tuple(map(stack.enter_context, opened))

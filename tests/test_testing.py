@@ -46,3 +46,10 @@ def test_an_entry_that_gives_everything_away_is_warned_of(caplog):
         assert caplog.messages == ["serialization.allow has builtins.eval, with which any peer can run any code"]
     with pytest.raises(ConfigError, match="the presets are preset:sklearn"):
         federation.testing.parties("host", serialization={"allow": ["preset:torch"]}).__enter__()
+
+
+def test_parties_can_be_in_a_run():
+    with federation.testing.parties("guest", "host", join=True) as (guest, host):
+        guest.remote(1, "value", 0, host.party)
+        host.save(host.get("value", 0, guest.party))
+        assert (host.run_id, host.state) == (guest.run_id, [1])

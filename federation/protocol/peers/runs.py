@@ -7,6 +7,7 @@ now, and only the leader's says which run is the current one.
 from collections.abc import Callable
 
 from federation.errors import FederationError, PeerAbortedError
+from federation.party import as_party
 from federation.protocol.clock import NEVER, Clock
 from federation.protocol.listeners import ANSWERED, Listeners
 from federation.protocol.peers.presence import Peer, Peers
@@ -65,7 +66,7 @@ class Runs:
         if self._own.run in ("", LOBBY) or peer.has_finished():
             return False
         is_awaited = peer.met_at is not None and peer.acquaintance is Acquaintance.MET
-        return self._leader == self._own.name or (is_awaited and self._peers.by_name[self._leader].has_finished())
+        return self._leader == self._own.name or (is_awaited and self._peers[as_party(self._leader)].has_finished())
 
     def _on_answer(self, peer: Peer, answer: Whereabouts, run: str) -> None:
         if peer in self.answers and answer.serial < self.answers[peer].serial:
