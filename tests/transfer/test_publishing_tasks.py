@@ -5,6 +5,7 @@ import pickle
 import pyarrow as pa
 import pytest
 
+import federation
 from federation import PeerAbortedError, Table
 from federation.audit.verification import verify
 from federation.codec.layout import ColumnsEntry
@@ -49,6 +50,16 @@ def exchange(job, workers):
 def test_workers_publish_the_bulk_and_the_connection_next_to_nothing(job, monkeypatch):
     tap = Tap(job).install(monkeypatch.setattr)
     assert exchange(job, Workers()).bytes_sent > 7 * MIB
+    assert sum(tap.sizes) < MIB
+
+
+@on("local")
+def test_workers_publish_within_a_run(job, monkeypatch):
+    tap = Tap(job).install(monkeypatch.setattr)
+    with federation.join(job.config(GUEST)) as guest, federation.join(job.config(HOST)) as host:
+        job.wait_until_online(GUEST, HOST)
+        guest.remote(Table(Spliced(Workers()), 3), "value", 0, HOST)
+        assert host.get("value", 0, GUEST)[0].to_arrow() == COLUMNS
     assert sum(tap.sizes) < MIB
 
 

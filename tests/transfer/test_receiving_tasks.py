@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import federation
 from federation import LimitError, TransferTimeoutError
 from federation.config.key_file import rotate_key_file
 from federation.integrations.spark import receiving
@@ -55,6 +56,17 @@ def test_workers_receive_the_slices_and_the_connection_opens_none(job, opened_he
         ended.result(120)
     assert opened_here == []
     assert job.deployment.topics(job.session) == []
+
+
+@on("local")
+def test_workers_receive_within_a_run(job, opened_here):
+    with (
+        federation.join(job.config(GUEST)) as guest,
+        federation.join(job.config(HOST), engine=Workers(run_apart)) as host,
+    ):
+        guest.remote(VALUE, "value", 0, HOST)
+        assert np.array_equal(host.get("value", 0, GUEST)[0], VALUE)
+    assert opened_here == []
 
 
 @on("local")

@@ -78,7 +78,7 @@ class Window:
 
     def can_lend(self, size: int) -> bool:
         """What another process publishes goes to the broker at once, where withdrawn slices may still be."""
-        return self.has_room(size) and not self._withdrawn[Lane.DATA]
+        return self.has_room(size) and not (self._withdrawn[Lane.DATA] or self._peer.is_outside)
 
     def open(self, row: Sent, is_small: bool, *, is_pressing: bool = False) -> Delivery:
         delivery = self.deliveries[row.header.attempt] = Delivery(row, is_small, is_pressing=is_pressing)

@@ -1,0 +1,3 @@
+_base_: federation.yaml
+party: host:10000
+private_key: host.key
