@@ -582,6 +582,7 @@ class Core:
         self._outbox.restore(all_of(Sent), all_of(Standing), all_of(StoredSlice))
         self._outbox.failures.restore(all_of(Failure))
         received = all_of(Received)
+        self._space.has_checkpoint = self._checkpoint is not None
         self._space.restore([row for row in received if row.state is not ReceiveState.PARTIAL], all_of(Newest))
         self._inbox.restore([row for row in received if row.state is ReceiveState.PARTIAL], was_closed=last.is_closed)
         former = self._membership.restore(known, is_handed_over=last.is_handed_over)

@@ -1,10 +1,12 @@
 """`join`: which run each party ends up in, and that no value passes from one run to another."""
 
-from contextlib import closing
+import errno
+from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 
-from federation import ConfigError, PeerAbortedError, PeerLostError, TransferTimeoutError
+from federation import ConfigError, LimitError, PeerAbortedError, PeerLostError, TransferTimeoutError
 from federation.audit.verification import verify
 from federation.wire.frames import Lane
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
@@ -298,3 +300,40 @@ def test_both_parties_sign_for_the_run(job):
     assert [each.run for each in entries if each.kind == "connect"] == runs
     assert [each.finished for each in entries if each.kind == "close"] == runs
     assert [each.transfer.run for each in entries if each.kind == "receive"] == runs
+
+
+@pytest.mark.parametrize("size", [8, 3 * MIB])
+def test_a_save_that_finds_the_disk_full_does_not_cost_what_was_fetched_since_the_last(job, size):
+    guest, host = join_both(job)
+    host.save(0)
+    for tag in range(3):
+        guest.remote(noise(size, tag), "model", tag, HOST)
+        host.get("model", tag, GUEST)
+    job.volumes[HOST].capacity = 0
+    guest.remote(noise(size, 3), "model", 3, HOST)
+    with pytest.raises(LimitError, match="is full"):
+        host.save(3)
+    job.kill(HOST)
+    with suppress(LimitError):
+        job.join(HOST).abort("it is still full")
+    job.volumes[HOST].capacity = 1 << 40
+    host = job.join(HOST)
+    assert all((host.get("model", tag, GUEST)[0] == noise(size, tag)).all() for tag in range(4))
+
+
+@pytest.mark.parametrize("trouble", ["full", "failing"])
+def test_a_value_waits_for_its_receivers_disk_since_a_sender_that_has_saved_would_not_repeat_it(job, trouble):
+    def before(operation, path):
+        if trouble == "failing" and operation == "write" and "/in/" in path:
+            raise OSError(errno.EFBIG, "too large")
+
+    guest, host = job.join(GUEST), job.join(HOST, disk=SimpleNamespace(before=before))
+    job.volumes[HOST].capacity = 0 if trouble == "full" else 1 << 40
+    guest.remote(noise(3 * MIB), "model", 1, HOST)
+    guest.save("sent")
+    sleep(200)
+    with pytest.raises(LimitError):
+        host.get("model", 1, GUEST)
+    trouble, job.volumes[HOST].capacity = "over", 1 << 40
+    sleep(30)
+    assert (host.get("model", 1, GUEST)[0] == noise(3 * MIB)).all()

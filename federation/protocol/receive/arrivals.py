@@ -91,10 +91,11 @@ class Arrivals:
         else:
             held.setdefault(arrival, self._clock.now)
         now = self._offered_at[arrival.peer] = self._clock.now
+        # Whatever has filled the disk may yet free it. A sender that has left, or has saved since, would not try again.
+        may_try_again = is_sender_there and not self._peers.own.run
         if has_room or arrival.wanted <= (capacity := space.capacity()):
             arrival.on_fitted(now)
-        # Whatever has filled the disk may yet free it. A sender that has left could not try again.
-        elif arrival.wanted > space.limit or (is_sender_there and now - arrival.fitted_at > self._clock.patience):
+        elif arrival.wanted > space.limit or (may_try_again and now - arrival.fitted_at > self._clock.patience):
             raise RefusalError(
                 Status.TOO_LARGE,
                 f"the value needs at least {arrival.wanted:,} bytes, and the receiver's staging.limit and "

@@ -350,7 +350,8 @@ class Inbox:
         if (since := arrival.failing_since) is None:
             arrival.on_disk(since := self._clock.now)
             self._ledger.log(f"cannot stage {arrival.name!r}, tag {arrival.tag!r}, from {peer.name}: {error}")
-        if error._may_pass:  # The calls that wait hear of it, and the value waits for the disk.
+        # The calls that wait hear of it, and the value waits for the disk. In a run it might never be sent again.
+        if error._may_pass or self._peers.own.run:
             self._failed_at = self._clock.now
             self._ledger.note_fault("inbox", error)
         elif self._ledger.is_hopeless(error, since):

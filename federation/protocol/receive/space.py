@@ -43,6 +43,8 @@ class Space:
     def __init__(self, staging: Staging, clock: Clock, ledger: Ledger, free_disk: int, keeps_unsaved: bool) -> None:
         """With `keeps_unsaved`, what was fetched stays until a checkpoint, however many tags that makes."""
         self._keeps_unsaved, self._has_warned = keeps_unsaved, False
+        self.has_checkpoint = False
+        """Then a full disk, which may be what ends this process, does not cost what the run needs to go on."""
         self._staging, self._clock, self._ledger = staging, clock, ledger
         self.limit, self.used = staging.limit, 0
         self.most_unfetched = max(LEAST_UNFETCHED, self.limit // _LIMIT_PER_UNFETCHED)
@@ -99,7 +101,7 @@ class Space:
         if not held and self.is_crowded():
             return False
         while self.used + size > self.limit or size + self._unwritten > self._free:
-            if not (self.would_fit(size) and self._release_oldest()):
+            if not (self.would_fit(size) and self._release_oldest(for_disk=self.used + size <= self.limit)):
                 return False
         self.used += size
         return True
@@ -115,7 +117,7 @@ class Space:
 
     def make_way(self, size: int) -> None:
         """For a value of our own, for which the disk has no room."""
-        while self._free < size and self._release_oldest():
+        while self._free < size and self._release_oldest(for_disk=True):
             pass
 
     def reserve(self, reservation: Reservation, size: int) -> bool:
@@ -198,6 +200,7 @@ class Space:
         return [label for label in labels if self.values[label].process == self._ledger.process]
 
     def on_saved(self, fetched: list[Label]) -> None:
+        self.has_checkpoint = True
         for label in fetched:
             if label in self.values:
                 self._release(label, is_spent=True)
@@ -268,7 +271,7 @@ class Space:
         fetched = self._expendable[ReceiveState.FETCHED]
         if self._free < _AMPLE_BYTES and fetched:
             newest = self.values[next(reversed(fetched))].space
-            while self._free < min(_AMPLE_BYTES, self._kept_bytes - newest) and self._release_oldest():
+            while self._free < min(_AMPLE_BYTES, self._kept_bytes - newest) and self._release_oldest(for_disk=True):
                 pass
         if self._staging.keep_for is not None:
             date = int(self._clock.epoch + self._clock.now) - self._staging.keep_for
@@ -326,8 +329,10 @@ class Space:
             if label not in self.claimed:
                 self._release(label)
 
-    def _release_oldest(self) -> bool:
+    def _release_oldest(self, *, for_disk: bool = False) -> bool:
         labels = (label for state in self._expendable.values() for label in state if label not in self.claimed)
+        if for_disk and self.has_checkpoint:
+            labels = (label for label in labels if not self._is_unsaved(label))
         if oldest := next(labels, None):
             if self._is_unsaved(oldest) and not self._has_warned:
                 self._has_warned = True
