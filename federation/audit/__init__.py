@@ -1,8 +1,8 @@
 """The audit log, and the record files that hold it.
 
 `writer` and `background` write records to any file. `entries` is what an audit record says, `log` writes
-the chain, `verification` checks one log with its `signers`, `reconciliation` compares several, and `matching` finds
-a file in one.
+the chain, `verification` checks one log with its `signers`, `runs` tells its runs apart, `reconciliation` compares
+several, and `matching` finds a file in one.
 """
 
 from federation.audit.background import RecordFileWriter

@@ -39,7 +39,7 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     session: str | None = None
     party: str | None = None
     run: str | None = None
-    """In a `connect`: the run to which the records belong, up to the next `connect`."""
+    """Stored in a `connect`, for the records up to the next one. A reader gives it to those with `inherit_run`."""
     finished: str | None = None
     """In a `close`: the run, if the party's part in it is over."""
     public_keys: dict[str, str] | None = None
@@ -94,6 +94,12 @@ def decode_entry(record: bytes) -> Entry:
         return msgspec.json.decode(record, type=Entry)
     except (ValueError, RecursionError, msgspec.DecodeError):
         raise CorruptDataError("is not an audit record") from None
+
+
+def inherit_run(entry: Entry, before: Entry | None) -> Entry:
+    if entry.kind != "connect":
+        entry.run = before.run if before else None
+    return entry
 
 
 def is_checkpoint(record: bytes) -> bool:

@@ -1,8 +1,11 @@
 """Compares the logs of several parties."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from federation.audit.runs import run_ids, runs_in
 from federation.audit.signers import same_owner
 from federation.audit.verification import VerifiedLog
 from federation.errors import ConfigError, CorruptDataError
@@ -17,11 +20,34 @@ class Discrepancy:
     """Whether the other log holds that party's own signature on the transfer."""
 
 
+@dataclass(frozen=True)
+class Verdict:
+    run: str
+    outcome: Literal["agree", "differ", "alone"]
+    """The last if only one log has the run, and shows no dealings with the others' owners."""
+    discrepancies: int
+    parties: list[str]
+    absent: list[str]
+    """Those whose logs have nothing of it."""
+
+
 def reconcile(logs: Sequence[VerifiedLog]) -> list[Discrepancy]:
     """Transfers between the logs' owners that one of them shows and the other does not."""
     _check_comparable(logs)
     shown = {log.party: _transfers(log) for log in logs}
     return list(_discrepancies(shown))
+
+
+def verdicts(logs: Sequence[VerifiedLog], discrepancies: Sequence[Discrepancy]) -> Iterator[Verdict]:
+    """One for each run, oldest first."""
+    counts = Counter(each.transfer.run for each in discrepancies)
+    runs_of = {log.party: {run.id for run in runs_in(log.entries)} for log in logs}
+    for run in run_ids(logs):
+        parties = [party for party, runs in runs_of.items() if run in runs]
+        absent = [party for party, runs in runs_of.items() if run not in runs]
+        yield Verdict(
+            run, "differ" if counts[run] else "agree" if parties[1:] else "alone", counts[run], parties, absent
+        )
 
 
 def _discrepancies(shown: dict[str, dict[Statement, bool]]) -> Iterator[Discrepancy]:

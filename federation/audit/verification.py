@@ -9,6 +9,7 @@ from federation.audit.entries import (
     SIGNED_KINDS,
     Entry,
     decode_entry,
+    inherit_run,
     is_checkpoint,
     is_signed_by,
     link_to,
@@ -44,7 +45,7 @@ def verify(path: Path, trusted_keys: TrustedKeys | None = None, disk: Disk = DIS
     batch, listed_at = b"", 0
     for number, record in enumerate(records_of(log, disk)):
         try:
-            entry = decode_entry(record)
+            entry = inherit_run(decode_entry(record), log.entries[-1] if log.entries else None)
             _check_place(entry, number, previous)
             if entry.kind == "connect":
                 _take_owner(log, entry)
@@ -53,6 +54,7 @@ def verify(path: Path, trusted_keys: TrustedKeys | None = None, disk: Disk = DIS
                 listed_at = listed_at if entry.peer else number
             batch = entry.batch or batch
             _check_signatures(log, entry, record, b"" if entry.batch is None else batch)
+            _check_run(entry)
         except (CorruptDataError, ConfigError) as error:
             raise CorruptDataError(f"{path}: record {number} {error}") from None
         log.entries.append(entry)
@@ -63,6 +65,16 @@ def verify(path: Path, trusted_keys: TrustedKeys | None = None, disk: Disk = DIS
         except CorruptDataError as error:
             raise CorruptDataError(f"{path}: record {listed_at} {error}") from None
     return log
+
+
+def unchecked_entries(log: VerifiedLog) -> Iterator[Entry]:
+    entry = None
+    for number, record in enumerate(records_of(log)):
+        try:
+            entry = inherit_run(decode_entry(record), entry)
+        except CorruptDataError as error:
+            raise CorruptDataError(f"{log.path}: record {number} {error}") from None
+        yield entry
 
 
 def records_of(log: VerifiedLog, disk: Disk = DISK) -> Iterator[bytes]:
@@ -88,6 +100,13 @@ def _take_owner(log: VerifiedLog, entry: Entry) -> None:
     if log.entries and (entry.session, entry.party) != (log.session, log.party):
         raise CorruptDataError("belongs to another party or session")
     log.session, log.party = entry.session or "", entry.party or ""
+
+
+def _check_run(entry: Entry) -> None:
+    if entry.transfer and entry.transfer.run != (entry.run or ""):
+        raise CorruptDataError("describes a transfer of another run than the connect record before it")
+    if entry.finished and entry.finished != entry.run:
+        raise CorruptDataError("finishes another run than that of the connect record before it")
 
 
 def _check_signatures(log: VerifiedLog, entry: Entry, record: bytes, batch: bytes) -> None:

@@ -1,8 +1,8 @@
 """`fedbus audit`"""
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,26 +10,26 @@ from typing import Any
 import click
 import msgspec
 
-from federation.audit.entries import Entry, decode_entry
+from federation.audit.entries import Entry
 from federation.audit.log import log_path
-from federation.audit.matching import Match, find_matches, with_columns_of
-from federation.audit.reconciliation import Discrepancy
+from federation.audit.matching import find_matches, with_columns_of
+from federation.audit.reconciliation import Verdict, verdicts
 from federation.audit.reconciliation import reconcile as find_discrepancies
 from federation.audit.report import read_history, render_page, summarise
+from federation.audit.runs import OUTSIDE, choose_run, describe_choice, list_runs, only_run, run_ids, runs_in
 from federation.audit.signers import TrustedKeys
-from federation.audit.verification import VerifiedLog, records_of
+from federation.audit.verification import VerifiedLog, unchecked_entries
 from federation.audit.verification import verify as verify_log
 from federation.cli import raw
+from federation.cli.audit_text import Narrator, describe_discrepancy, describe_match, describe_run, describe_verdict
 from federation.cli.failures import Failure
 from federation.cli.options import json_option, load_party_file, session_option
 from federation.cli.text import say, say_json
-from federation.codec.contents import TableSummary
 from federation.config.schema import load_public_keys
 from federation.errors import CorruptDataError
 from federation.files import Files
 from federation.tables import Table
 from federation.wire.frames import as_reason
-from federation.wire.statement import Statement
 
 _NOT_CLOSED = 3
 _KEY_CAVEATS = {
@@ -41,6 +41,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 _json_lines_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 _keys_option = click.option("--keys", type=_FILE, help="A file with `parties`, whose keys a bare log must have.")
+_run_option = click.option(
+    "--run", metavar="ID", help="Only this run: the start of its id, `last`, or `none` for what is outside runs."
+)
 
 
 @click.group()
@@ -51,18 +54,19 @@ def audit() -> None:
 @audit.command()
 @click.argument("file", type=_FILE)
 @session_option
+@_run_option
 @_json_lines_option
-def show(file: Path, session: str | None, as_json: bool) -> None:
+def show(file: Path, session: str | None, run: str | None, as_json: bool) -> None:
     """Print a log's records, without checking them.
 
     Example: fedbus audit show guest.yaml
     """
-    log = VerifiedLog(_locate(file, session, None)[0])
-    for number, record in enumerate(records_of(log)):
-        try:
-            _print(decode_entry(record), as_json, _describe_entry)
-        except CorruptDataError as error:
-            raise CorruptDataError(f"{log.path}: record {number} {error}") from None
+    log, narrator = VerifiedLog(_locate(file, session, None)[0]), Narrator()
+    if run is not None:
+        run = choose_run([each.id for each in runs_in(_readable_entries(log))], run)
+    for entry in unchecked_entries(log):
+        if run in (None, entry.run or OUTSIDE):
+            _print(entry, as_json, narrator.describe)
     if log.is_torn:
         click.echo("The log ends in half a record.", err=True)
 
@@ -73,7 +77,7 @@ def show(file: Path, session: str | None, as_json: bool) -> None:
 @_keys_option
 @json_option
 def verify(file: Path, session: str | None, keys: Path | None, as_json: bool) -> None:
-    """Check that no record was changed, removed or reordered.
+    """Check that no record was changed, removed or reordered, and list the runs.
 
     Exits with 1 if one was, and with 3 if the log is intact but does not end in a close.
 
@@ -87,17 +91,19 @@ def verify(file: Path, session: str | None, keys: Path | None, as_json: bool) ->
             say_json({"log": str(path), "is_intact": False, "error": str(error)})
         raise
     whose_keys, doubtful = _whose_keys(log, trusted_keys), log.signers.doubtful(trusted_keys) if trusted_keys else []
+    runs = [run for run in runs_in(log.entries) if run.id != OUTSIDE]
     if as_json:
         facts = {"log": str(path), "is_intact": True, "session": log.session, "party": log.party, "keys": whose_keys}
-        say_json(
-            facts | {"records": len(log.entries), "signed_records": log.signed_records, "is_closed": log.is_closed}
-        )
+        facts |= {"records": len(log.entries), "signed_records": log.signed_records, "is_closed": log.is_closed}
+        say_json(facts | ({"runs": msgspec.to_builtins(runs)} if runs else {}))
     else:
         say(f"{path}: {len(log.entries)} records are intact, and {log.signed_records} are under a signature.")
         if whose_keys in _KEY_CAVEATS:
             say(
                 _KEY_CAVEATS[whose_keys] + (f" They are said to be those of {', '.join(doubtful)}." if doubtful else "")
             )
+        for run in runs:
+            say(describe_run(run))
         if not log.is_closed:
             say("The log does not end in a close: the party is running or was killed, or the end was removed.")
     if not log.is_closed:
@@ -107,55 +113,88 @@ def verify(file: Path, session: str | None, keys: Path | None, as_json: bool) ->
 @audit.command()
 @click.argument("files", type=_FILE, nargs=-1, required=True)
 @session_option
+@_run_option
 @_keys_option
 @_json_lines_option
-def reconcile(files: list[Path], session: str | None, keys: Path | None, as_json: bool) -> None:
+def reconcile(files: list[Path], session: str | None, run: str | None, keys: Path | None, as_json: bool) -> None:
     """Verify several parties' logs, and list what one shows and the other does not. Exits with 1 if any.
+
+    It says of each run whether the logs agree, and also exits with 1 if they share none.
 
     Example: fedbus audit reconcile guest.yaml host.tfrecord
     """
-    discrepancies = find_discrepancies([verify_log(*_locate(file, session, keys)) for file in files])
+    logs = [verify_log(*_locate(file, session, keys)) for file in files]
+    discrepancies = find_discrepancies(logs)
+    found = list(verdicts(logs, discrepancies))
+    has_runs = any(each.run != OUTSIDE for each in found)
+    if run is not None:
+        run = choose_run([each.run for each in found], run)
+        found = [each for each in found if each.run == run]
+        discrepancies = [each for each in discrepancies if each.transfer.run == run]
     for each in discrepancies:
-        _print(each, as_json, _describe_discrepancy)
+        _print(each, as_json, describe_discrepancy)
+    for verdict in found if has_runs else ():
+        _print(verdict, as_json, describe_verdict)
+    if has_runs and run is None:
+        _note_strangers(found, as_json)
     if discrepancies:
         sys.exit(1)
-    click.echo("The logs agree.", err=as_json)
+    if not has_runs:
+        click.echo("The logs agree.", err=as_json)
+    elif run is None:
+        click.echo(
+            "The logs agree on all that they share." if any(each.absent for each in found) else "The logs agree.",
+            err=as_json,
+        )
 
 
 @audit.command()
 @click.argument("files", type=_FILE, nargs=-1, required=True)
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="report.html", show_default=True)
 @session_option
+@_run_option
 @_keys_option
 @json_option
-def report(files: list[Path], out: Path, session: str | None, keys: Path | None, as_json: bool) -> None:
+def report(
+    files: list[Path], out: Path, session: str | None, run: str | None, keys: Path | None, as_json: bool
+) -> None:
     """Verify one or more parties' logs, and write a page of timelines, waits, links, repairs and refusals.
+
+    The page shows one run, by default the last.
 
     Example: fedbus audit report guest.yaml host.tfrecord --out report.html
     """
     if out.suffix.lower() not in (".html", ".htm"):  # So that a slip cannot overwrite a log or a party file.
         raise click.BadParameter("the name must end in .html.", param_hint="--out")
-    history = read_history([verify_log(*_locate(file, session, keys)) for file in files])
+    history = read_history([verify_log(*_locate(file, session, keys)) for file in files], run)
     out.write_text(render_page(history), "utf-8")
     if as_json:
-        say_json(asdict(summarise(history)))
-    else:
-        say(f"Wrote {out}. Transfers: {len(history.transfers):,}.")
+        runs = {"run": history.run, "other_runs": history.other_runs} if history.has_runs else {}
+        say_json(asdict(summarise(history)) | runs)
+        return
+    say(f"Wrote {out}. Transfers: {len(history.transfers):,}.")
+    if history.has_runs:
+        say(f"It shows {describe_choice(history.run)}{', the last' * (run is None)}.")
+    if history.other_runs:
+        say(f"For another, give --run with one of: {list_runs(history.other_runs)}.")
 
 
 @audit.command()
 @click.argument("file", type=_FILE)
 @click.argument("copy", type=click.Path(exists=True, path_type=Path))
 @session_option
+@_run_option
 @_keys_option
 @_json_lines_option
-def match(file: Path, copy: Path, session: str | None, keys: Path | None, as_json: bool) -> None:
+def match(file: Path, copy: Path, session: str | None, run: str | None, keys: Path | None, as_json: bool) -> None:
     """Verify a log, and list the transfers that carried the file or folder COPY. Exits with 1 if there is none.
 
     Example: fedbus audit match guest.yaml sales.csv
     """
     path, trusted_keys = _locate(file, session, keys)
     log = verify_log(path, trusted_keys)
+    if run is not None:
+        log = only_run(log, choose_run(run_ids([log]), run))
     with ExitStack() as stack:
         forms: dict[str, Callable[[], Any]] = {
             "its bytes and name": lambda: Files(copy),
@@ -165,16 +204,31 @@ def match(file: Path, copy: Path, session: str | None, keys: Path | None, as_jso
             forms["its bytes"] = lambda: raw.as_value(stack.enter_context(copy.open("rb")))
         matches = find_matches(log, copy, forms, trusted_keys)
     for each in matches:
-        _print(each, as_json, _describe_match)
+        _print(each, as_json, describe_match)
     if alike := [number for number in with_columns_of(log, copy) if number not in {each.record for each in matches}]:
         click.echo(
             f"These records list a table with its columns, whatever the rows: {', '.join(map(str, alike))}.",
             err=as_json,
         )
     if not matches:
-        raise Failure(f"no transfer in {path} matches {copy}")
+        raise Failure(f"no transfer in {'that run of ' * (run is not None)}{path} matches {copy}")
     if caveat := _KEY_CAVEATS.get(_whose_keys(log, trusted_keys)):
         click.echo(caveat, err=as_json)
+
+
+def _readable_entries(log: VerifiedLog) -> Iterator[Entry]:
+    with suppress(CorruptDataError):  # `show` names the damage once it has printed what comes before.
+        yield from unchecked_entries(log)
+
+
+def _note_strangers(found: list[Verdict], as_json: bool) -> None:
+    """Logs that have nothing in common cannot differ, and the likely cause is a wrong file."""
+    shared = [each for each in found if each.parties[1:]]
+    if not shared:
+        raise Failure("the logs share no run, so none confirms anything in another")
+    met = {party for each in shared if each.run != OUTSIDE for party in each.parties}
+    for party in sorted({*found[0].parties, *found[0].absent} - met):
+        say(f"The log of {party} shares no run with the others.", err=as_json)
 
 
 def _whose_keys(log: VerifiedLog, trusted: TrustedKeys | None) -> str:
@@ -197,49 +251,3 @@ def _locate(file: Path, session: str | None, keys: Path | None) -> tuple[Path, T
 
 def _print(fact: Any, as_json: bool, describe: Callable[[Any], str]) -> None:
     click.echo(msgspec.json.encode(fact) if as_json else as_reason(describe(fact)))
-
-
-def _describe_entry(entry: Entry) -> str:
-    words: list[object] = [
-        f"{entry.number:5}",
-        f"{entry.time:%Y-%m-%d %H:%M:%S.%f}"[:-3],
-        f"{entry.kind:10}",
-        entry.peer or entry.party,
-    ]
-    if entry.transfer:
-        words.append(_describe_transfer(entry.transfer))
-    elif entry.name is not None:
-        words.append(f"{entry.name!r:.80} {entry.tag!r:.80}")
-    words += [entry.size is not None and f"{entry.size:,} bytes"]
-    words += [f"[{each.rows:,} rows of {_describe_columns(each)}]" for each in (entry.tables or ())[:3]]
-    words += [f"[sha256 {each.sha256}]" for each in (entry.files or ())[:1]]
-    words += [
-        entry.parties and f"with {len(entry.parties)} parties",
-        entry.kind == "keys" and entry.peer and "has a new key",
-    ]
-    words += [entry.seconds and f"{entry.seconds:.3f} s", entry.resent and f"{entry.resent} resent"]
-    words += [entry.reason, entry.repeats and f"and {entry.repeats} more"]
-    return " ".join(str(word) for word in words if word).rstrip()
-
-
-def _describe_columns(table: TableSummary) -> str:
-    unnamed = f"{table.more_columns:,} unnamed column{'s' * (table.more_columns != 1)}"
-    return " and ".join(filter(None, [f"{', '.join(table.columns):.200}", unnamed * bool(table.more_columns)]))
-
-
-def _describe_match(match: Match) -> str:
-    transfer, signers = match.transfer, " and ".join(match.signed_by) or "nobody"
-    what = f"{transfer.sender} -> {transfer.receiver} {transfer.name!r:.80} {transfer.tag!r:.80}"
-    return f"Record {match.record}, {match.time:%Y-%m-%d %H:%M:%S}: {what}, as {match.form}. Signed by {signers}."
-
-
-def _describe_discrepancy(each: Discrepancy) -> str:
-    proof = ", though that party signed for it" if each.is_signed else ""
-    what = f"{each.transfer.sender} -> {each.transfer.receiver} {_describe_transfer(each.transfer)}"
-    return f"{what}: not in the log of {each.missing_from}{proof}"
-
-
-def _describe_transfer(transfer: Statement) -> str:
-    rows = f", {transfer.rows:,} rows" if transfer.rows else ""
-    what = f"{transfer.dtype}{rows}, {transfer.bytes:,} bytes, digest {transfer.digest[:12]}"
-    return f"{transfer.name!r:.80} {transfer.tag!r:.80} ({what})"

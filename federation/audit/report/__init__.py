@@ -1,4 +1,4 @@
-"""One HTML page about a session, from the audit logs of any of its parties.
+"""One HTML page about a session or one of its runs, from the audit logs of any of its parties.
 
 `history` and `incidents` turn records into what happened, `totals` adds that up, and `page` lays it out with
 `markup`. The page's one script draws the marks that `timeline` lists.

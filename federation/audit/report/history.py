@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from federation.audit.entries import Entry
 from federation.audit.reconciliation import reconcile
 from federation.audit.report.incidents import Incident, find_incidents
+from federation.audit.runs import choose_run, only_run, run_ids
 from federation.audit.verification import VerifiedLog
 from federation.errors import ConfigError
 from federation.wire.statement import Statement
@@ -59,17 +60,31 @@ class History:
     incidents: list[Incident]
     start: float
     seconds: float
+    run: str
+    other_runs: list[str]
+    absent: list[str]
+    """The parties whose logs have nothing of this run, and so are not among `logs`."""
+
+    @property
+    def has_runs(self) -> bool:
+        return bool(self.run or self.other_runs)
 
 
-def read_history(logs: Sequence[VerifiedLog]) -> History:
+def read_history(logs: Sequence[VerifiedLog], wanted_run: str | None = None) -> History:
+    """Of one run, by default the last."""
     for log in logs:
         if not log.entries:
             raise ConfigError(f"{log.path} holds no records")
+    ids = run_ids(logs)
+    run = ids[-1] if wanted_run is None else choose_run(ids, wanted_run)
+    logs = [only_run(log, run) for log in logs]
     discrepancies = reconcile(logs) if len(logs) > 1 else []
+    logs, absent = [log for log in logs if log.entries], [log.party for log in logs if not log.entries]
     times = [entry.time.timestamp() for log in logs for entry in log.entries]
     waits = [wait for log in logs for call in _calls(log) for wait in _waits(log.party, call)]
     incidents = find_incidents(logs, discrepancies)
-    return History(logs, _transfers(logs), waits, incidents, min(times), max(times) - min(times))
+    start, others = min(times), [each for each in ids if each != run]
+    return History(logs, _transfers(logs), waits, incidents, start, max(times) - start, run, others, absent)
 
 
 def _transfers(logs: Sequence[VerifiedLog]) -> list[Transfer]:

@@ -38,7 +38,7 @@ def _incidents_of(log: VerifiedLog, discrepancies: Sequence[Discrepancy]) -> Ite
         return Incident(kind, entry.time.timestamp(), log.party, *names, detail, 1 + entry.repeats)
 
     unmatched = {each.transfer: each for each in discrepancies}
-    for entry in log.entries:
+    for index, entry in enumerate(log.entries):
         if entry.kind == "refusal":
             # Dropped messages are a kind of their own, so that a flood of them cannot hide a refused value.
             kind: Kind = "dropped" if entry.name is None else "refusal"
@@ -54,8 +54,8 @@ def _incidents_of(log: VerifiedLog, discrepancies: Sequence[Discrepancy]) -> Ite
             yield incident("gave up", entry, f"Stopped waiting: {entry.reason}")
         elif entry.resent:
             yield incident("repair", entry, f"{entry.resent:,} of its parcels had to be sent again")
-        elif entry.kind == "connect" and entry.number:
-            had_closed = log.entries[entry.number - 1].kind == "close"
+        elif entry.kind == "connect" and index:
+            had_closed = log.entries[index - 1].kind == "close"
             yield incident("restart", entry, f"Connected again after {'a close' if had_closed else 'a crash'}")
         if entry.transfer and (found := unmatched.pop(entry.transfer, None)):
             proof = ", though that party signed for it" if found.is_signed else ""

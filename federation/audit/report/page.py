@@ -14,6 +14,8 @@ from federation.audit.report.markup import element, number, row, section, table
 from federation.audit.report.timeline import party_colours, timeline_json
 from federation.audit.report.totals import summarise
 from federation.audit.report.wording import duration, size
+from federation.audit.runs import describe_choice, run_name, runs_in
+from federation.audit.verification import VerifiedLog
 
 _RANKED_ROWS = 20
 _INCIDENTS_OF_A_KIND = 100
@@ -63,6 +65,7 @@ class _Page:
             "header",
             element("p.note", f"fedbus audit report · {began}"),
             element("h1", summary.session),
+            *self._runs(),
             element(
                 "nav",
                 *(
@@ -75,6 +78,16 @@ class _Page:
     def main(self) -> Element:
         pairs = self._waiting(), self._links(), self._longest_waits(), self._slowest()
         return element("main", self._timeline(), element("div.pairs", *pairs), self._incidents(), self._logs())
+
+    def _runs(self) -> list[Element]:
+        history = self._history
+        if not history.has_runs:
+            return []
+        shown = element("p", f"This page shows {describe_choice(history.run)}.", id="run")
+        if not history.other_runs:
+            return [shown]
+        names = (part for run in history.other_runs for part in (" ", element("code", run_name(run))))
+        return [shown, element("p.note", "For another, give --run with one of:", *names, id="other-runs")]
 
     def _timeline(self) -> Element:
         controls = element(
@@ -203,12 +216,14 @@ class _Page:
             row(
                 self._party(log.party),
                 number(f"{len(log.entries):,}"),
-                number(f"{log.signed_records:,}" if log.signers.listed else "no keys"),
-                "A close" if log.is_closed else "No close",
+                number(f"{_signed_records(log):,}" if log.signers.listed else "no keys"),
+                _ending(log),
             )
             for log in self._history.logs
         ]
-        others = sorted(self.colours.keys() - {log.party for log in self._history.logs})
+        absent = self._history.absent
+        rows += [row(self._party(party), number("0"), number(""), "Nothing of this run") for party in absent]
+        others = sorted(self.colours.keys() - {log.party for log in self._history.logs} - set(absent))
         rows += [row(self._party(party), number(""), number(""), "No log given") for party in others]
         return section(
             "logs",
@@ -228,6 +243,15 @@ class _Page:
 
     def _zooming_to(self, span: Span) -> dict[str, object]:
         return {"data_start": round(span.start - self._history.start, 6), "data_seconds": span.seconds, "tabindex": 0}
+
+
+def _signed_records(log: VerifiedLog) -> int:
+    return sum(entry.number < log.signed_records for entry in log.entries)
+
+
+def _ending(log: VerifiedLog) -> str:
+    (run,), ending = runs_in(log.entries), "A close" if log.is_closed else "No close"
+    return f"{ending}, with the run {'finished' if run.is_finished else 'unfinished'}" if run.id else ending
 
 
 def _value(name: str, tag: str) -> Element:
