@@ -1,13 +1,15 @@
 """`fedbus clean`"""
 
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
+from federation.audit.runs import run_name
 from federation.cli.failures import Failure
 from federation.cli.options import load_party_file, party_file_argument, session_option
-from federation.cli.status import describe_transfers
+from federation.cli.status import describe_checkpoint, describe_transfers
 from federation.cli.text import say, size
 from federation.config import Config
 from federation.errors import FederationError
@@ -36,6 +38,10 @@ def clean(party_file: Path, session: str | None, yes: bool, expired: bool, all_s
     if found.is_running:
         raise Failure(f"{config.party} is running in session {config.session!r}; stop it first")
     say(f"Cleaning {config.party} in session {config.session} loses:")
+    if run := found.run:
+        say(f"The unfinished run {run_name(run.id)}, which has {describe_checkpoint(run)}.")
+        if run.leader == str(config.party):
+            say("The other parties' part in it too, since this party leads it and would start over.")
     for line in describe_transfers(found):
         say(line)
     if found.has_state:
@@ -58,9 +64,17 @@ def _remove_expired(config: Config, all_sessions: bool) -> None:
             say(f"Skipped {folder}: its job is running, and removes its own.")
             continue
         try:
-            removed += remove_expired(config, folder, keep_for)
+            expired, run = remove_expired(config, folder, keep_for)
         except FederationError as error:
             problems.append(str(error))
+            continue
+        if run is None:
+            removed += expired
+        elif expired:
+            say(
+                f"Expired values kept: {len(expired):,}, which the unfinished run {run_name(run.id)} needs. Finish it, "
+                f"or give it up with `fedbus clean --session {shlex.quote(run.session)}`."
+            )
     say(f"Expired values removed: {len(removed):,}, which took {size(sum(row.extent for row in removed))}.")
     if problems:
         raise Failure("; ".join(problems))

@@ -1,18 +1,19 @@
 """`fedbus run`"""
 
 import os
-import secrets
 import tempfile
-import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import click
 import yaml
 
+from federation.audit.runs import run_name
 from federation.cli.failures import Failure
 from federation.cli.launching import Launch, run_together
 from federation.cli.options import load_party_file
+from federation.cli.resuming import Sessions, run_to_go_on_with
 from federation.cli.text import say
 from federation.config import Config
 from federation.config.sources import BASE, literal, read_file
@@ -26,36 +27,60 @@ from federation.runtime.status import read_status
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
-@click.option("--session", metavar="NAME", help="Use exactly this session, as to resume a job. By default, a new one.")
-def run(folder: Path, command: tuple[str, ...], session: str | None) -> None:
+@click.option("--session", metavar="NAME", help="Use exactly this session, and remove nothing afterwards.")
+@click.option("--fresh", is_flag=True, envvar="FEDBUS_FRESH", help="Start over, giving up an unfinished run.")
+def run(folder: Path, command: tuple[str, ...], session: str | None, fresh: bool) -> None:
     """Run COMMAND once for each party file in DIR, and stop them all when one fails.
 
-    Each gets its party file in FEDBUS_CONFIG, which `federation.connect()` reads.
+    Each gets its party file in FEDBUS_CONFIG, which `federation.join()` and `connect()` read. The session is a new
+    one, unless the same DIR and COMMAND have left a run unfinished.
 
     Example: fedbus run job -- python train.py
     """
-    configs = _party_files(folder, session)
-    is_fresh = session is None
-    if session is None:
-        # The time is for people, who will look for this run's audit log.
-        session = f"{next(iter(configs.values())).session}-{time.strftime('%m%d-%H%M')}-{secrets.token_hex(4)}"
-    say(f"Session {session}", err=True)
-    with tempfile.TemporaryDirectory(prefix="fedbus-run-") as scratch:
+    configs, is_made_up = _party_files(folder, session), session is None
+    with ExitStack() as held:
+        if session is None:
+            sessions = Sessions(list(configs.values()), folder, command)
+            session = sessions.take_unfinished(held) or sessions.make_up()
+        say(f"Session {session}", err=True)
+        configs = {file: replace(config, session=session) for file, config in configs.items()}
+        finished = _left_out(list(configs.values()), fresh)
+        scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="fedbus-run-"))
+        environment = {**os.environ, **({"FEDBUS_FRESH": "1"} if fresh else {})}
         launches: list[Launch] = []
         for file, config in configs.items():
+            if str(config.party) in finished:
+                continue
             derived = Path(scratch, f"{len(launches)}-{file_stem(config.party)}.yaml")
             derived.write_text(yaml.safe_dump({BASE: literal(str(file.absolute())), "session": literal(session)}))
-            launches.append(Launch(str(config.party), command, {**os.environ, "FEDBUS_CONFIG": str(derived)}))
+            launches.append(Launch(str(config.party), command, {**environment, "FEDBUS_CONFIG": str(derived)}))
         run_together(launches)
-    if is_fresh:
-        _tidy([replace(config, session=session) for config in configs.values()])
+        if is_made_up:
+            _tidy(list(configs.values()))
+
+
+def _left_out(configs: list[Config], fresh: bool) -> set[str]:
+    """Says what becomes of an unfinished run, and returns the parties that are not to be started."""
+    unfinished, finished = run_to_go_on_with(configs)
+    if unfinished is None:
+        return set()
+    if fresh:
+        say(f"Starting over, and giving up the unfinished run {run_name(unfinished)}.", err=True)
+        return set()
+    say(f"Going on with the unfinished run {run_name(unfinished)}. To start over, give --fresh.", err=True)
+    if finished:
+        say(f"Not started, having finished it: {', '.join(sorted(finished))}.", err=True)
+    return finished
 
 
 def _tidy(configs: list[Config]) -> None:
-    """Nobody will join a made-up session again, so each run would otherwise leave its topics and staging for good."""
+    """Nobody will use a made-up session again, so each would otherwise leave its topics and staging for good."""
     try:
-        for config in configs:
-            if read_status(config).has_state:
+        found = [(config, read_status(config)) for config in configs]
+        # A finished run leaves topics but no state, and only a log tells of it.
+        may_have_joined = any(status.last_finished_run or not config.audit for config, status in found)
+        for config, status in found:
+            if status.has_state or may_have_joined:
                 remove_remains(config)
     except FederationError as error:
         say(f"Warning: the run succeeded, but needs `fedbus clean`: {error}", err=True)

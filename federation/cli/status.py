@@ -7,9 +7,10 @@ from pathlib import Path
 import click
 import msgspec
 
+from federation.audit.runs import run_name
 from federation.cli.options import json_option, load_party_file, party_file_argument, session_option
 from federation.cli.text import say, say_json, size
-from federation.runtime.status import JobStatus, PeerStatus, Transfer, Waiting, read_status
+from federation.runtime.status import JobStatus, PeerStatus, RunStatus, Transfer, Waiting, read_status
 
 _LISTED = 20
 
@@ -19,7 +20,7 @@ _LISTED = 20
 @session_option
 @json_option
 def status(party_file: Path, session: str | None, as_json: bool) -> None:
-    """Show a running job's peers, waits and transfers, or what a dead one left. It takes nothing from the job.
+    """Show a running job's run, peers, waits and transfers, or what a dead one left. It takes nothing from the job.
 
     For a job under `fedbus run`, give the session that it printed.
 
@@ -35,12 +36,34 @@ def status(party_file: Path, session: str | None, as_json: bool) -> None:
     if found.broker_fault:
         say(f"The broker is away: {found.broker_fault}")
     for line in [
+        *_describe_run(found),
         *_section("Peers", map(_describe_peer, found.peers), most=len(found.peers)),
         *_section("Waiting for", map(_describe_wait, found.waits)),
         *describe_transfers(found),
         *_describe_holdings(found),
     ]:
         say(line)
+
+
+def _describe_run(found: JobStatus) -> Iterator[str]:
+    if (run := found.run) is None:
+        if found.is_waiting_for_run:
+            yield "It is waiting to enter a run."
+        if found.last_finished_run:
+            yield f"The last run that it finished is {run_name(found.last_finished_run)}."
+        return
+    name = f"{run_name(run.id)}, led by {run.leader}"
+    yield f"It is in run {name}." if found.is_running else f"Run {name}, is unfinished."
+    yield f"It has {describe_checkpoint(run)}."
+    if not found.is_running:
+        yield "To go on, start the same command again. To start over, start the leader with FEDBUS_FRESH=1."
+
+
+def describe_checkpoint(run: RunStatus) -> str:
+    if run.saved_at is None:
+        return "no checkpoint yet"
+    when = f"{run.saved_at:%Y-%m-%d %H:%M:%S} UTC, {_since(run.saved_at)} ago"
+    return f"a checkpoint of {size(run.checkpoint_bytes or 0)}, saved at {when}"
 
 
 def describe_transfers(found: JobStatus) -> Iterator[str]:

@@ -13,12 +13,25 @@ from pathlib import Path
 
 import msgspec
 
+from federation.audit.log import last_finished_run
 from federation.config import Config
 from federation.errors import ConfigError, CorruptDataError
-from federation.protocol.rows import Received, ReceiveState, Row, SendState, Sent, StoredSlice
+from federation.protocol.rows import (
+    LOBBY,
+    Checkpoint,
+    Received,
+    ReceiveState,
+    Row,
+    Run,
+    SendState,
+    Sent,
+    StoredSlice,
+    run_in,
+)
 from federation.protocol.views import PeerView, View
 from federation.runtime.driver import Driver
 from federation.staging.area import folders_of_all_sessions, is_held, look_at, staging_folder
+from federation.staging.disk import DISK
 from federation.staging.store import Store
 from federation.wire.frames import Abort, as_reason
 
@@ -52,9 +65,20 @@ class Transfer(msgspec.Struct):
     total: int | None = None
 
 
+class RunStatus(msgspec.Struct):
+    id: str
+    leader: str
+    saved_at: datetime | None = None
+    checkpoint_bytes: int | None = None
+
+
 class JobStatus(msgspec.Struct, kw_only=True):
     is_running: bool = False
     has_state: bool = False
+    run: RunStatus | None = None
+    """The one that the party has entered and not finished."""
+    is_waiting_for_run: bool = False
+    last_finished_run: str | None = None
     broker_fault: str | None = None
     peers: list[PeerStatus] = []
     waits: list[Waiting] = []
@@ -92,6 +116,10 @@ def read_status(config: Config, *, may_be_damaged: bool = False) -> JobStatus:
         raise ConfigError(f"state_dir: cannot read {folder}: {error}") from None
     status.has_state = rows is not None
     _add_transfers(status, rows or [])
+    if rows is None:
+        status.last_finished_run = last_finished_run(config, DISK) or None
+    else:
+        _add_run(status, rows)
     return status
 
 
@@ -110,6 +138,20 @@ def _posted_in(folder: Path) -> JobStatus | None:
             return msgspec.json.decode((folder / _STATUS).read_bytes(), type=JobStatus)
         time.sleep(_RETRY_SECONDS)
     return None
+
+
+def _add_run(status: JobStatus, rows: list[Row]) -> None:
+    if (run := next((row for row in rows if isinstance(row, Run)), None)) is None:
+        return
+    status.last_finished_run = run.previous or None
+    if run.id == LOBBY:
+        status.is_waiting_for_run = status.is_running
+    elif run_in(rows)[1]:  # It is about to remove its state, or was killed just before.
+        status.last_finished_run = run.id
+    else:
+        status.run = RunStatus(run.id, run.leader)
+        if saved := next((row for row in rows if isinstance(row, Checkpoint)), None):
+            status.run.saved_at, status.run.checkpoint_bytes = datetime.fromtimestamp(saved.saved_at, UTC), saved.size
 
 
 def _add_transfers(status: JobStatus, rows: list[Row]) -> None:
