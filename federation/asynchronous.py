@@ -61,9 +61,10 @@ class AsyncFederation:
         as_is: bool = False,
         first_wins: bool = False,
     ) -> None:
-        options: Any = {"supersede": supersede, "as_is": as_is, "first_wins": first_wins}
-        remote = partial(self._fed.remote, progress=_on_this_loop(progress), **options)
-        await self._run_send(lambda: remote(v, name, tag, parties, gc), as_text(name, "name"))
+        remote = partial(self._fed.remote, v, name, tag, parties, gc, progress=_on_this_loop(progress))
+        await self._run_send(
+            partial(remote, supersede=supersede, as_is=as_is, first_wins=first_wins), as_text(name, "name")
+        )
 
     async def get(
         self,

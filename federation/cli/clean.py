@@ -1,6 +1,5 @@
 """`fedbus clean`"""
 
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,17 +63,9 @@ def _remove_expired(config: Config, all_sessions: bool) -> None:
             say(f"Skipped {folder}: its job is running, and removes its own.")
             continue
         try:
-            expired, run = remove_expired(config, folder, keep_for)
+            removed += remove_expired(config, folder, keep_for)
         except FederationError as error:
             problems.append(str(error))
-            continue
-        if run is None:
-            removed += expired
-        elif expired:
-            say(
-                f"Expired values kept: {len(expired):,}, which the unfinished run {run_name(run.id)} needs. Finish it, "
-                f"or give it up with `fedbus clean --session {shlex.quote(run.session)}`."
-            )
     say(f"Expired values removed: {len(removed):,}, which took {size(sum(row.extent for row in removed))}.")
     if problems:
         raise Failure("; ".join(problems))

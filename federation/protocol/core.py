@@ -149,7 +149,7 @@ class Core:
         job = config.resume, first_of_job
         losses = self._losses = Losses(clock, ledger, peers, windows, outbox, standing, inbox, space, *job)
         drops = self._drops = Drops(ledger)
-        runs = self._runs = Runs(run, clock, listeners, peers, drops, self.fail)
+        runs = self._runs = Runs(run, clock, ledger, listeners, peers, drops, self.fail)
         parts = peers, broker, membership, windows, outbox, bases, standing, inbox, losses, runs, drops
         self._router = Router(own, clock, ledger, listeners, *parts)
         judge = Judge(config, clock, ledger, broker, outbox, inbox, space, drops, own.run)

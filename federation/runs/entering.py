@@ -75,9 +75,9 @@ class Entrance:
                     f"our unfinished run {run.id} is led by {run.leader}, and not by {self._leader}; name that leader "
                     "to go on with it, or give it up with FEDBUS_FRESH=1"
                 )
-            if not (run or self._is_fresh) and (count := sum(map(_is_undelivered, rows))):
+            if not (run or self._is_fresh) and any(map(_is_undelivered, rows)):
                 raise ConfigError(
-                    f"connect() has left {count:,} values in session {config.session!r} that are not yet fetched or "
+                    f"connect() has left values in session {config.session!r} that are not yet fetched or "
                     "delivered, which `fedbus status` lists; use another session, or give them up with FEDBUS_FRESH=1"
                 )
             area.destroy()

@@ -3,23 +3,16 @@
 import time
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from federation.config import Config
 from federation.errors import ConfigError
-from federation.protocol.rows import Label, Received, ReceiveState, Run, run_in
+from federation.protocol.rows import Label, Received, ReceiveState, run_in
 from federation.runtime.link import Link
 from federation.runtime.system import System
 from federation.staging.area import HeldArea, StagingArea
 from federation.staging.disk import typed_errors
-
-
-class Expired(NamedTuple):
-    values: list[Received]
-    kept_for: Run | None
-    """If set, they stay, since this unfinished run needs all that it fetched after its checkpoint."""
 
 
 def remove_remains(config: Config, system: System | None = None) -> None:
@@ -31,7 +24,7 @@ def remove_remains(config: Config, system: System | None = None) -> None:
         area.destroy()
 
 
-def remove_expired(config: Config, folder: Path, keep_for: float) -> Expired:
+def remove_expired(config: Config, folder: Path, keep_for: float) -> list[Received]:
     """The fetched values in a staging folder that are older than that. One with no date counts from now."""
     with closing(StagingArea(config, folder=folder)) as area:
         rows = [row for row in area.journal.rows() if isinstance(row, Received)]
@@ -39,11 +32,9 @@ def remove_expired(config: Config, folder: Path, keep_for: float) -> Expired:
         now = int(time.time())
         dated = [replace(row, kept_since=now) for row in kept if not row.kept_since]
         expired = [row for row in kept if (row.kept_since or now) <= now - keep_for]
-        if run := _unfinished_run(area):
-            return Expired(expired, run)
         area.journal.append({row.key: row for row in dated}, {})
         _release(area, expired)
-    return Expired(expired, None)
+    return expired
 
 
 def remove_fetched(config: Config, label: Label | None = None) -> None:
@@ -52,15 +43,10 @@ def remove_fetched(config: Config, label: Label | None = None) -> None:
         return
     # If another process has connected meanwhile, they go when that one closes.
     with suppress(ConfigError), closing(StagingArea(config)) as area:
-        if _unfinished_run(area):
+        if run_in(area.journal.rows())[0]:
             return
         rows = [row for row in area.journal.rows() if isinstance(row, Received) and label in (None, row.label)]
         _release(area, [row for row in rows if row.ends_with_job(config.staging.keep_for)])
-
-
-def _unfinished_run(area: StagingArea) -> Run | None:
-    run, is_finished = run_in(area.journal.rows())
-    return None if is_finished else run
 
 
 def _release(area: StagingArea, rows: list[Received]) -> None:

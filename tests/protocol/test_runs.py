@@ -264,6 +264,13 @@ def test_parties_that_disagree_on_the_leader_or_on_joining_are_told(job, guest, 
             call.result(60)
 
 
+def test_a_plain_sender_learns_that_a_party_in_a_run_drops_its_value(job, caplog):
+    job.join(GUEST)
+    with job.connect(HOST) as host:
+        host.remote(1, "value", 1, GUEST)
+    assert f"{GUEST} drops what we send: the peer uses join()" in caplog.text
+
+
 def test_connect_and_join_leave_each_others_unfinished_work_alone(job):
     with job.connect(GUEST) as guest:
         guest.remote(1, "undelivered", 1, HOST)

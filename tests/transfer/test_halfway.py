@@ -31,7 +31,6 @@ from federation.cli.receive import receive
 from federation.config import load_config
 from federation.config.key_file import create_key_file, read_key_file
 from federation.files import Files
-from federation.integrations.flower.state import Saved, StateFile
 from federation.runtime.addressing import nodes_of, open_any
 from federation.runtime.system import System
 from federation.staging import PlasmaQueue
@@ -275,6 +274,8 @@ def pins(job, monkeypatch):
     monkeypatch.setitem(sys.modules, "federation.integrations.spark.reading", SimpleNamespace(distribute=print))
     with job.connect(GUEST) as guest:
         guest.remote([Table.from_pairs([(key, key)]) for key in range(2)], "tables", 0, HOST)
+        with job.connect(HOST):
+            guest.flush()
     return lambda: list(job.folder.glob("state/pins/*/[!.]*"))
 
 
@@ -286,7 +287,7 @@ def test_a_get_that_fails_keeps_no_pins(job, pins):
 
     host = job.connect(HOST)
     with pytest.raises(ZeroDivisionError):
-        host.get("tables", 0, GUEST, engine=Workers(), progress=progress)
+        host.get("tables", 0, GUEST, timeout=0, engine=Workers(), progress=progress)
     assert pins() == []
     for fault in faults([(os, "link"), (os, "pwrite")]):
         with fault:
@@ -301,7 +302,7 @@ def test_a_get_that_fails_keeps_no_pins(job, pins):
 def test_a_get_that_is_cancelled_keeps_no_pins(job, pins):
     async def main():
         async with federation.connect_async(job.config(HOST)) as host:
-            task = asyncio.ensure_future(host.get("tables", 0, GUEST, engine=Workers()))
+            task = asyncio.ensure_future(host.get("tables", 0, GUEST, timeout=0, engine=Workers()))
             await asyncio.sleep(0)
             wait_until(lambda: len(pins()) == 2, "the pins", 10)  # The loop stands still, so the call cannot return.
             task.cancel()
@@ -325,15 +326,6 @@ def test_an_engine_that_is_refused_is_not_kept(job, monkeypatch):
         host.get("value", 0, GUEST)
     guest.remote(1, "value", 0, HOST)
     assert host.get("value", 0, GUEST) == [1]
-
-
-@on("local")
-def test_a_flower_state_that_does_not_take_effect_is_removed(job):
-    (folder := staging_folder(config := load_config(job.config(GUEST)))).mkdir(parents=True)
-    (file := StateFile(config)).write(Saved(run_id=1))
-    with pytest.raises(ZeroDivisionError), file.writing(Saved(run_id=2)):
-        raise ZeroDivisionError
-    assert (files_in(folder), file.read().run_id) == (["flower-state"], 1)
 
 
 def test_a_party_whose_threads_cannot_start_is_stopped(monkeypatch, capfd):

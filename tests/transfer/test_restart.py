@@ -72,7 +72,7 @@ def test_a_send_that_returned_is_delivered_by_the_next_process(job, caplog):
     caplog.set_level("INFO", "federation")
     job.spawn(send_and_die, GUEST, prepare=never_publish).process.join(120)
     with job.connect(GUEST, resume=True) as guest:
-        guest.remote("something else", "model", 0, HOST)
+        guest.remote("something else", "model", 0, HOST, first_wins=True)
         assert "sent before" in caplog.text
         with pytest.raises(DuplicateTransferError, match="already sent"):
             guest.remote("a third", "model", 0, HOST)

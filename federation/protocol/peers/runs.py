@@ -9,6 +9,7 @@ from collections.abc import Callable
 from federation.errors import FederationError, PeerAbortedError
 from federation.party import as_party
 from federation.protocol.clock import NEVER, Clock
+from federation.protocol.ledger import Ledger
 from federation.protocol.listeners import ANSWERED, Listeners
 from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.receive.drops import Drops
@@ -24,6 +25,7 @@ class Runs:
         self,
         run: Run | None,
         clock: Clock,
+        ledger: Ledger,
         listeners: Listeners,
         peers: Peers,
         drops: Drops,
@@ -31,7 +33,7 @@ class Runs:
     ) -> None:
         self._clock, self._listeners, self._own, self._drops, self._fail = clock, listeners, peers.own, drops, fail
         self._leader, self._previous = (run.leader, run.previous) if run else ("", "")
-        self._peers = peers
+        self._ledger, self._peers = ledger, peers
         self.answers: dict[Peer, Whereabouts] = {}
         self.has_entered = False
         self._answered_at: dict[Peer, tuple[bytes, float]] = {}
@@ -72,6 +74,8 @@ class Runs:
         if peer in self.answers and answer.serial < self.answers[peer].serial:
             return
         if answer.leader != as_reason(self._leader):
+            if not peer.mismatch:  # A party that only sends makes no call that would raise it.
+                self._ledger.log(f"{peer.name} drops what we send: {self._how_it_differs(answer.leader)}")
             return peer.on_mismatch(self._how_it_differs(answer.leader))
         self.answers[peer] = answer
         peer.on_mismatch(None)
