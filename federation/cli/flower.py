@@ -10,7 +10,6 @@ from federation.arguments import as_parties
 from federation.cli.failures import Failure
 from federation.cli.options import load_party_file, session_option
 from federation.config.schema import Serialization
-from federation.runtime.cleanup import remove_fetched
 
 
 @click.command()
@@ -23,6 +22,7 @@ from federation.runtime.cleanup import remove_fetched
 @click.option("--run-config", "-c", multiple=True, metavar="KEY=VALUE", help="As in Flower. Only the server's counts.")
 @click.option("--node-config", multiple=True, metavar="KEY=VALUE", help="As in Flower, for a client.")
 @click.option("--wait", type=click.FloatRange(0), default=30, show_default=True, metavar="SECONDS", help="For clients.")
+@click.option("--fresh", is_flag=True, envvar="FEDBUS_FRESH", help="At the server, give up an unfinished run.")
 def flower(
     app_dir: Path,
     server: str,
@@ -31,6 +31,7 @@ def flower(
     run_config: tuple[str, ...],
     node_config: tuple[str, ...],
     wait: float,
+    fresh: bool,
 ) -> None:
     """Run the Flower app in APP_DIR: its ServerApp at the server, and its ClientApp at every other party.
 
@@ -44,14 +45,11 @@ def flower(
     from federation.integrations.flower.client import take_part
     from federation.integrations.flower.server import serve
 
-    config = load_party_file(party_file, session)
     # Flower's records are plain data, so no peer has a reason to send more.
-    staging = replace(config.staging, keep_tags=max(2, config.staging.keep_tags))
-    resuming = replace(config, resume=True, staging=staging, serialization=Serialization())
+    config = replace(load_party_file(party_file, session), serialization=Serialization())
     (party,) = as_parties(server, dict.fromkeys(config.everyone))
     app, overrides, own = App(app_dir), parse_settings(run_config), parse_settings(node_config)
     if party == config.party:
-        serve(resuming, app, overrides, wait)
+        serve(config, app, overrides, wait, fresh=fresh)
     else:
-        take_part(resuming, app, party, own)
-    remove_fetched(config)
+        take_part(config, app, party, own, fresh=fresh)

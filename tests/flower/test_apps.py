@@ -1,6 +1,7 @@
 """`fedbus flower`, with each party in a process of its own."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -13,12 +14,36 @@ import pytest
 from federation.protocol.rows import Received
 from federation.staging.area import look_at
 from testbed.flower import run_on_flower
+from testbed.releases import code_of
 from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, party_file
 from tests.deployments import on
 from tests.jobs import ARBITER, HOST, HOST2, HOST3
 
 EXAMPLE, SCRIPTED = Path(__file__).parents[2] / "examples/flower_app", Path(__file__).parent / "scripted_app"
+
+DYING = """
+import os, sys
+from federation.cli import main
+from federation.integrations.flower import grid, state
+from federation.runs.joined import JoinedFederation
+from federation.staging.area import HeldArea
+
+def die(owner, name, *, after, when=lambda *_: True):
+    real = getattr(owner, name)
+
+    def call(*arguments, **options):
+        is_due = when(*arguments)
+        result = None if is_due and not after else real(*arguments, **options)
+        return os._exit(9) if is_due else result
+
+    setattr(owner, name, call)
+
+is_reply = lambda fed, value, name, *_: name == "flower.reply"
+{}
+main()
+"""
+"""The command, killed at a call that the test names."""
 
 
 class Sites:
@@ -27,13 +52,15 @@ class Sites:
         self._processes, self._round = {}, 0
         job.shared["parties"] = [ARBITER, HOST, HOST2]
 
-    def start(self, party, *options, app=None, **overrides):
+    def start(self, party, *options, app=None, release=None, dies=None, **overrides):
         file = party_file(self.job, party, **overrides)
-        command = [sys.executable, "-m", "federation.cli", "flower", app or self.app, "--server", ARBITER, *options]
+        program = ["-c", DYING.format(dies)] if dies else ["-m", "federation.cli"]
+        command = [sys.executable, *program, "flower", app or self.app, "--server", ARBITER, *options]
+        place = {"cwd": self.folder, "env": os.environ | {"PYTHONPATH": str(code_of(release))}} if release else {}
         if (app or self.app) != EXAMPLE:
             command += ["-c", f'folder="{self.folder}"']
         with (self.folder / f"{party}.log").open("a") as log:
-            self._processes[party] = subprocess.Popen([*command, "--party-file", file], stdout=log, stderr=log)
+            self._processes[party] = subprocess.Popen([*command, "--party-file", file], stdout=log, stderr=log, **place)
 
     def start_all(self, *options, **overrides):
         for party in self.job.shared["parties"]:
@@ -72,6 +99,23 @@ class Sites:
         for party in self._processes:
             assert self.status(party) == 0, self.log(party)
 
+    def kill_all(self):
+        for party in self._processes:
+            self.kill(party)
+
+    def forget(self, since=0):
+        """The rounds from that one on."""
+        for file in [*self.folder.glob("plan-*"), *self.folder.glob("outcome-*")]:
+            if int(file.name.partition("-")[2]) >= since:
+                file.unlink()
+        self._round = since
+
+    def run_id(self):
+        return int((self.folder / "run-id").read_text())
+
+    def left_on_disk(self):
+        return [file for file in (self.folder / "state").rglob("*") if file.is_file() and file.suffix != ".tfrecord"]
+
     def changed_app(self, *changes):
         shutil.copytree(SCRIPTED, app := self.folder / "app")
         for old, new in changes:
@@ -82,8 +126,7 @@ class Sites:
 @pytest.fixture
 def sites(job):
     yield (sites := Sites(job))
-    for party in sites._processes:
-        sites.kill(party)
+    sites.kill_all()
 
 
 @on("local")
@@ -129,6 +172,8 @@ def test_a_lost_client_is_left_out_and_comes_back(sites):
     assert len(sites.play(nodes=1)) in (1, 2)
     del sites._processes[HOST2]
     sites.finish()
+    sites.start(HOST2)
+    assert (sites.status(HOST2), sites.left_on_disk()) == (0, []), sites.log(HOST2)
 
 
 @on("local")
@@ -247,9 +292,118 @@ def test_a_mistake_is_named_in_one_line(sites, options, complaint):
 
 
 @on("local")
-def test_a_run_that_ended_well_leaves_no_fetched_value(sites):
+def test_the_same_command_starts_a_new_run_and_each_leaves_only_its_audit_log(sites):
+    run_ids = set()
+    for _ in range(2):
+        sites.start_all("-c", "mebibytes=3")
+        assert [sites.play() for _ in range(3)] == [[1, 1], [2, 2], [3, 3]]
+        kept = sites.kept(sites.folder / "state")
+        assert {row.tag for row in kept if row.name in ("flower.request", "flower.reply")} <= {"2"}
+        sites.finish()
+        assert sites.left_on_disk() == []
+        run_ids.add(sites.run_id())
+        sites.forget()
+    assert len(run_ids) == 2
+
+
+@on("local")
+@pytest.mark.parametrize("release", [None, "0.2"])
+def test_an_interrupted_run_goes_on_unless_the_server_starts_over(sites, release):
+    sites.start_all(release=release)
+    assert sites.play() == [1, 1]
+    first = sites.run_id()
+    sites.kill_all()
+    sites.forget()
+    sites.start(HOST)
+    sites.start(HOST2)
+    sites.start(ARBITER, "--fresh")
+    assert sites.play() == [1, 1]
+    assert (second := sites.run_id()) != first
+    sites.plan(open="no-such-file")
+    assert [sites.status(party) for party in (ARBITER, HOST, HOST2)] == [1, 1, 1]
+    sites.forget(since=1)
     sites.start_all()
-    sites.play()
-    assert sites.kept(sites.folder / "state")
+    assert (sites.play(), sites.run_id()) == ([2, 2], second)
     sites.finish()
-    assert sites.kept(sites.folder / "state") == []
+    assert sites.left_on_disk() == []
+
+
+@on("local")
+def test_an_interrupted_run_of_the_last_release_goes_on_even_if_its_migration_is_killed(sites):
+    sites.start_all(release="0.2")
+    assert sites.play() == [1, 1]
+    run_id = sites.run_id()
+    for file in sites.folder.glob("at-work-*"):
+        file.unlink()
+    sites.plan(nodes=2, site0="stall", site1="stall")
+    wait_until(lambda: len(list(sites.folder.glob("at-work-*"))) == 2, "the second round", 200)
+    sites.kill_all()
+    sites.forget(since=1)
+    assert [file.name for file in sites.left_on_disk()].count("flower-state") == 3
+    for dies in 'die(HeldArea, "destroy", after=False)', *(f'die(state, "save", after={n})' for n in (0, 1)):
+        sites.start(ARBITER, dies=dies)
+        assert sites.status(ARBITER) == 9, sites.log(ARBITER)
+    sites.start_all()
+    assert (sites.play(), sites.run_id()) == ([2, 2], run_id)
+    sites.finish()
+    assert sites.left_on_disk() == []
+
+
+@on("local")
+@pytest.mark.parametrize("name", ["flower.join", "model"])
+def test_only_another_jobs_undelivered_values_are_in_the_way(sites, name):
+    with sites.job.connect(ARBITER) as fed:
+        fed.remote(None, name, 1, HOST)
+    sites.plan(end=True)
+    sites.start(ARBITER, "--wait", "0")
+    assert sites.status(ARBITER) == (name == "model"), sites.log(ARBITER)
+    assert ("not yet fetched or delivered" in sites.log(ARBITER)) == (name == "model")
+
+
+@on("local")
+@pytest.mark.parametrize("after", [False, True])
+def test_a_client_that_is_killed_at_its_reply_counts_each_request_once(sites, after):
+    sites.job.shared["parties"] = [ARBITER, HOST]
+    sites.start(ARBITER)
+    sites.start(HOST, dies='die(JoinedFederation, "save", after=False)')
+    sites.plan(nodes=1, twice=True)
+    assert sites.status(HOST) == 9, sites.log(HOST)
+    sites.start(HOST, dies=f'die(JoinedFederation, "remote", after={after}, when=is_reply)')
+    assert sites.status(HOST) == 9, sites.log(HOST)
+    sites.start(HOST)
+    assert sorted(sites.outcome()) == [1, 2]
+    assert sites.play(nodes=1) == [3]
+    sites.finish()
+
+
+@on("local")
+def test_a_reply_that_changes_no_state_is_not_made_again_once_it_is_sent(sites):
+    sites.job.shared["parties"] = [ARBITER, HOST]
+    sites.start(ARBITER)
+    dies = 'die(JoinedFederation, "remote", after=True, when=lambda *call: is_reply(*call) and call[3] == "1")'
+    sites.start(HOST, dies=dies)
+    assert sites.play(nodes=1) == [1]
+    sites.plan(nodes=1, site0="draw")
+    assert sites.status(HOST) == 9, sites.log(HOST)
+    sites.start(HOST)
+    drawn = sites.outcome()
+    assert sites.play(nodes=1) == [2]
+    assert drawn == list(map(int, (sites.folder / "draws").read_text().split()))
+    sites.finish()
+
+
+@on("local")
+def test_a_server_that_is_killed_before_its_welcome_or_as_it_ends_goes_on(sites):
+    sites.job.shared["parties"] = [ARBITER, HOST]
+    forgetting = "grid.FederatedGrid._welcome = lambda self, *_: (self._save(0), os._exit(9))"
+    sites.start(ARBITER, dies=forgetting)
+    sites.start(HOST)
+    assert sites.status(ARBITER) == 9, sites.log(ARBITER)
+    sites.start(ARBITER, dies='die(JoinedFederation, "close", after=False)')
+    assert sites.play(nodes=1) == [1]
+    sites.plan(end=True)
+    assert sites.status(ARBITER) == 9, sites.log(ARBITER)
+    sites.forget()
+    sites.start(ARBITER)
+    assert [sites.status(party) for party in (ARBITER, HOST)] == [0, 0]
+    assert sites.left_on_disk() == []

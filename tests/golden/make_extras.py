@@ -11,31 +11,22 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from federation import Files
-from federation.config import load_config
-from federation.integrations.flower.messages import Reply, Request, Welcome, as_value, records_of
-from federation.integrations.flower.state import Saved, StateFile
-from federation.staging.area import staging_folder
+from federation.integrations.flower.messages import Checkpoint, Reply, Request, Welcome, as_value, records_of
 from tests.codec.helpers import encoded
-from tests.jobs import HOST
 
 FILES = {"config.json": b"{}", "empty": b"", "模型/weights": bytes(range(256))}
-
-
-def config_in(folder):
-    settings = {"session": "golden", "party": str(HOST), "parties": [str(HOST)], "state_dir": folder}
-    return load_config(settings, broker={"url": (folder / "bus").as_uri()})
 
 
 def make(folder):
     arrays, config, metrics = ArrayRecord([np.float32([1, 2])]), ConfigRecord({"lr": 0.5}), MetricRecord({"n": [3, 4]})
     records = records_of(RecordDict({"arrays": arrays, "config": config, "metrics": metrics}))
-    staging_folder(config_in(folder)).mkdir(parents=True)
-    StateFile(config_in(folder)).write(Saved(run_id=7, state=records, next_serial=9, answered=["8"]))
-    for message in (
-        Welcome("ab", "app 1.0", ["5", "8"], 9, ["5"]),
+    request, reply = (
         Request("app 1.0", 7, {"rounds": 2}, "train", "1", 60.0, records),
         Reply(records, (2, "ValueError")),
-    ):
+    )
+    checkpoint = Checkpoint(7, records, 9, True, {"5": reply}, {"8": request})
+    folder.mkdir(parents=True)
+    for message in Welcome("ab", "app 1.0", ["5", "8"], 9, ["5"]), request, reply, checkpoint:
         (folder / f"flower.{type(message).__name__.lower()}").write_bytes(encoded(as_value(message)).data)
     with tempfile.TemporaryDirectory() as scratch:
         for name, content in FILES.items():

@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 from federation import CorruptDataError
-from federation.integrations.flower.messages import Reply, Request, Welcome, content_of, from_value
-from federation.integrations.flower.state import StateFile
+from federation.config import load_config
+from federation.integrations.flower import state
+from federation.integrations.flower.messages import Checkpoint, Reply, Request, Welcome, content_of, from_value
 from tests.codec.helpers import Stream
-from tests.golden.make_extras import FILES, config_in
+from tests.golden.make_extras import FILES
+from tests.jobs import HOST
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("extras-version*")), ids=lambda folder: folder.name)
@@ -34,9 +36,22 @@ def test_a_folder_is_saved(sample, tmp_path):
     assert {name: (folder / name).read_bytes() for name in files.names} == FILES
 
 
+def restored_in(folder):
+    settings = {"session": "golden", "party": HOST, "parties": [HOST], "state_dir": folder}
+    config = load_config(settings, broker={"url": (folder / "bus").as_uri()})
+    with state.join(config, config.party, fresh=False) as fed:
+        return state.restore(fed, config)
+
+
 def test_flowers_state_opens(sample):
-    saved = StateFile(config_in(sample)).read()
-    assert (saved.run_id, saved.next_serial, saved.answered) == (7, 9, ["8"])
+    if (file := sample / "flower.checkpoint").exists():
+        saved = from_value(value_in(file), Checkpoint)
+        assert (saved.next_serial, saved.is_over) == (9, True)
+        assert_whole(saved.replies["5"].content)
+        assert_whole(saved.pending["8"].content)
+    else:
+        saved = restored_in(sample)
+    assert saved.run_id == 7
     assert_whole(saved.state)
 
 
@@ -50,10 +65,6 @@ def test_flowers_messages_open(sample):
     assert_whole(reply.content)
 
 
-def test_flowers_newer_state_and_messages_are_refused(sample):
-    (file,) = sample.rglob("flower-state")
-    file.write_bytes(file.read_bytes().replace(b"version\x01", b"version\x63", 1))
-    with pytest.raises(CorruptDataError, match="from a newer fedbus"):
-        StateFile(config_in(sample)).read()
+def test_flowers_newer_messages_are_refused(sample):
     with pytest.raises(CorruptDataError, match="from a newer fedbus"):
         from_value(value_in(sample / "flower.reply") | {"version": 99}, Reply)

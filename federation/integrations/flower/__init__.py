@@ -1,7 +1,7 @@
 """Runs an unchanged Flower app over a party file.
 
 `app` reads its `pyproject.toml`, `server` and `client` play the two parts, and `grid` is the server's way to the
-clients. `messages` is what travels, and `state` what outlasts a restart.
+clients. `messages` is what travels, `state` is what outlasts a restart, and `migration` opens that of release 0.2.
 """
 
 import os

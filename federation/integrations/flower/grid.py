@@ -2,6 +2,7 @@
 
 import logging
 import math
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -214,18 +215,17 @@ class FederatedGrid(Grid):
 
     def _welcome(self, party: Party, join_tag: str) -> None:
         with self._changed:
-            (tag,) = self._new_tags(1)
             awaited = [each.tag for each in self._asked.values() if each.party == party and not each.reply]
             welcome = Welcome(join_tag, self._app.name, awaited, self._next_serial, self._delivered(party, awaited))
-        threading.Thread(target=self._greet, args=(party, tag, welcome), daemon=True).start()
+        threading.Thread(target=self._greet, args=(party, welcome), daemon=True).start()
 
     def _delivered(self, party: Party, tags: list[str]) -> list[str]:
         return [tag for tag in tags if self._fed._is_acknowledged(party, messages.REQUEST, tag)]
 
-    def _greet(self, party: Party, tag: str, welcome: Welcome) -> None:
+    def _greet(self, party: Party, welcome: Welcome) -> None:
         """On a thread of its own, since that client's window may be full."""
         try:
-            self._fed.remote(messages.as_value(welcome), messages.WELCOME, tag, party)
+            self._fed.remote(messages.as_value(welcome), messages.WELCOME, secrets.token_hex(8), party)
         except CLIENTS_FAULT as error:
             log.info("could not welcome %s: %s", party, error)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""What the parties of a Flower app send each other. It is all plain data, so it needs no `serialization` setting."""
+"""What the parties of a Flower app send and save. It is all plain data, so it needs no `serialization` setting."""
 
 from typing import Any, Literal, TypeVar
 
@@ -55,6 +55,19 @@ class Request(_Versioned):
 class Reply(_Versioned):
     content: list[Record] = []
     error: tuple[int, str | None] | None = None
+
+
+class Checkpoint(_Versioned):
+    run_id: int = 0
+    state: list[Record] = []
+    next_serial: int = 0
+    """The server's: no request has this tag or a later one."""
+    is_over: bool = False
+    """The server's: its app has returned."""
+    replies: dict[str, Reply] = {}
+    """A client's, by tag: the one that goes with this state, which may not have been sent."""
+    pending: dict[str, Request] = {}
+    """A client's, by tag: those that it has fetched and not yet answered, since saving releases them."""
 
 
 _Kind = TypeVar("_Kind", bound=_Versioned)
