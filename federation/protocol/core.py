@@ -367,7 +367,7 @@ class Core:
 
     def excuse(self, parties: Iterable[Party]) -> None:
         for party in parties:
-            self._peers[party].excuse()
+            self._peers[party].excuse(for_good=True)
 
     # Messages that come in
 

@@ -232,6 +232,17 @@ def test_a_stragglers_answer_to_a_leader_that_has_finished_is_no_error(job, size
     assert (left_on_disk(job, HOST), job.queue(GUEST, Lane.DATA)) == ([], [])
 
 
+def test_an_integration_can_go_on_without_a_site_that_is_heard_once_more(job):
+    guest, host = join_both(job)
+    guest._go_on_without(HOST)
+    host.remote(1, "update", 1, GUEST)
+    host.flush()
+    job.kill(HOST)
+    guest.remote(1, "model", 2, HOST)
+    in_background(guest.close).result(15)
+    assert left_on_disk(job, GUEST) == []
+
+
 def test_a_server_does_not_take_a_client_that_failed_for_one_that_finished(job):
     guest, host = join_both(job)
     serving = in_background(list, guest.incoming())

@@ -48,8 +48,8 @@ class Peer:
         """Whether it has yet to enter our run, or has finished it. It would drop our values, so they wait."""
         self.other_run = ""
         """The one that it last said it is in, since we last heard from it in ours."""
-        self.is_excused = False
-        """Whether the job has gone on without it, since we last heard from it."""
+        self.is_excused = self._stays_excused = False
+        """Whether the job has gone on without it, since we last heard from it or for good."""
         self.origin, self.renewed_at = 0, NEVER
         """That of its present state, and when we learnt of it."""
         self.has_past = False
@@ -181,8 +181,8 @@ class Peer:
     def give_up(self) -> None:
         self._was_given_up = self.is_paused = self.is_excused = True
 
-    def excuse(self) -> None:
-        self.is_excused = True
+    def excuse(self, *, for_good: bool = False) -> None:
+        self.is_excused, self._stays_excused = True, self._stays_excused or for_good
 
     def tick(self) -> None:
         self.is_paused |= self.has_ignored_pings()
@@ -208,8 +208,8 @@ class Peer:
         if self._clock.now - self.heard_at > self._clock.patience:
             self._doubted_until = self._clock.now + self._clock.ping_interval * (self.heard_at != NEVER)
         self.heard_at, self.unanswered_since, self.mismatch, self._unopened = self._clock.now, None, None, 0
-        self.is_paused = self._was_given_up = self.is_excused = False
-        self.other_run = ""
+        self.is_paused = self._was_given_up = False
+        self.is_excused, self.other_run = self._stays_excused, ""
         if self.met_at is None:
             self.meet(greet=False)
         if not self.acquaintance:
