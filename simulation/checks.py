@@ -165,6 +165,12 @@ class Checks:
         world = self._world
         return world.is_unsound and any(site.process in world.failures for site in world.sites if site.party == party)
 
+    def on_contested(self, site: Site, transfer: Transfer | None, error: FederationError) -> None:
+        """Senders repeat equal values. Only a table is compared by a digest that depends on `max_message_size`."""
+        has_forgotten = any(each.party == error.peer for each in self.replaced | self.lost_power)
+        if not (self._world.is_unsound or (has_forgotten and transfer and transfer.kind is Kind.TABLE)):
+            self._violate(f"{site.party} took an equal value for another: {error}")
+
     def is_final(self, site: Site, transfer: Transfer, error: FederationError) -> bool:
         """Whether this error is the right last word on a value."""
         if isinstance(error, DuplicateTransferError):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from mq_backends import Topic
 from simulation import rogue
+from simulation.interference import AMPLE_BYTES, DISK_MARGIN_BYTES, FAILING_OPERATIONS, Interference
 from simulation.job import TIMEOUTS
 from simulation.site import Site
 from simulation.tasks import Process
@@ -17,23 +18,14 @@ from simulation.tasks import Process
 if TYPE_CHECKING:
     from simulation.world import World
 
-_AMPLE, _DISK_MARGIN_BYTES = 1 << 40, 8 << 20
-_FAILING_OPERATIONS = {
-    errno.ENOSPC: ("write", "sync"),
-    errno.EFBIG: ("write",),
-    errno.EIO: ("write", "sync", "truncate", "move", "remove", "read"),
-    errno.EMFILE: ("open",),
-}
 
-
-class Faults:
+class Faults(Interference):
     def __init__(self, world: "World") -> None:
-        self._world, self._chance = world, world.chance
-        chance = world.chance
-        self.counts: Counter[str] = Counter()
+        super().__init__(world)
+        self._world, chance = world, world.chance
         self.seen: Counter[str] = Counter()
         """The frames that show whether the run reached sharing and patches."""
-        self.message_rate, self._kill_rate = chance.choice([0, 0.1, 0.3, 0.5]), chance.choice([0, 0.0005, 0.003])
+        self._kill_rate = chance.choice([0, 0.0005, 0.003])
         self._write_rate = chance.choice([0, 0.01, 0.05])
         self._cut_rate = chance.choice([0, 0.01, 0.05])
         self._failing: dict[Site, tuple[int, str]] = {}
@@ -53,10 +45,6 @@ class Faults:
         # Leaving some kinds out of each run gives the others room to pile up.
         self._kinds = chance.sample(self._kinds, chance.randint(2, len(self._kinds)))
 
-    def count(self, kind: str, site: Site | None = None) -> None:
-        self.counts[kind] += 1
-        self._world.trace(f"FAULT {kind}" + (f" at {site.party}" if site else ""))
-
     def begin(self) -> None:
         """Some disks are small until well after the other faults, and some rotations are under way from the start."""
         world, chance = self._world, self._chance
@@ -64,8 +52,10 @@ class Faults:
             if chance.random() < 0.15:
                 self.count("small disk", site)
                 world.checks.short_of_disk.add(site)
-                self._resize(site, _DISK_MARGIN_BYTES + chance.choice([2, 3, 6]) * world.job.smallest_limit())
-                world.scheduler.later(world.calm_at - world.scheduler.now + 60, partial(self._resize, site, _AMPLE))
+                self._resize(site, DISK_MARGIN_BYTES + chance.choice([2, 3, 6]) * world.job.smallest_limit())
+                world.scheduler.later(
+                    world.calm_at - world.scheduler.now + 60, partial(self._resize, site, AMPLE_BYTES)
+                )
         for _ in range(chance.choice([0, 0, 5, 12])):
             self._rotate_keys(world.sites[0])
         world.scheduler.later(chance.random(), self.strike)
@@ -80,24 +70,6 @@ class Faults:
         """Between `latest` and its checkpoint, which is the worst moment."""
         if is_last and not self._world.is_calm() and self._chance.random() < 0.3:
             self._chance.choice([self._kill, self._replace_disk] if self._world.may_forget else [self._kill])(site)
-
-    def mangle(self, sender: str, topic: Topic, message: bytes) -> list[tuple[float, bytes]]:
-        chance = self._chance
-        if self._world.is_calm() or chance.random() >= self.message_rate:
-            return [(0, message)]
-        at = chance.randrange(len(message))
-        fates: dict[str, list[tuple[float, bytes]]] = {
-            "message dropped": [],
-            "message repeated": [(0, message), (chance.choice([0, 0.5, 6]), message)],
-            "message reordered": [(0.01, message)],
-            "message delayed": [(chance.random() * 3, message)],
-            "message damaged": [
-                (0, chance.choice([message[:at], message[:at] + b"%c" % (message[at] ^ 1) + message[at + 1 :]]))
-            ],
-        }
-        self.count(fate := chance.choice(list(fates)))
-        self._world.checks.note_interference(sender, topic)
-        return fates[fate]
 
     def before_publish(self, site: Site, process: Process, topics: Sequence[Topic], message: bytes) -> None:
         self._between_effects(site, process)
@@ -135,7 +107,7 @@ class Faults:
             process.check()
         if site in self._short_of_descriptors and operation == "open" and self._chance.random() < 0.5:
             error, part = errno.EMFILE, ""
-        if error and operation in _FAILING_OPERATIONS[error] and part in path:
+        if error and operation in FAILING_OPERATIONS[error] and part in path:
             self.count("disk operation failed", site)
             if operation == "remove":
                 self._world.space.cannot_remove.add(site)
@@ -149,16 +121,8 @@ class Faults:
             self._chance.choice([self._kill, self._lose_power])(site)
             process.check()
 
-    def _for_a_while(self, undo: Callable[[], object], *, longest: float = 3 * TIMEOUTS.broker) -> float:
-        seconds = self._chance.choice([0.3, 1, 1, 3, longest / 4, longest])
-        self._world.scheduler.later(seconds, lambda: (undo(), None)[1])
-        self._world.recovered_at = max(self._world.recovered_at, self._world.scheduler.now + seconds)
-        return seconds
-
-    def _kill(self, site: Site) -> None:
-        if not site.process.is_dead:
-            self.count("party killed", site)
-            site.kill(self._for_a_while(lambda: None, longest=2 * TIMEOUTS.peer))
+    def _on_mangled(self, sender: str, topic: Topic) -> None:
+        self._world.checks.note_interference(sender, topic)
 
     def _lose_power(self, site: Site) -> None:
         self._kill(site)
@@ -259,14 +223,16 @@ class Faults:
     def _fail_disk(self, site: Site) -> None:
         if site not in self._failing:
             parts = ["", "", "/audit/", "/journal", "/in/", "/out/"]
-            self._failing[site] = self._chance.choice(list(_FAILING_OPERATIONS)), self._chance.choice(parts)
+            self._failing[site] = self._chance.choice(list(FAILING_OPERATIONS)), self._chance.choice(parts)
             self._for_a_while(partial(self._failing.pop, site), longest=2 * TIMEOUTS.peer)
 
     def _fill_disk(self, site: Site) -> None:
         self.count("disk filled", site)
         site.volume.capacity = 0
         self._world.checks.short_of_disk.add(site)
-        self._for_a_while(lambda: self._resize(site, self._capacities.get(site, _AMPLE)), longest=2 * TIMEOUTS.peer)
+        self._for_a_while(
+            lambda: self._resize(site, self._capacities.get(site, AMPLE_BYTES)), longest=2 * TIMEOUTS.peer
+        )
 
     def _harm(self, site: Site, *parts: str) -> bool:
         files = site.volume.files

@@ -6,7 +6,10 @@ from functools import partial
 from typing import Any
 from unittest.mock import ANY, patch
 
+from msgspec.structs import replace
+
 from federation.protocol.peers.presence import Peer
+from federation.protocol.peers.runs import Runs
 from federation.protocol.receive import space
 from federation.protocol.receive.arrivals import Arrivals
 from federation.protocol.receive.losses import Losses
@@ -16,11 +19,15 @@ from federation.protocol.send.sending import Sending
 from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Window
 from federation.protocol.waits.fetching import Fetch
+from federation.runs import entering
 from federation.runtime.endpoint import Endpoint
+from federation.runtime.reader import Reader
 from federation.staging import area, values
+from federation.staging.checkpoints import Checkpoints
 from federation.staging.marks import ALL_SYNCED
 from federation.staging.syncing import Syncs
 from federation.wire.envelope import Envelopes
+from federation.wire.frames import Small
 
 Plant = Callable[[], AbstractContextManager[Any]]
 
@@ -77,6 +84,40 @@ def _log_each_reload(reload: Any, endpoint: Endpoint, config: Any) -> None:
     endpoint.driver.change_members(config, endpoint.driver.keyring)
 
 
+def _read_all_as_ours(start: Any, reader: Reader, driver: Any, envelopes: Any, *rest: object) -> None:
+    def unwrap(*arguments: object, real: Any = envelopes.unwrap) -> object:
+        message = real(*arguments)
+        has_values = any(isinstance(frame, Small) for frame, _ in message.frames)
+        return replace(message, run=driver.run) if has_values else message
+
+    envelopes.unwrap = unwrap
+    start(reader, driver, envelopes, *rest)
+
+
+def _take_from_any_run() -> ExitStack:
+    """A value's signature names its run too."""
+    both = ExitStack()
+    both.enter_context(_around(Reader, "__init__", _read_all_as_ours)())
+    both.enter_context(_giving(Reader, "_check_signature")())
+    return both
+
+
+def _trim_unsaved_values(start: Any, *arguments: object, keeps_unsaved: bool) -> None:
+    start(*arguments, keeps_unsaved=False)
+
+
+def _remove_before_writing(write: Any, checkpoints: Checkpoints, *arguments: object, syncs: bool) -> object:
+    checkpoints.keep_only(None)
+    return write(checkpoints, *arguments, syncs=syncs)
+
+
+def _forget_finished_runs() -> ExitStack:
+    both = ExitStack()
+    both.enter_context(_giving(entering, "last_finished_run", "")())
+    both.enter_context(_giving(Runs, "_admits", True)())
+    return both
+
+
 PLANTS: dict[str, Plant] = {
     "trusts its disk": _giving(values, "checksum_of", ANY),
     "acknowledges unsynced values": _giving(Syncs, "sync"),
@@ -97,4 +138,13 @@ PLANTS: dict[str, Plant] = {
     "leaves files after a failure": _giving(values.Values, "remove_again"),
     "hides its new key": _giving(Envelopes, "preamble", []),
     "logs each reload": _around(Endpoint, "reload", _log_each_reload),
+}
+PLANTS_IN_RUNS: dict[str, Plant] = {
+    "takes values of other runs": _take_from_any_run,
+    "syncs no checkpoint": _around(Checkpoints, "write", lambda real, *arguments, syncs: real(*arguments, syncs=False)),
+    "removes the last checkpoint first": _around(Checkpoints, "write", _remove_before_writing),
+    "trims values before a save": _around(space.Space, "__init__", _trim_unsaved_values),
+    "releases nothing at a save": _giving(space.Space, "on_saved"),
+    "forgets which run it has finished": _forget_finished_runs,
+    "leaves a finished run's files": _giving(area.StagingArea, "destroy"),
 }

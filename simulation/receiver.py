@@ -15,7 +15,7 @@ class Receiver:
     def __init__(self, site: "Site") -> None:
         self._site, self._world = site, site.world
         mine = [each for each in site.world.job.transfers if site.party in each.receivers]
-        self._by_label = {(each.sender, each.name, each.tag): each for each in mine}
+        self._by_label: dict[object, Transfer] = {(each.sender, each.name, each.tag): each for each in mine}
         self.unfetched = deque(mine)
         self.fetched: list[Transfer] = []
         self.maybe_fetched: set[Transfer] = set()
@@ -118,6 +118,8 @@ class Receiver:
     def _on_error(self, wanted: dict[Party, Transfer], error: FederationError) -> None:
         site = self._site
         self.unfetched.rotate(-1)
+        if "before its sender began again" in str(error):  # It is about an earlier call's value.
+            return self._world.checks.on_contested(site, self._by_label.get((error.peer, error.name, error.tag)), error)
         transfer = wanted.get(error.peer) or next(iter(wanted.values()))
         if transfer in self.unfetched and (
             self._world.checks.is_final(site, transfer, error) or site.gives_up(transfer)

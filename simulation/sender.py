@@ -74,14 +74,18 @@ class Sender:
         return not errors or (len(receivers) == 1 and _is_final(transfer, errors[0]))
 
     def _repeat_with_another_value(self, fed: Federation) -> None:
-        """What a receiver has fetched was made by an earlier process, so this must do nothing."""
+        """What a receiver has fetched was made by an earlier process, so this must send nothing."""
         site, world = self._site, self._world
         sent = [(each, other) for other in world.sites for each in other.receiver.fetched if each.sender == site.party]
         if sent and not (world.may_lose_data or world.may_forget):
             transfer, other = world.chance.choice(sent)
-            for _ in range(2):
-                with site.calling("sender", "remote"):
-                    fed.remote(world.chance.choice([0, print]), transfer.name, transfer.tag, other.party)
+            for first_wins in True, False:
+                with site.calling("sender", "remote") as errors:
+                    value = world.chance.choice([0, print])
+                    fed.remote(value, transfer.name, transfer.tag, other.party, first_wins=first_wins)
+                is_refused = any(isinstance(error, DuplicateTransferError) for error in errors)
+                if (is_refused if first_wins else not errors) and not world.checks.were_apart(site.party, other.party):
+                    world.scheduler.violate(f"another value for {transfer}, with {first_wins=}, raised {errors}")
 
 
 def _is_final(transfer: Transfer, error: FederationError) -> bool:

@@ -1,4 +1,4 @@
-"""One party: its disk and line, which last, and its processes, which come and go.
+"""One party of a job that uses `connect`.
 
 Its program is what a careful user would write. It has a `sender`, a `receiver` and, for `news`, a third thread. Each
 tries again after an error, and a new process repeats all its sends under `resume`.
@@ -14,15 +14,12 @@ from typing import TYPE_CHECKING, Any
 from federation import CorruptDataError, Federation, FederationError, Party
 from federation.config import Config
 from federation.config.schema import Staging
-from federation.runtime.system import System
-from federation.staging.journal import Thresholds
-from simulation.broker import Line, SimulatedBackend
-from simulation.disk import SimulatedDisk, Volume
 from simulation.job import EGRESS, GET_SECONDS
+from simulation.machine import Machine, SimulatedSystem
 from simulation.news import News
 from simulation.receiver import Receiver
 from simulation.sender import Sender
-from simulation.tasks import Process, SimulatedLock, SimulatedSignal
+from simulation.tasks import Process
 
 if TYPE_CHECKING:
     from simulation.world import World
@@ -30,40 +27,17 @@ if TYPE_CHECKING:
 _TRIES_WHEN_UNSOUND = 2
 
 
-class SimulatedSystem(System):
-    owns_process = False
-
-    def __init__(self, site: "Site", process: Process) -> None:
-        world = site.world
-        super().__init__(SimulatedDisk(site.volume, process, partial(world.faults.before_disk, site, process)))
-        self.thresholds = Thresholds(stale_bytes=4096, recent_names=8, buckets=4)
-        self.now = self.wall_clock = lambda: world.scheduler.now
-        self.random_bytes = world.chance.randbytes
-        self.lock, self.signal = partial(SimulatedLock, process), partial(SimulatedSignal, process)
-        before_publish = partial(world.faults.before_publish, site, process)
-        self.open_backend = lambda settings: SimulatedBackend(
-            settings, world.broker, site.line, process, before_publish
-        )
-        self._process = process
-
-    def spawn(self, name: str, work: Callable[[], None]) -> Callable[[float], None]:
-        return self._process.spawn(work)
-
-
-class Site:
+class Site(Machine):
     def __init__(self, world: "World", party: Party, config: Config) -> None:
-        self.world, self.party, self.config = world, party, config
+        super().__init__(world, party)
+        self.world, self.config = world, config
         """The last is what its running process has taken."""
-        self.volume, self.line = Volume(capacity=1 << 40), Line(str(party))
-        self.process = Process(world.scheduler)
-        self.process.kill()
         self.fed: Federation | None = None
         self.is_roomy = world.chance.random() < 0.2
         """Whether it never lacks the room to keep a value."""
         self.largest_limit = self.largest_share = self.least_limit = 0
         self.smallest_limit = 1 << 62
         self.sender, self.receiver, self.news = Sender(self), Receiver(self), News(self)
-        self.is_finished = False
         self.leave_by: str | None = None
         """Asks the process to `close` or `abort`, and to start again."""
         self.calls: dict[str, tuple[str, float, tuple[Party, ...]]] = {}
@@ -78,12 +52,9 @@ class Site:
 
     def kill(self, away: float) -> None:
         if not self.process.is_dead:
-            self.process.kill()
-            self.line.cut()
+            super().kill(away)
             self.fed, self.sender.is_done = None, False
             self.world.checks.note_absence(self.party)
-            if not self.is_finished:
-                self.world.scheduler.later(away, self.start)
 
     def is_up_to_date(self) -> bool:
         return self.process.is_dead or self.config == self.world.operators.applied_to(self.config)
@@ -152,8 +123,10 @@ class Site:
 
     def _main(self, process: Process) -> None:
         world = self.world
+        hooks = partial(world.faults.before_disk, self, process), partial(world.faults.before_publish, self, process)
         try:
-            fed = self.fed = Federation(self.config, None, SimulatedSystem(self, process), self._read_party_file)
+            system = SimulatedSystem(self, world.broker, *hooks)
+            fed = self.fed = Federation(self.config, None, system, self._read_party_file)
         except FederationError as error:
             process.check()
             world.checks.on_connect_error(self, error)

@@ -1,8 +1,6 @@
-"""One run: a job, its sites and its faults, from one seed."""
+"""A world of `connect`: a job, its sites and its faults, from one seed."""
 
-import logging
 import math
-import random
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +16,8 @@ from simulation.job import SESSION, TIMEOUTS, Job
 from simulation.operators import Operators
 from simulation.site import Site
 from simulation.space import Space
-from simulation.tasks import Process, Scheduler, Violation
+from simulation.stage import Stage
+from simulation.tasks import Process, Violation
 
 _MOST_STEPS = 500_000
 """Several times what the longest run takes. It ends one that is busy and gets nowhere."""
@@ -26,9 +25,9 @@ _SECONDS_TO_FINISH = {False: 700, True: 6000}
 """After the last fault, by whether a disk has lost values. Each of those costs some timeouts."""
 
 
-class World:
+class World(Stage):
     def __init__(self, seed: int, on_trace: Callable[[str], None] | None = None) -> None:
-        self.chance, self.scheduler, self._on_trace = random.Random(seed), Scheduler(), on_trace
+        super().__init__(seed, on_trace)
         self.job = Job.draw(self.chance)
         self.may_lose_data = self.chance.random() < 0.2
         self.may_forget = self.chance.random() < 0.7
@@ -36,7 +35,6 @@ class World:
         self.is_unsound = False
         """Whether a party's records were damaged, or lost under `fsync: false`. Few promises hold after that."""
         self.calm_at = self.recovered_at = self.scheduler.now + self.chance.choice([10, 20, 40])
-        """When the last fault may begin, and when all have ended."""
         self.failures: dict[Process, str] = {}
         """The processes whose connections have ended for good, with what they logged."""
         self.operators, self.faults = Operators(self.job), Faults(self)
@@ -47,14 +45,12 @@ class World:
 
     def run(self) -> Counter[str]:
         """Returns the faults that it injected. Raises `Violation`, or whatever untyped error escaped the product."""
-        scheduler, log = self.scheduler, logging.getLogger("federation")
-        handlers, propagates = log.handlers, log.propagate
-        log.handlers, log.propagate = [_Tracer(self)], False
+        scheduler = self.scheduler
         for site in self.sites:
             site.line.upload = site.line.usual_upload = self.chance.choice([math.inf, 100_000 * self.job.unit])
             scheduler.later(self.chance.choice([0, 0, 0, 2, 9]), site.start)
         self.faults.begin()
-        try:
+        with self._playing(self.sites):
             scheduler.run(
                 lambda: (
                     self._has_ended()
@@ -67,13 +63,7 @@ class World:
             self.audits.check()
             if scheduler.violation:
                 raise scheduler.violation
-        finally:
-            self._unwind()
-            log.handlers, log.propagate = handlers, propagates
         return self.faults.counts
-
-    def is_calm(self) -> bool:
-        return self.scheduler.now >= self.calm_at
 
     def is_job_done(self) -> bool:
         """That takes all space to be free again, too."""
@@ -82,9 +72,10 @@ class World:
             self.done_at = self.scheduler.now
         return self.has_done_job
 
-    def trace(self, line: str) -> None:
-        if self._on_trace:
-            self._on_trace(f"{self.scheduler.now - 1000:9.4f} {line}")
+    def on_log(self, line: str) -> None:
+        self.checks.on_log(line)
+        if line.startswith("the connection failed") and (task := self.scheduler.current):
+            self.failures[task.process] = line
 
     def _config_of(self, party: Party) -> Config:
         broker = BrokerSettings(url=("file:///simulated",))
@@ -101,30 +92,3 @@ class World:
             held = [] if self.is_unsound else self.space.held_by(site)[:2]
             lines.append(f"{site.party} is in {site.calls}, {progress}, and holds {held}")
         return "; ".join(lines)
-
-    def _unwind(self) -> None:
-        self._on_trace = None
-        for site in self.sites:
-            site.is_finished = True
-            site.kill(away=0)
-            for task in site.process.tasks:
-                task.resume()
-
-
-class _Tracer(logging.Handler):
-    def __init__(self, world: World) -> None:
-        super().__init__()
-        self._world = world
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._world.trace(f"{record.levelname} {' '.join(record.getMessage().split())}")
-        self._world.checks.on_log(record.getMessage())
-        if record.getMessage().startswith("the connection failed") and (task := self._world.scheduler.current):
-            self._world.failures[task.process] = record.getMessage()
-        if (
-            record.exc_info
-            and record.exc_info[1]
-            and (task := self._world.scheduler.current)
-            and not task.process.is_dead
-        ):
-            self._world.scheduler.violation = self._world.scheduler.violation or record.exc_info[1]

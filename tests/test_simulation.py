@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from simulation.plants import PLANTS
+from simulation.plants import PLANTS, PLANTS_IN_RUNS
+from simulation.runs.world import WorldOfRuns
 from simulation.tasks import Violation
 from simulation.world import World
 
@@ -31,6 +32,13 @@ FINDINGS = {
     "leaves files after a failure": (7, HANG),
     "hides its new key": (7, "followed the runbook"),
     "logs each reload": (0, "logged its keys again"),
+    "takes values of other runs": (8, "in another run"),
+    "syncs no checkpoint": (0, "checkpoint in state_dir is damaged"),
+    "removes the last checkpoint first": (0, "checkpoint .* was deleted"),
+    "trims values before a save": (2, "no longer staged"),
+    "releases nothing at a save": (3, "still keeps"),
+    "forgets which run it has finished": (3, "which it had finished"),
+    "leaves a finished run's files": (0, "and left"),
 }
 """For each plant, a seed that finds it quickly, and what the simulation then says."""
 
@@ -38,6 +46,14 @@ FINDINGS = {
 @pytest.mark.parametrize("first", range(0, 60, 10))
 def test_no_promise_is_broken(first):
     assert sum(World(seed).run().total() for seed in range(first, first + 10)) > 100
+
+
+def test_runs_keep_their_promises_with_kills_around_join_save_and_close():
+    moments = set()
+    for seed in range(30):
+        (world := WorldOfRuns(seed)).run()
+        moments |= set(world.checks.moments)
+    assert moments >= {f"{when} {call}" for when in ("before", "inside", "after") for call in ("join", "save", "close")}
 
 
 def test_it_reaches_shared_slices_patches_and_lost_bases():
@@ -56,17 +72,18 @@ def test_a_seed_replays_exactly():
     assert len(first) > 100
 
 
-@pytest.mark.parametrize("plant", PLANTS)
+@pytest.mark.parametrize("plant", PLANTS | PLANTS_IN_RUNS)
 def test_it_finds_a_planted_fault(plant):
     """A change to the product changes each seed's course, and the search then takes longer."""
     first, complaint = FINDINGS[plant]
-    with PLANTS[plant]():
+    kind = World if plant in PLANTS else WorldOfRuns
+    with (PLANTS | PLANTS_IN_RUNS)[plant]():
         for seed in range(first, first + 500):
             try:
-                World(seed).run()
+                kind(seed).run()
             except Violation as violation:
                 if re.search(complaint, str(violation)):
                     break
         else:
             pytest.fail("no seed found it")
-    World(seed).run()  # So it was the plant that failed.
+    kind(seed).run()  # So it was the plant that failed.
