@@ -97,9 +97,13 @@ def is_success(error: BaseException | None) -> bool:
     return error is None or (isinstance(error, SystemExit) and not error.code)
 
 
+def advice_to_start_over(run: str) -> str:
+    return FRESH_ADVICE if run else "to start over, use a new session name, or use join() in place of connect()"
+
+
 def advice_on_repeats(run: str) -> str:
-    anew = FRESH_ADVICE if run else "to start over, use a new session name, or use join() in place of connect()"
-    return f"Save a value before you send it, or give first_wins=True if you make no further use of it; {anew}"
+    remedy = "Save a value before you send it, or give first_wins=True if you make no further use of it"
+    return f"{remedy}; {advice_to_start_over(run)}"
 
 
 def raise_if_shortage(error: BaseException) -> None:

@@ -32,10 +32,23 @@ class Verdict:
 
 
 def reconcile(logs: Sequence[VerifiedLog]) -> list[Discrepancy]:
-    """Transfers between the logs' owners that one of them shows and the other does not."""
+    """Transfers between the logs' owners that one of them shows and the other does not.
+
+    What was still on its way when its sender gave a run up is none.
+    """
     _check_comparable(logs)
     shown = {log.party: _transfers(log) for log in logs}
-    return list(_discrepancies(shown))
+    given_up = {
+        (log.party, run.id) for log in logs for run in runs_in(log.entries)[:-1] if run.id and not run.is_finished
+    }
+    found = _discrepancies(shown)
+    return [
+        each
+        for each in found
+        if each.is_signed
+        or each.missing_from == each.transfer.sender
+        or (each.transfer.sender, each.transfer.run) not in given_up
+    ]
 
 
 def verdicts(logs: Sequence[VerifiedLog], discrepancies: Sequence[Discrepancy]) -> Iterator[Verdict]:

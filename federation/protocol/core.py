@@ -22,6 +22,7 @@ from federation.progress import Progress, Stats
 from federation.protocol import notes
 from federation.protocol.clock import NEVER, Clock
 from federation.protocol.effects import (
+    Admitted,
     Answers,
     Begun,
     Emit,
@@ -342,16 +343,16 @@ class Core:
 
     # Runs
 
-    def admission(self, is_known: bool, needs_leader: bool) -> Ticket[str] | None:
-        """None if our run is known to be the current one, as it is at the leader."""
+    def admission(self, known: Admitted | None, needs_leader: bool) -> Ticket[Admitted] | None:
+        """None if our run is `known` to be the one for us, as it is at the leader."""
         assert self._run is not None
         leader = self._peers[as_party(self._run.leader)]
-        if not (is_known or leader is self._peers.me):
+        if not (known or leader is self._peers.me):
             return Admission(self._waits, self._ledger, self._runs, self._run, leader, needs_leader)
-        self._runs.on_entered()
         # The leader greets everyone, so that those who wait, or are in an earlier run, hear of this one.
         for party in self._membership.others() if leader is self._peers.me else [leader.party]:
             self._peers[party].meet()
+        self._runs.on_entered(known or Admitted(self._run.id))
         return None
 
     def checkpoint(self) -> Checkpoint | None:
@@ -582,7 +583,8 @@ class Core:
         self._outbox.restore(all_of(Sent), all_of(Standing), all_of(StoredSlice))
         self._outbox.failures.restore(all_of(Failure))
         received = all_of(Received)
-        self._space.has_checkpoint = self._checkpoint is not None
+        if self._checkpoint:
+            self._space.on_saved([])
         self._space.restore([row for row in received if row.state is not ReceiveState.PARTIAL], all_of(Newest))
         self._inbox.restore([row for row in received if row.state is ReceiveState.PARTIAL], was_closed=last.is_closed)
         former = self._membership.restore(known, is_handed_over=last.is_handed_over)

@@ -181,6 +181,12 @@ class Request(Struct, frozen=True):
 Answers = list[tuple[Party, Received]]
 
 
+class Admitted(Struct, frozen=True):
+    run: str
+    is_without_leader: bool = False
+    """Whether the leader has finished it."""
+
+
 # Receiving
 
 

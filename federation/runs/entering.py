@@ -12,8 +12,9 @@ from typing import Any
 
 from federation.audit.log import last_finished_run
 from federation.config import Config
-from federation.errors import ConfigError, CorruptDataError
+from federation.errors import FRESH_ADVICE, ConfigError, CorruptDataError
 from federation.party import Party
+from federation.protocol.effects import Admitted
 from federation.protocol.rows import LOBBY, Received, ReceiveState, Row, Run, SendState, Sent, run_in
 from federation.runtime import log
 from federation.runtime.lifetime import Lifetime
@@ -30,29 +31,31 @@ class Entrance:
         leads = config.party == self._leader
         unfinished, previous = self._tidy(config, system, may_go_on=not (leads and self._is_fresh))
         run = unfinished or Run(_new_id(system) if leads else LOBBY, config.session, str(self._leader), previous)
+        admitted = None
         while True:
             if run.id == LOBBY:
                 life = Lifetime(replace(config, audit=False), system, None, run)
             else:
                 life = Lifetime(config, system, engine, run)
-            # A run that the leader has just named needs no second answer.
-            if (chosen := self._ask(life, run, is_known=run is not unfinished and run.id != LOBBY)) == run.id:
+            # A run that we were just let into needs no second answer.
+            if (admitted := self._ask(life, run, None if run.id == LOBBY else admitted)).run == run.id:
                 break
             life.discard()
             if run.id != LOBBY:
                 log.warning("the leader has left run %s, so we give it up, with what we had saved", run.id)
-            run = Run(chosen, config.session, run.leader, previous)
+            run = Run(admitted.run, config.session, run.leader, previous)
         if run is unfinished and self._is_fresh:
             log.warning("going on with run %s, since only the leader, %s, can start over", run.id, self._leader)
-        log.info("%s run %s", "going on with" if run is unfinished else "entering", run.id)
+        elif run is unfinished:
+            log.warning("going on with run %s, which was left unfinished; %s", run.id, FRESH_ADVICE)
         return life
 
-    def _ask(self, life: Lifetime, run: Run, *, is_known: bool) -> str:
+    def _ask(self, life: Lifetime, run: Run, known: Admitted | None) -> Admitted:
         driver, waiter = life.endpoint.driver, life.endpoint.waiter
         try:
-            admission = driver.apply(driver.core.admission, is_known, self._is_fresh)
+            admission = driver.apply(driver.core.admission, known, self._is_fresh)
             waiter.settle()
-            return waiter.wait(admission, is_cancelled=self._cancelled.is_set) if admission else run.id
+            return waiter.wait(admission, is_cancelled=self._cancelled.is_set) if admission else Admitted(run.id)
         except BaseException:
             life.discard(keeps_state=run.id != LOBBY)
             raise
@@ -81,6 +84,8 @@ class Entrance:
                     "delivered, which `fedbus status` lists; use another session, or give them up with FEDBUS_FRESH=1"
                 )
             area.destroy()
+        if run and not is_finished:
+            log.warning("starting over as asked, and giving up run %s with what we had saved", run.id)
         return None, run.id if run and is_finished else last_finished_run(config, system.disk)
 
 

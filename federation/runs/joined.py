@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from threading import Event
+from types import TracebackType
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from federation.errors import ConfigError
 from federation.party import Party
 from federation.protocol.rows import Checkpoint
 from federation.runs.entering import Entrance
+from federation.runtime.exits import is_signalled
 from federation.runtime.lifetime import Lifetime
 from federation.runtime.system import System
 from federation.staging.checkpoints import Checkpoints, read_checkpoint
@@ -74,6 +76,13 @@ class JoinedFederation(Federation):
             self._take_checkpoint(row)
         self._life.endpoint.reader.wake()
         self._life.endpoint.waiter.dispatch()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if is_signalled(error):
+            self.abort("it was stopped by a signal")
+        super().__exit__(kind, error, traceback)
 
     def __repr__(self) -> str:
         return f"<Federation of {self.party} in run {self.run_id} of session {self.session_id!r}>"

@@ -25,6 +25,7 @@ from federation.protocol.rows import Row, Run
 from federation.runtime import log
 from federation.runtime.cleanup import remove_remains
 from federation.runtime.endpoint import Endpoint
+from federation.runtime.exits import has_returned, is_signalled, main_frame
 from federation.runtime.system import System
 from federation.staging.area import look_at, staging_folder
 
@@ -46,7 +47,7 @@ class Lifetime:
         self.lock = system.lock()
         self._ending = _Ending.CLOSED  # Until it is opened.
         self._abort_reason: str | None = None
-        self._earlier_errors = sys.exception(), getattr(sys, "last_value", None)
+        self._earlier_error, self._main = sys.exception(), main_frame() if run and system.owns_process else None
         self._owner: weakref.ref[object] | None = None
         self._open(engine)
 
@@ -71,7 +72,8 @@ class Lifetime:
 
     def close(self, error: BaseException | None) -> None:
         """`error` is the one in flight, as in a `finally` block. A job that it ends may yet be resumed."""
-        self._close(is_clean=self._is_clean(error))
+        is_clean = is_success(error) or error is self._earlier_error
+        self._close(is_clean=is_clean and not (self._run and is_signalled(error)))
 
     def leave(self) -> None:
         """Closes, and leaves the job to be resumed."""
@@ -83,7 +85,7 @@ class Lifetime:
         self.endpoint.let_go(discards=not keeps_state)
 
     def abort(self, reason: str) -> None:
-        if self._may_end_now(partial(self.abort, reason)):
+        if not self._puts_off(partial(self.abort, reason)):
             if self._ending is _Ending.CLOSED and self._abort_reason is None:
                 self.endpoint.interrupt()  # Closing may wait as long as a peer has no room.
             with self.lock:
@@ -120,7 +122,7 @@ class Lifetime:
         self._ending = _Ending.NONE
 
     def _close(self, *, is_clean: bool) -> None:
-        if self._may_end_now(partial(self._close, is_clean=is_clean)):
+        if not self._puts_off(partial(self._close, is_clean=is_clean)):
             with self.lock:
                 self._recover()
                 if self._begin_closing():
@@ -145,16 +147,16 @@ class Lifetime:
 
     def _finish_at_exit(self, left: list[Row] | None) -> None:
         """Unless another connection has gone on with the run."""
-        is_ours = os.getpid() == self._pid and look_at(staging_folder(self.config)) == left
-        if is_ours and self._is_clean(getattr(sys, "last_value", None)):
+        if os.getpid() == self._pid and look_at(staging_folder(self.config)) == left and has_returned(self._main):
             self._open()
             self._close(is_clean=True)
 
-    def _is_clean(self, error: BaseException | None) -> bool:
-        return is_success(error) or any(error is each for each in self._earlier_errors)
-
     def _close_at_exit(self) -> None:
-        self.close(getattr(sys, "last_value", None))
+        if not self._run:
+            return self.close(getattr(sys, "last_value", None))
+        if not (is_done := has_returned(self._main)) and os.getpid() == self._pid:
+            log.warning("run %s stays unfinished; a `with` block or close() ends it", self._run.id)
+        self._close(is_clean=is_done)
 
     def _recover(self) -> None:
         """After Ctrl-C has landed within a step of the protocol, go on from what is on disk."""
@@ -172,13 +174,16 @@ class Lifetime:
 
         self._system.spawn("fedbus-recovery", recover)
 
-    def _may_end_now(self, end: Callable[[], None]) -> bool:
-        """A signal's handler may have stopped its thread within a step. Then the ending follows that step."""
+    def _puts_off(self, end: Callable[[], None]) -> bool:
+        """A signal's handler may have stopped its thread within a step. Then the ending follows that step.
+
+        A forked child puts it off for good.
+        """
         if os.getpid() != self._pid:
-            return False
+            return True
         if is_at_work := any(map(operator.call, self.endpoint.step_tests)):
             threading.Thread(target=end, name="fedbus-ending", daemon=False).start()
-        return not is_at_work
+        return is_at_work
 
     def _begin_closing(self) -> bool:
         atexit.unregister(self._close_at_exit)
@@ -198,9 +203,10 @@ def make_way_for(config: Config) -> None:
     if earlier._owner() is None:
         earlier._close_unheld()
     elif earlier.is_open:
+        closing = "close() ends its run, and removes the checkpoint" if earlier._run else "or call close() on it"
         raise ConfigError(
-            f"{config.party} is already connected to session {config.session!r}, in this very process. Call close() on "
-            "that connection first, or `del` every variable that refers to it. A `with` block closes it for you"
+            f"{config.party} is already connected to session {config.session!r}, in this very process. First `del` "
+            f"every variable that refers to that connection; {closing}. A `with` block spares you this"
         )
 
 

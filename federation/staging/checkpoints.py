@@ -7,7 +7,7 @@ from typing import Any
 from crc32c import crc32c
 
 from federation.codec.values import decode_own, encode
-from federation.errors import FRESH_ADVICE, CorruptDataError, LimitError
+from federation.errors import FRESH_ADVICE, CorruptDataError, LimitError, UnsafePayloadError
 from federation.protocol.rows import Checkpoint
 from federation.staging.disk import File, typed_errors
 from federation.staging.store import Store
@@ -86,4 +86,7 @@ def read_checkpoint(file: File, row: Checkpoint) -> Any:
     with typed_errors("read the checkpoint"):
         if file.size() != row.size or crc32c(stream := file.view(writable=True)) != row.checksum:
             raise CorruptDataError(f"the checkpoint in state_dir is damaged; {FRESH_ADVICE}")
-    return decode_own(stream)
+    try:
+        return decode_own(stream)
+    except UnsafePayloadError as error:  # A class was renamed or removed.
+        raise CorruptDataError(f"cannot read the checkpoint: {error}; {FRESH_ADVICE}") from None

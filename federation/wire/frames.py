@@ -319,6 +319,8 @@ class Whereabouts(_Frame, frozen=True, tag=26):
     """Whether the asker may enter our run."""
     previous: RunId
     """The last run that we have finished, if we know it."""
+    lingering: RunId | None
+    """A run that goes on though the leader has finished it. None while a leader that has just begun cannot tell."""
 
 
 LossFrame = Inquiry | Delivered | Again | Stalled | Disowned

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from federation import ConfigError, LimitError, PeerAbortedError, PeerLostError, TransferTimeoutError
+from federation.audit.reconciliation import reconcile
 from federation.audit.verification import verify
 from federation.wire.frames import Lane
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
@@ -209,6 +210,61 @@ def test_a_latecomer_is_let_in_by_the_party_that_waits_for_it(three):
     host2 = job.join(HOST2)
     assert (host2.run_id, host2.get("value", 1, HOST)) == (guest.run_id, ["passed on"])
     ending.result()
+
+
+@pytest.mark.parametrize("audit", [True, False])
+@pytest.mark.parametrize("late", [0, 10])
+def test_a_pipeline_runs_again_while_its_last_party_has_yet_to_take_the_run_before(three, late, audit):
+    job, before, after = three, {HOST: GUEST, HOST2: HOST}, {GUEST: HOST, HOST: HOST2}
+    job.shared["audit"] = audit
+
+    def thrice(party):
+        seen = []
+        for number in range(3):
+            sleep(late * (party == HOST2))
+            with job.join(party) as fed:
+                seen.append(fed.get("value", 1, before[party])[0] if party in before else number)
+                sleep(3 * (party == HOST))
+                if party in after:
+                    fed.remote(seen[-1], "value", 1, after[party])
+        return seen
+
+    calls = [in_background(thrice, party) for party in (GUEST, HOST, HOST2)]
+    assert [call.result() for call in calls] == [[0, 1, 2]] * 3
+
+
+def test_a_killed_party_goes_on_with_a_run_that_others_are_still_in_though_the_leader_has_begun_the_next(three):
+    job = three
+    guest, host, host2 = job.join(GUEST), job.join(HOST), job.join(HOST2)
+    host.save("kept")
+    sleep(1)
+    guest.close()
+    job.kill(HOST)
+    waiting = in_background(host2.get, "value", 1, HOST)
+    job.join(GUEST)
+    host = job.join(HOST)
+    host.remote(host.state, "value", 1, HOST2)
+    assert waiting.result(5) == ["kept"]
+
+
+def test_a_party_that_finishes_as_soon_as_it_has_its_value_is_not_said_to_lack_it(job, caplog):
+    guest, host = join_both(job)
+    guest.remote(1, "value", 1, HOST)
+    ending = in_background(guest.close)
+    with host:
+        host.get("value", 1, GUEST)
+    ending.result()
+    assert caplog.text == ""
+
+
+def test_the_logs_agree_though_a_run_was_given_up_with_a_value_on_its_way(job):
+    guest, _ = join_both(job)
+    job.kill(HOST)
+    guest.remote(1, "value", 1, HOST)
+    guest.abort("Ctrl-C")
+    assert len(reconcile([verify(job.log_of(party)) for party in (GUEST, HOST)])) == 1
+    job.join(GUEST, fresh=True)
+    assert reconcile([verify(job.log_of(party)) for party in (GUEST, HOST)]) == []
 
 
 def test_a_run_ends_without_a_site_that_the_job_went_on_without(three, caplog):

@@ -15,6 +15,8 @@ from tests.cli.helpers import party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
 
+ON_SIGTERM, TERMINATE = "import signal; signal.signal(15, lambda *_: ", "signal.raise_signal(15)"
+
 
 def run_script(job, script, party=GUEST, **environment):
     command = [
@@ -53,7 +55,14 @@ def test_a_job_runs_again_and_again_in_one_session(job):
         ("with federation.join(file) as fed: fed.save(1); sys.exit(1)", False),
         ("with federation.join(file) as fed: fed.save(1); raise KeyboardInterrupt", False),
         ("with federation.join(file) as fed: fed.save(1); os._exit(0)", False),
+        (f"{ON_SIGTERM}sys.exit(0))\nwith federation.join(file) as fed: fed.save(1); {TERMINATE}", False),
+        (f"{ON_SIGTERM}fed.close()); fed = federation.join(file); fed.save(1); {TERMINATE}", False),
         ("fed = federation.join(file); fed.save(1)", True),
+        ("fed = federation.join(file); fed.save(1); sys.exit(1)", False),
+        (
+            "import threading; threading.Thread(target=lambda: [f := federation.join(file), f.save(1), 1 / 0]).start()",
+            False,
+        ),
         ("fed = federation.join(file); fed.save(1); 1 / 0", False),
         ("federation.join(file).save(1)", True),
         ("federation.join(file).save(1); 1 / 0", False),
@@ -78,7 +87,8 @@ with federation.join(file) as fed:
     fed.abort("halfway")
 """
     first, second = (run_script(job, script, PYTHONHASHSEED=seed) for seed in "12")
-    assert (first.stdout, second.stdout, second.stderr) == ("False\n", "True\n", "")
+    assert (first.stdout, second.stdout) == ("False\n", "True\n")
+    assert [line.split()[:4] for line in second.stderr.splitlines()] == [["going", "on", "with", "run"]]
 
 
 @on("local")
@@ -129,7 +139,7 @@ def test_a_notebooks_cell_can_be_run_again_once_its_connection_is_let_go(job, st
     fed = start(job.config(GUEST))
     fed.remote("kept", "note", 1, GUEST)
     fed.itself = fed if is_in_a_cycle else None
-    with pytest.raises(ConfigError, match=r"already connected.*in this very process.*close\(\).*del"):
+    with pytest.raises(ConfigError, match=r"already connected.*in this very process.*del.*close\(\)"):
         start(job.config(GUEST))
     del fed
     with start(job.config(GUEST)) as fed:

@@ -4,7 +4,7 @@ A sender that has begun again with new state replaces what we have yet to give o
 value of its earlier state is held back while it may be about to. If we have given that value out, both sides are told.
 """
 
-from federation.errors import RERUN_ADVICE, DuplicateTransferError, FederationError, advice_on_repeats
+from federation.errors import FRESH_ADVICE, RERUN_ADVICE, DuplicateTransferError, FederationError, advice_on_repeats
 from federation.protocol import notes
 from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
 from federation.protocol.ledger import Ledger
@@ -59,9 +59,13 @@ class Repeats:
             return
         if header.if_repeated is IfRepeated.YIELD or (header.if_repeated and _are_alike(first.closing, closing)):
             raise RefusalError(Status.REPEAT, "")
-        advice = f". {advice_on_repeats(self._peers.own.run)}" if header.if_repeated else f"; {RERUN_ADVICE}"
+        run = self._peers.own.run
+        advice = f". {advice_on_repeats(run)}" if header.if_repeated else f"; {RERUN_ADVICE}"
         if is_renewed:
             problem = "we were given a value from before its sender began again with new state, and it has sent another"
+            if run:
+                advice = f", from before the sender lost its state; {FRESH_ADVICE}"
+                problem += f"; {FRESH_ADVICE}"
             self._failures.add(label, first.attempt, error := DuplicateTransferError(problem, peer.party, *label[1:]))
             self._ledger.log(str(error))
             self.contested[peer] = first.attempt

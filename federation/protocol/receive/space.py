@@ -43,7 +43,7 @@ class Space:
     def __init__(self, staging: Staging, clock: Clock, ledger: Ledger, free_disk: int, keeps_unsaved: bool) -> None:
         """With `keeps_unsaved`, what was fetched stays until a checkpoint, however many tags that makes."""
         self._keeps_unsaved, self._has_warned = keeps_unsaved, False
-        self.has_checkpoint = False
+        self._has_checkpoint = False
         """Then a full disk, which may be what ends this process, does not cost what the run needs to go on."""
         self._staging, self._clock, self._ledger = staging, clock, ledger
         self.limit, self.used = staging.limit, 0
@@ -200,7 +200,7 @@ class Space:
         return [label for label in labels if self.values[label].process == self._ledger.process]
 
     def on_saved(self, fetched: list[Label]) -> None:
-        self.has_checkpoint = True
+        self._has_checkpoint = True
         for label in fetched:
             if label in self.values:
                 self._release(label, is_spent=True)
@@ -331,7 +331,7 @@ class Space:
 
     def _release_oldest(self, *, for_disk: bool = False) -> bool:
         labels = (label for state in self._expendable.values() for label in state if label not in self.claimed)
-        if for_disk and self.has_checkpoint:
+        if for_disk and self._has_checkpoint:
             labels = (label for label in labels if not self._is_unsaved(label))
         if oldest := next(labels, None):
             if self._is_unsaved(oldest) and not self._has_warned:

@@ -21,6 +21,7 @@ from federation.errors import (
     LimitError,
     PeerLostError,
     advice_on_repeats,
+    advice_to_start_over,
 )
 from federation.party import Party, as_party
 from federation.protocol import notes
@@ -183,7 +184,8 @@ class Sending(dict[bytes, Send]):
             shown = digest.hex() if digest else None
             self._ledger.note(notes.Repeat(*row.label, attempt=row.header.attempt.hex(), digest=shown, reason=reason))
             if not is_error:
-                self._ledger.log(f"not sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer}: {reason}")
+                what = f"{row.header.name!r}, tag {row.header.tag!r}, to {row.peer}"
+                self._ledger.log(f"not sending {what}: {reason}; {advice_to_start_over(self._peers.own.run)}")
         if is_error:
             send = self[attempt]
             self.allow_repeat(send.name, send.tag, set(send.asked) - {peer.name for peer in send.peers})

@@ -77,14 +77,16 @@ class RunReceipts(LastReceipts):
 
     def _is_awaited(self, peer: Peer) -> bool:
         is_away = peer.farewell is not None or peer.has_ignored_pings(GRACE_SECONDS)
-        if peer in self._lost or peer.has_finished() or (peer.is_excused and is_away):
+        # The receipts of one that has finished may be just behind its goodbye.
+        is_over = peer.has_finished() and self._clock.now - peer.heard_at >= GRACE_SECONDS
+        if peer in self._lost or is_over or (peer.is_excused and is_away and not peer.has_finished()):
             return False
         return any(self._windows[peer].unacknowledged())
 
     def _on_trouble(self, peer: Peer, error: FederationError) -> None:
         """A job that supersedes its values has said that a peer may miss them."""
         attempts = (each.row.header.attempt for each in self._windows[peer].unacknowledged())
-        if not all(self._kept.stands_for(peer.name, attempt) for attempt in attempts):
+        if not (peer.has_finished() or all(self._kept.stands_for(peer.name, attempt) for attempt in attempts)):
             raise error
         self._lost.add(peer)
 

@@ -1,25 +1,27 @@
 """`join`: the wait to learn which run is the current one."""
 
-from federation.errors import ConfigError, PeerLostError
+from federation.errors import FRESH_ADVICE, ConfigError, PeerLostError
 from federation.protocol.clock import GRACE_SECONDS
+from federation.protocol.effects import Admitted
 from federation.protocol.ledger import Ledger
 from federation.protocol.listeners import ANSWERED
 from federation.protocol.peers.presence import Peer
-from federation.protocol.peers.runs import Runs
+from federation.protocol.peers.runs import PAUSE_SECONDS, Runs
 from federation.protocol.rows import LOBBY, Run
 from federation.protocol.waits.judge import MISMATCH_SECONDS
 from federation.protocol.waits.waiting import Wait, Waits
+from federation.wire.frames import Whereabouts
 
 
-class Admission(Wait[str]):
-    """Gives the id of the run to be in, which may be the one that we are in. The leader's word goes first."""
+class Admission(Wait[Admitted]):
+    """Gives the run to be in, which may be the one that we are in. The leader's word goes first."""
 
-    what = "the leader to let us into a run"
+    what, is_brisk = "the leader to let us into a run", True
 
     def __init__(self, waits: Waits, ledger: Ledger, runs: Runs, run: Run, leader: Peer, needs_leader: bool) -> None:
         super().__init__(waits, None, None)
         self._ledger, self._runs, self._run, self._leader, self._needs_leader = ledger, runs, run, leader, needs_leader
-        self._choice = ""
+        self._choice: Admitted | None = None
 
     def end(self) -> None:
         self._listeners.remove(ANSWERED, self._wake)
@@ -28,29 +30,52 @@ class Admission(Wait[str]):
     def _advance(self) -> bool:
         self._wait_for([self._leader])
         self._listeners.add(ANSWERED, self._wake)
-        self._choice = self._choice or self._by_the_leader() or self._without_the_leader()
-        if self._choice == self._run.id:
-            self._runs.on_entered()
-        return bool(self._choice)
+        if self._choice is None:
+            self._choice = self._by_the_leader() if self._leader.other_run else self._without_the_leader()
+        if self._choice and self._choice.run == self._run.id:
+            self._runs.on_entered(self._choice)
+        return self._choice is not None
 
-    def _result(self) -> str:
+    def _result(self) -> Admitted:
+        assert self._choice is not None
         return self._choice
 
-    def _by_the_leader(self) -> str:
-        if self._leader.other_run:
-            return self._invitation_of(self._leader) or ("" if self._run.id == LOBBY else LOBBY)
-        return self._run.id if self._leader.answered and self._run.id != LOBBY else ""
+    def _by_the_leader(self) -> Admitted | None:
+        """It is in another run. But others may still need us in the one before, if we have not finished that."""
+        answer, ours = self._runs.answers[self._leader], self._run
+        if not self._may_be_needed_in(answer):
+            invited = self._invitation_of(self._leader)
+            return Admitted(invited or LOBBY) if invited or ours.id != LOBBY else None
+        if answer.lingering and (answer.lingering == ours.id or answer.lingering in self._invitations()):
+            return Admitted(answer.lingering, is_without_leader=True)
+        if self._clock.now - self._leader.pinged_at >= PAUSE_SECONDS + (self._clock.now - self.began) / 20:
+            self._leader.ping()
+        return None
 
-    def _without_the_leader(self) -> str:
+    def _may_be_needed_in(self, answer: Whereabouts) -> bool:
+        ours = self._run
+        if answer.lingering == "" or self._clock.now - self.began > self._clock.timeouts.join / 2:
+            return False
+        if ours.id != LOBBY:
+            return answer.lingering in (None, ours.id) and not self._needs_leader
+        return not ours.previous or ours.previous != (answer.lingering or answer.previous)
+
+    def _without_the_leader(self) -> Admitted | None:
         """One that has finished the run is not going to answer. It has a moment, in case it has begun another."""
         if self._run.id == LOBBY:
-            found = next(filter(None, map(self._invitation_of, self._runs.answers)), "")
+            found = next(iter(self._invitations()), None)
+        elif self._leader.answered:
+            return Admitted(self._run.id)
         else:
-            found = self._run.id if self._leader.has_finished() else ""
-        return found if self._has_stood(self, found, GRACE_SECONDS) and not self._needs_leader else ""
+            found = self._run.id if self._leader.has_finished() else None
+        is_due = self._has_stood(self, found, GRACE_SECONDS) and not self._needs_leader
+        return Admitted(found, is_without_leader=True) if found and is_due else None
 
-    def _invitation_of(self, peer: Peer) -> str:
-        return peer.other_run if self._runs.answers[peer].admits and peer.other_run != self._run.previous else ""
+    def _invitations(self) -> list[str]:
+        return list(filter(None, map(self._invitation_of, self._runs.answers)))
+
+    def _invitation_of(self, peer: Peer) -> str | None:
+        return peer.other_run if self._runs.answers[peer].admits and peer.other_run != self._run.previous else None
 
     def _judge(self) -> None:
         leader, limit = self._leader, self._clock.timeouts.join
@@ -58,9 +83,11 @@ class Admission(Wait[str]):
             raise ConfigError(leader.mismatch, leader.party)
         if self._clock.now - self.began <= limit:
             return
-        problem = "is still in a run that we have finished" if leader.other_run else "never came"
+        problem = "never came, or only to finish its last run"
+        if leader.other_run:
+            problem = f"has not left a run that we have finished; {FRESH_ADVICE}"
         error = self._explained(PeerLostError, f"the leader {problem} (timeouts.join is {limit:g} s)")
         if self._run.id == LOBBY or self._needs_leader:
             raise error
         self._ledger.log(f"going on with run {self._run.id}: {error}")
-        self._choice = self._run.id
+        self._choice = Admitted(self._run.id)

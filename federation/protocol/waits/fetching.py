@@ -49,7 +49,7 @@ class Fetch(Wait[Answers]):
     ) -> None:
         super().__init__(waits, request.name, request.tag, request.deadline)
         self._config, self._ledger, self._broker, self._inbox, self._space = config, ledger, broker, inbox, space
-        self._request, self._dispensable = request, 0
+        self._request, self._dispensable, self._only_watches = request, 0, request.at_least is None
         self._asked: dict[Label, Peer] = {}
         self._answers: dict[Label, tuple[Received, float]] = {}
         """With the time at which each was found."""
@@ -109,7 +109,7 @@ class Fetch(Wait[Answers]):
 
     def fail(self, party: Party, error: FederationError) -> None:
         """Raises the error if too few peers are left."""
-        if self._request.at_least is None or len(self._failures) >= self._dispensable:
+        if self._only_watches or len(self._failures) >= self._dispensable:
             raise error
         self._answers.pop(label := (str(party), self._request.name, self._request.tag), None)
         self._doubted.pop(label, None)
@@ -153,7 +153,7 @@ class Fetch(Wait[Answers]):
             return False
         if not (self._pending and (self._answers or self._dispensable) and self._is_over()):
             return not self._pending
-        for peer in list(self._pending.values()) if self._request.at_least is not None else ():
+        for peer in list(self._pending.values()) if not self._only_watches else ():
             key, limit = peer.silence_limit()
             problem = f"the peer has been silent for longer than timeouts.{key}, which is {limit:g} s"
             self.fail(peer.party, PeerLostError(problem, peer.party, self.name, self.tag))
@@ -165,32 +165,36 @@ class Fetch(Wait[Answers]):
         for label in list(self._doubted):
             if not self._inbox.repeats.holds_back(self._asked[label], self._answers[label][0]):
                 del self._doubted[label]
-        return len(self._doubted) == len(self._answers) > 0 if self._request.at_least is None else bool(self._doubted)
+        return bool(self._doubted) and not self._makes_do()
+
+    def _makes_do(self) -> bool:
+        """One that only watches can leave the doubted answers for later, if it has another."""
+        return self._only_watches and len(self._doubted) < len(self._answers)
 
     def _raise_if_contested(self) -> None:
         """One that can do without some parties leaves that to `flush` or `close`."""
-        if self._request.at_least is None or not (self._dispensable or self._request.is_chosen):
+        if self._only_watches or not (self._dispensable or self._request.is_chosen):
             for error in filter(None, map(self._inbox.repeats.take_error, self._asked.values())):
                 raise error
 
     def _is_over(self) -> bool:
         """With enough answers, it does not wait again for those who are known to be lost."""
-        if self._request.at_least is None:
+        if self._only_watches:
             return bool(self._answers)
         if len(self._failures) + len(self._pending) > self._dispensable:
             return not self._pending
         return not self._pending or all(peer.is_lost(self._broker.echoed_at) for peer in self._pending.values())
 
     def _result(self) -> Answers:
-        answers, is_first = [], self._request.at_least is None and len(self._doubted) < len(self._answers)
+        answers, left_out = [], self._doubted if self._doubted and self._makes_do() else ()
         for label, peer in self._asked.items():
-            if label in self._answers and not (is_first and label in self._doubted):
+            if label in self._answers and label not in left_out:
                 answers.append((peer.party, self._answers[label][0]))
         self.result = answers
         return answers
 
     def _look_for_all(self) -> None:
-        if takes := self._request.at_least is not None:
+        if takes := not self._only_watches:
             for label, peer in self._asked.items():
                 if label in self._space.claimed:
                     raise DuplicateTransferError("another thread is fetching this", peer.party, self.name, self.tag)
@@ -259,11 +263,11 @@ class Fetch(Wait[Answers]):
         self._given_up.append((peer.name, self._request.name, self._request.tag))
 
     def _judge(self) -> None:
-        if not (self._request.at_least is None and self._answers):
+        if not (self._only_watches and self._answers):
             super()._judge()
 
     def _on_timeout(self, error: FederationError) -> None:
-        for peer in () if self._request.at_least is None and self._answers else list(self._pending.values()):
+        for peer in () if self._only_watches and self._answers else list(self._pending.values()):
             self.fail(peer.party, error)
 
     def _note_failure(self, peer: str, error: FederationError) -> None:

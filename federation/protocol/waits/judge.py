@@ -99,7 +99,7 @@ class Judge:
         if (reason := peer.abort_reason()) is not None:
             return PeerAbortedError(f"the peer aborted: {reason}")
         if peer.has_finished() and self._has_nothing_more_for_us(peer, since):
-            return PeerLostError(self.explain("the peer has finished this run", what, [peer]))
+            return PeerLostError(f"{self.explain('the peer has finished this run', what, [peer])}; {FRESH_ADVICE}")
         if broker.echoed_at == NEVER:
             return None
         silence = broker.echoed_at - max(since, peer.heard_at, broker.echoed_since, broker.listening_since)
@@ -131,7 +131,8 @@ class Judge:
 
     def failure_of(self, row: Received) -> FederationError:
         kind, problem = _FAILURES.get(row.status, _FAILURES[Status.CORRUPT])
-        return kind(f"{problem}: {row.reason}", None, row.name, row.tag)
+        advice = f"; or, {FRESH_ADVICE}" if self._run and row.status is Status.CORRUPT else ""
+        return kind(f"{problem}: {row.reason}{advice}", None, row.name, row.tag)
 
     def staging_is_full(self) -> LimitError:
         if self._space.capacity() < self._space.limit and not self._space.is_crowded():
