@@ -500,7 +500,9 @@ class Core:
 
     def last_receipts(self, ends_run: bool) -> Ticket[None]:
         parts = self._waits, self._windows, self._ledger, self._inbox.arrivals
-        return closing.RunReceipts(*parts, self._standing) if ends_run else closing.LastReceipts(*parts)
+        if ends_run and self._run:
+            return closing.RunReceipts(*parts, self._standing, self._run.leader)
+        return closing.LastReceipts(*parts)
 
     def hand_over(self, seconds: float = math.inf) -> Ticket[None]:
         return closing.HandOver(self._waits, self._broker, seconds, self._ledger, self._windows, self._outbox)

@@ -411,3 +411,17 @@ def test_a_value_waits_for_its_receivers_disk_since_a_sender_that_has_saved_woul
     trouble, job.volumes[HOST].capacity = "over", 1 << 40
     sleep(30)
     assert (host.get("model", 1, GUEST)[0] == noise(3 * MIB)).all()
+
+
+def test_a_run_does_not_end_without_its_leader_which_could_then_never_begin_another(three):
+    job = three
+    _, host, host2 = job.join(GUEST), job.join(HOST), job.join(HOST2)
+    job.kill(GUEST)
+    host2.remote(1, "update", 1, HOST)
+    host.gather("update", 1, [GUEST, HOST2], at_least=1, timeout=2)
+    host.remote(None, "model", "end", GUEST, supersede=True)
+    with pytest.raises(PeerLostError):
+        host.close()
+    guest = job.join(GUEST)
+    with job.join(HOST) as again:
+        assert (again.run_id, guest.latest("model", HOST)) == (host.run_id, ("end", None))

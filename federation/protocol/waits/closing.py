@@ -61,10 +61,11 @@ class RunReceipts(LastReceipts):
     what = "receipts before the run ends"
 
     def __init__(
-        self, waits: Waits, windows: Windows, ledger: Ledger, arrivals: Arrivals, standing: StandingValues
+        self, waits: Waits, windows: Windows, ledger: Ledger, arrivals: Arrivals, standing: StandingValues, leader: str
     ) -> None:
         super().__init__(waits, windows, ledger, arrivals)
-        self._kept = standing
+        self._kept, self._leader = standing, leader
+        """The leader is never left behind, since no new run can begin until it has finished this one."""
 
     def _advance(self) -> bool:
         if is_over := super()._advance():
@@ -77,16 +78,18 @@ class RunReceipts(LastReceipts):
 
     def _is_awaited(self, peer: Peer) -> bool:
         is_away = peer.farewell is not None or peer.has_ignored_pings(GRACE_SECONDS)
+        is_excused = peer.is_excused and peer.name != self._leader
         # The receipts of one that has finished may be just behind its goodbye.
         is_over = peer.has_finished() and self._clock.now - peer.heard_at >= GRACE_SECONDS
-        if peer in self._lost or is_over or (peer.is_excused and is_away and not peer.has_finished()):
+        if peer in self._lost or is_over or (is_excused and is_away and not peer.has_finished()):
             return False
         return any(self._windows[peer].unacknowledged())
 
     def _on_trouble(self, peer: Peer, error: FederationError) -> None:
         """A job that supersedes its values has said that a peer may miss them."""
         attempts = (each.row.header.attempt for each in self._windows[peer].unacknowledged())
-        if not (peer.has_finished() or all(self._kept.stands_for(peer.name, attempt) for attempt in attempts)):
+        may_miss = peer.name != self._leader and all(self._kept.stands_for(peer.name, each) for each in attempts)
+        if not (peer.has_finished() or may_miss):
             raise error
         self._lost.add(peer)
 
