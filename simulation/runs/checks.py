@@ -49,6 +49,7 @@ class Checks:
         self._bereft: defaultdict[str, set[Party]] = defaultdict(set)
         """Those who have lost a disk that knew of each run."""
         self._forfeited: set[str] = set()
+        self._were_full: set[Party] = set()
 
     # Faults
 
@@ -60,6 +61,9 @@ class Checks:
         for run in [*self._parts.pop(service, ()), *([stored.id] if stored else [])]:
             self._bereft[run].add(service.party)
         self._latest.pop(service, None)
+
+    def on_disk_filled(self, service: Service) -> None:
+        self._were_full.add(service.party)
 
     def on_out_of_room(self, service: Service) -> None:
         """A job that never saves would fill any disk, so until its first save it gives up what it has fetched."""
@@ -153,7 +157,9 @@ class Checks:
             self._violate(f"{service.party} still keeps {kept}, which it had fetched before a save")
 
     def _is_broken(self, run: str) -> bool:
-        return run in self._forfeited or not all(map(self._world.program.can_do_without_disk_of, self._bereft[run]))
+        """An arbiter that is short of disk keeps no model for a client that loses its own."""
+        bereft = self._bereft[run] and self._bereft[run] | self._were_full
+        return run in self._forfeited or not all(map(self._world.program.can_do_without_disk_of, bereft))
 
     def _rows(self, service: Service) -> list[Row]:
         return look_at(staging_folder(service.config), service.volume.reader()) or []

@@ -129,6 +129,7 @@ class Faults(Interference):
 
     def _fill_disk(self, service: Service) -> None:
         self.count("disk filled", service)
+        self._world.checks.on_disk_filled(service)
         service.volume.capacity = self._chance.choice([0, DISK_MARGIN_BYTES + 50_000])
         self._for_a_while(partial(setattr, service.volume, "capacity", AMPLE_BYTES), longest=2 * TIMEOUTS.peer)
 
