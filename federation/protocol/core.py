@@ -54,6 +54,7 @@ from federation.protocol.receive.routing import Router
 from federation.protocol.receive.space import Space
 from federation.protocol.rows import (
     DELIVERED,
+    UNSYNCED,
     Acquaintance,
     Checkpoint,
     Contact,
@@ -583,7 +584,8 @@ class Core:
         for name, acquaintance in known.items():
             self._peers[as_party(name)].restore(acquaintance, is_same_job=is_same_job)
         self._outbox.restore(all_of(Sent), all_of(Standing), all_of(StoredSlice))
-        self._outbox.failures.restore(all_of(Failure))
+        # What a power cut takes was sent after the last checkpoint, so a run sends it again if it still wants to.
+        self._outbox.failures.restore(row for row in all_of(Failure) if not (self._run and row.problem == UNSYNCED))
         received = all_of(Received)
         if self._checkpoint:
             self._space.on_saved([])

@@ -90,7 +90,7 @@ class HeldArea:
     def _cut_torn_audit_log(self) -> None:
         """Without our marks, what a power cut has left at its end would count as damage."""
         path, mark = str(audit_file(Path(self.folder))), read_marks(self._disk, self.folder).audit
-        if (end := audit_ends(self._disk, path, mark)[0]) >= mark and end:
+        if (end := audit_ends(self._disk, path, mark)[0]) >= mark and self._disk.exists(path):
             with self._disk.open(path, write=True) as file:
                 file.truncate(end)
                 file.sync()

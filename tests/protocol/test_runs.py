@@ -267,6 +267,24 @@ def test_the_logs_agree_though_a_run_was_given_up_with_a_value_on_its_way(job):
     assert reconcile([verify(job.log_of(party)) for party in (GUEST, HOST)]) == []
 
 
+def test_a_slow_party_forfeits_nothing_unless_the_job_has_gone_on_without_it(three):
+    guest, host = three.join(GUEST, window=MIB, staging={"backlog": MIB}), three.join(HOST)
+    sending = in_background(lambda: [guest.remote(noise(MIB, tag), "model", tag, [HOST, HOST2]) for tag in range(5)])
+    sleep(30)
+    host2 = three.join(HOST2)
+    sending.result()
+    assert all((fed.get("model", tag, GUEST)[0] == noise(MIB, tag)).all() for tag in range(5) for fed in (host, host2))
+
+
+def test_a_send_that_a_power_cut_took_is_no_error_if_the_resumed_run_does_not_repeat_it(job):
+    job.join(GUEST).remote(noise(MIB), "model", 1, HOST)
+    job.kill(GUEST)
+    for inode in job.volumes[GUEST].under("/out/"):
+        inode.content.clear()
+    job.join(GUEST).close()
+    assert left_on_disk(job, GUEST) == []
+
+
 def test_a_run_ends_without_a_site_that_the_job_went_on_without(three, caplog):
     guest, host = join_both(three)
     guest.remote(1, "model", 1, [HOST, HOST2])

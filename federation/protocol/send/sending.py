@@ -378,9 +378,11 @@ class Sending(dict[bytes, Send]):
                     send.errors.append(error)
 
     def _make_backlog_room(self, send: Send, peer: Peer, size: int) -> bool:
-        """False if the values that are still being encoded take it all."""
+        """False if the values that are still being encoded take it all, or the peer must forfeit none."""
         window = self._windows[peer]
         while not self._has_room(send, peer, size, self._backlog):
+            if self._peers.own.run and not peer.is_excused:  # After a checkpoint, it would never be sent again.
+                return False
             others = (each for each in window.unsent() if not (send.supersedes and each.row.header.name == send.name))
             if (oldest := next((each for each in others if each.is_logged), None)) is None:
                 return False
