@@ -421,14 +421,14 @@ def test_a_value_waits_for_its_receivers_disk_since_a_sender_that_has_saved_woul
 
     guest, host = job.join(GUEST), job.join(HOST, disk=SimpleNamespace(before=before))
     job.volumes[HOST].capacity = 0 if trouble == "full" else 1 << 40
-    guest.remote(noise(3 * MIB), "model", 1, HOST)
+    guest.remote(noise(MIB // 8), "model", 1, HOST)
     guest.save("sent")
     sleep(200)
     with pytest.raises(LimitError):
         host.get("model", 1, GUEST)
     trouble, job.volumes[HOST].capacity = "over", 1 << 40
     sleep(30)
-    assert (host.get("model", 1, GUEST)[0] == noise(3 * MIB)).all()
+    assert (host.get("model", 1, GUEST)[0] == noise(MIB // 8)).all()
 
 
 def test_a_run_does_not_end_without_its_leader_which_could_then_never_begin_another(three):
