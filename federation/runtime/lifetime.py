@@ -21,6 +21,7 @@ from typing import Any
 from federation.config import Config
 from federation.errors import ConfigError, FederationError, is_success
 from federation.party import Party
+from federation.protocol.effects import Admitted
 from federation.protocol.rows import Row, Run
 from federation.runtime import log
 from federation.runtime.cleanup import remove_remains
@@ -81,8 +82,9 @@ class Lifetime:
 
     def discard(self, *, keeps_state: bool = False) -> None:
         """Without a word to the peers."""
-        self._begin_closing()
-        self.endpoint.let_go(discards=not keeps_state)
+        with self.lock:
+            self._begin_closing()
+            self.endpoint.let_go(discards=not keeps_state)
 
     def abort(self, reason: str) -> None:
         if not self._puts_off(partial(self.abort, reason)):
@@ -164,6 +166,8 @@ class Lifetime:
             if self._ending is _Ending.NONE and (old := self.endpoint).driver.is_interrupted:
                 old.let_go()
                 self._open(old.engine, is_same_process=True)
+                if self._run:
+                    self.endpoint.driver.apply(self.endpoint.driver.core.admission, Admitted(self._run.id), False)
 
     def _recover_soon(self) -> None:
         """So that the peers are answered even if the caller makes no further call for a while."""

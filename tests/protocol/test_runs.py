@@ -9,6 +9,7 @@ import pytest
 from federation import ConfigError, LimitError, PeerAbortedError, PeerLostError, TransferTimeoutError
 from federation.audit.reconciliation import reconcile
 from federation.audit.verification import verify
+from federation.protocol.core import Core
 from federation.wire.frames import Lane
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
 from tests.protocol.pair import in_background, sleep
@@ -154,6 +155,22 @@ def test_a_party_that_comes_back_first_waits_to_hear_whether_the_leader_starts_o
     sleep(30)
     guest, host = job.join(GUEST, fresh=True), joining.result()
     assert (host.run_id, host.state) == (guest.run_id, None)
+
+
+def test_a_party_whose_connection_was_reopened_after_ctrl_c_is_told_too(job, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    _, host = join_both(job)
+    with monkeypatch.context() as patch:
+        patch.setattr(Core, "view", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            host.stats()
+    host.save("reopened")
+    job.kill(GUEST)
+    job.join(GUEST, fresh=True)
+    with pytest.raises(PeerAbortedError, match="the leader has started over"):
+        host.get("never", 1, GUEST, timeout=20)
 
 
 def test_only_the_leader_can_start_over(job, caplog):

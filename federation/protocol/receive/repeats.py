@@ -81,20 +81,23 @@ class Repeats:
         """Call it while waiting."""
         if row.state is ReceiveState.FETCHED or peer is self._peers.me or not peer.is_listed:
             return False
-        now, since = self._clock.now, self._clock.now - self._clock.patience
-        if any(
-            each.fed_at > since and each.header and each.header.origin > row.origin
-            for each in self._arrivals.named.get(row.label, ())
-        ):
+        if self._is_being_replaced(row):
             return True
         if not peer.is_online():
             return self._may_be_back(peer)
-        if row.origin in (0, peer.origin) or self._waiting_at.get(peer, NEVER) > max(
-            peer.renewed_at, now - 2 * self._clock.ping_interval
-        ):
+        return row.origin not in (0, peer.origin) and self._may_get_round_to_it(peer)
+
+    def _is_being_replaced(self, row: Received) -> bool:
+        since, rivals = self._clock.now - self._clock.patience, self._arrivals.named.get(row.label, ())
+        return any(each.fed_at > since and each.header and each.header.origin > row.origin for each in rivals)
+
+    def _may_get_round_to_it(self, peer: Peer) -> bool:
+        """One that has replaced a value is running the job again, and so is given longer."""
+        clock = self._clock
+        if self._waiting_at.get(peer, NEVER) > max(peer.renewed_at, clock.now - 2 * clock.ping_interval):
             return False
-        # One that has replaced a value is running the job again, and is likely to get to this one too.
-        return peer.renewed_at > since or self._replaced_at.get(peer, NEVER) > now - self._clock.timeouts.join
+        has_replaced = clock.now - self._replaced_at.get(peer, NEVER) < clock.timeouts.join
+        return has_replaced or clock.now - peer.renewed_at < clock.patience
 
     def _may_be_back(self, peer: Peer) -> bool:
         """Its new values may be further back in the broker. Our own ping comes back behind all that."""
