@@ -517,7 +517,7 @@ class Core:
         # In a large federation that would be everyone telling everyone, which only an abort is worth.
         if abort_reason is not None or len(others) - len(told) <= _FEW_STRANGERS:
             told = [self._peers[party] for party in others]
-        return closing.Farewell(self._waits, self._broker, told, abort_reason, may_return, ends_run)
+        return closing.Farewell(self._waits, self._broker, self._windows, told, abort_reason, may_return, ends_run)
 
     def repeat_abort(self, reason: str) -> None:
         """Opening this connection has told the peers that we are back."""

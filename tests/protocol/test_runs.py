@@ -323,6 +323,35 @@ def test_a_stragglers_answer_to_a_leader_that_has_finished_is_no_error(job, size
     assert (left_on_disk(job, HOST), job.queue(GUEST, Lane.DATA)) == ([], [])
 
 
+def finish_while_the_host_is_away(job, size):
+    """The broker is left with no more of the value than a window."""
+    job.shared["window"] = 8 * MIB
+    guest, host = join_both(job)
+    job.wait_until_answered(guest, host)
+    job.kill(HOST)
+    guest.remote(noise(size), "model", 1, [GUEST, HOST])
+    guest._go_on_without(HOST)
+    guest.close()
+
+
+@pytest.mark.parametrize("call", ["get", "latest", "incoming"])
+def test_half_a_value_from_a_party_that_has_finished_is_not_waited_for(job, call):
+    finish_while_the_host_is_away(job, 20 * MIB)
+    host = job.join(HOST, timeouts={"peer": 3000})
+    if call == "incoming":
+        assert in_background(list, host.incoming(GUEST)).result(40) == []
+    else:
+        with pytest.raises(PeerLostError, match="has finished this run"):
+            in_background(getattr(host, call), "model", *[1] * (call == "get"), GUEST).result(40)
+    assert not job.files(HOST, "in")
+
+
+def test_what_a_party_that_has_finished_left_with_the_broker_arrives_however_slowly(job):
+    finish_while_the_host_is_away(job, 6 * MIB)
+    job.line(HOST).download = 30_000
+    assert (job.join(HOST).get("model", 1, GUEST)[0] == noise(6 * MIB)).all()
+
+
 def test_an_integration_can_go_on_without_a_site_that_is_heard_once_more(job):
     guest, host = join_both(job)
     guest._go_on_without(HOST)

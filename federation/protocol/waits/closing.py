@@ -14,7 +14,7 @@ from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Windows
 from federation.protocol.waits.delivering import ReceiptWait
 from federation.protocol.waits.waiting import Wait, Waits
-from federation.wire.frames import Goodbye
+from federation.wire.frames import Disowned, Goodbye, Lane
 
 _LINGER_SECONDS, _LINGER_SILENCE_SECONDS, _LINGER_PING_SECONDS = 25.0, 8.0, 0.25
 """How long `destroy` stays for a peer that lacks a receipt, how long if that peer is silent, and how often it asks."""
@@ -183,6 +183,7 @@ class Farewell(_Drain):
         self,
         waits: Waits,
         broker: Broker,
+        windows: Windows,
         told: list[Peer],
         abort_reason: str | None,
         may_return: bool,
@@ -190,13 +191,16 @@ class Farewell(_Drain):
     ) -> None:
         super().__init__(waits, broker, COURTESY_SECONDS)
         self._told, self._reason, self._may_return = told, abort_reason, may_return
-        self._has_finished = has_finished
+        self._windows, self._has_finished = windows, has_finished
 
     def _check_our_side(self) -> None:
         """The deadline is sooner."""
 
     def _queue(self) -> None:
         for peer in self._told:
+            if self._has_finished and not peer.is_outside:
+                for delivery in self._windows[peer].unsent():  # Otherwise it would wait for the rest of them.
+                    peer.tell(Disowned(delivery.row.header.attempt), Lane.DATA)
             peer.take_leave(self._reason, may_return=self._may_return, has_finished=self._has_finished)
 
     def _is_sent(self) -> bool:
