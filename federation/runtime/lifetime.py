@@ -9,6 +9,7 @@ import operator
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -201,9 +202,11 @@ def make_way_for(config: Config) -> None:
     earlier = _held.get((os.getpid(), staging_folder(config)))
     if earlier is None or earlier._owner is None:
         return
-    if earlier.is_open and earlier._owner() is not None:
-        _clear_frames(getattr(sys, "last_value", None))
-        gc.collect()
+    for pause in 0, 0.05, 0.5:  # `gc.collect` does nothing while another thread is collecting.
+        if earlier.is_open and earlier._owner() is not None:
+            time.sleep(pause)
+            _clear_frames(getattr(sys, "last_value", None))
+            gc.collect()
     if earlier._owner() is None:
         earlier._close_unheld()
     elif earlier.is_open:

@@ -1,8 +1,10 @@
 """Runs on real brokers, in real processes and under asyncio, and connections that nobody holds."""
 
 import asyncio
+import gc
 import subprocess
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -144,6 +146,36 @@ def test_a_notebooks_cell_can_be_run_again_once_its_connection_is_let_go(job, st
     del fed
     with start(job.config(GUEST)) as fed:
         assert fed.get("note", 1, GUEST) == ["kept"]
+
+
+@on("local")
+def test_a_cell_can_be_run_again_while_another_thread_collects_garbage(job, monkeypatch):
+    is_collecting, may_end, collect = threading.Event(), threading.Event(), gc.collect
+
+    def linger(phase, _):
+        if phase == "stop" and threading.current_thread() is collector:
+            is_collecting.set()
+            may_end.wait(60)
+
+    def collect_in_vain_at_first():
+        collect()
+        may_end.set()
+        collector.join()
+
+    def collect_once():
+        while not is_collecting.is_set():
+            collect()
+
+    fed, collector = federation.join(job.config(GUEST)), threading.Thread(target=collect_once)
+    fed.itself, run_id = fed, fed.run_id
+    gc.callbacks.append(linger)
+    collector.start()
+    assert is_collecting.wait(60)
+    gc.callbacks.remove(linger)
+    monkeypatch.setattr(gc, "collect", collect_in_vain_at_first)
+    del fed
+    with federation.join(job.config(GUEST)) as fed:
+        assert fed.run_id == run_id
 
 
 @on("local")
