@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import SplitResult, urljoin, urlsplit
 
 from mq_backends.base import BackendError, RefusedError
+from mq_backends.proxies import open_socket
 from mq_backends.settings import Tls, redact
 
 _TIMEOUT_SECONDS, _MOST_REDIRECTS = 15, 10
@@ -69,6 +70,9 @@ class AdminApi:
             raise kind(f"cannot reach the admin API at {url.scheme}://{url.netloc}: {error}") from None
 
     def _connect(self, url: SplitResult) -> http.client.HTTPConnection:
-        if url.scheme == "https":
-            return http.client.HTTPSConnection(url.netloc, timeout=_TIMEOUT_SECONDS, context=self._tls.context())
-        return http.client.HTTPConnection(url.netloc, timeout=_TIMEOUT_SECONDS)
+        if url.scheme != "https":
+            return http.client.HTTPConnection(url.netloc, timeout=_TIMEOUT_SECONDS)
+        connection = http.client.HTTPSConnection(url.netloc, context=(context := self._tls.context()))
+        tunnel = open_socket(connection.host, connection.port, _TIMEOUT_SECONDS)
+        connection.sock = context.wrap_socket(tunnel, server_hostname=connection.host)
+        return connection

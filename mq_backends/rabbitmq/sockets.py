@@ -11,6 +11,7 @@ import pika
 
 from mq_backends.base import BackendError, RefusedError
 from mq_backends.forking import release_in_children
+from mq_backends.proxies import open_socket
 from mq_backends.rabbitmq.naming import virtual_host
 from mq_backends.settings import Settings
 
@@ -34,7 +35,10 @@ class Socket:
         except OSError as error:
             raise RefusedError(f"cannot load the files in broker.tls: {error}") from None
         try:
-            plain = socket.create_connection((parameters.host, parameters.port), CONNECT_SECONDS)
+            address = parameters.host, parameters.port
+            plain = (
+                open_socket(*address, CONNECT_SECONDS) if tls else socket.create_connection(address, CONNECT_SECONDS)
+            )
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._socket = tls.wrap_socket(plain, server_hostname=parameters.host) if tls else plain
         except (ssl.SSLCertVerificationError, UnicodeError) as error:
