@@ -19,14 +19,21 @@ class Authority:
 
     def issue(self, name: str, hosts: Sequence[str] = ("localhost",)) -> tuple[Path, Path]:
         """A certificate and its key, for a server or a client. It names these hosts, and not 127.0.0.1."""
-        key, key_file = _new_key(), self._folder / f"{name}.key"
-        key_file.write_bytes(
+        key = _new_key()
+        names = x509.SubjectAlternativeName(map(x509.DNSName, hosts))
+        return self._sign(name, x509.Name.from_rfc4514_string(f"CN={name}"), key, names), self._save(name, key)
+
+    def key_file(self) -> Path:
+        """For a program that signs in this authority's name."""
+        return self._save("ca", self._key)
+
+    def _save(self, name: str, key: rsa.RSAPrivateKey) -> Path:
+        (file := self._folder / f"{name}.key").write_bytes(
             key.private_bytes(
                 serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
             )
         )
-        names = x509.SubjectAlternativeName(map(x509.DNSName, hosts))
-        return self._sign(name, x509.Name.from_rfc4514_string(f"CN={name}"), key, names), key_file
+        return file
 
     def _sign(self, name: str, subject: x509.Name, key: rsa.RSAPrivateKey, *extensions: x509.ExtensionType) -> Path:
         now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)

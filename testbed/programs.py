@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -31,6 +32,26 @@ def conda_forge(name: str, *packages: str) -> Path:
             command = [_micromamba(), "create", "-y", "-q", "-p", str(folder), "-c", "conda-forge", *packages]
             subprocess.run(command, check=True)
     return folder / "bin"
+
+
+def debian(name: str, *packages: str) -> Path:
+    """Unpack packages, and those they need that the machine lacks, into the cache. Returns what stands for `/`."""
+    with installing(name) as (folder, is_missing):
+        if is_missing:
+            with tempfile.TemporaryDirectory() as scratch:
+                Path(scratch, "lists").mkdir()
+                # Lists of our own need no root and are never stale. The machine's hooks would update its own caches.
+                (settings := Path(scratch, "apt.conf")).write_text(
+                    f'Dir::State::Lists "{scratch}/lists"; Dir::Cache "{scratch}"; Dir::Cache::Archives "{scratch}";\n'
+                    'Debug::NoLocking "true"; Acquire::Retries "3";\n#clear APT::Update;\n#clear DPkg;\n'
+                )
+                apt = ["apt-get", "-qq", "-c", str(settings)]
+                subprocess.run([*apt, "update"], check=True)
+                fetch = ["install", "--download-only", "--reinstall", "--no-install-recommends"]
+                subprocess.run([*apt, *fetch, *packages], check=True)
+                for package in Path(scratch).glob("*.deb"):
+                    subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
+    return folder
 
 
 @cache
