@@ -33,8 +33,9 @@ def proxy_for(host: str, port: int) -> Proxy | None:
     url = url if "://" in url else f"http://{url}"
     with suppress(ValueError):
         parts = urlsplit(url)
-        if parts.scheme == "http" and parts.hostname and "@" not in parts.path + parts.query + parts.fragment:
-            return Proxy(parts.hostname, parts.port or 80, login_of(url))
+        is_whole = "@" not in parts.path + parts.query + parts.fragment
+        if parts.scheme == "http" and parts.hostname and parts.port != 0 and is_whole:
+            return Proxy(parts.hostname.encode("idna").decode(), parts.port or 80, login_of(url))
     # The value is left out, since it may hold a password.
     raise RefusedError(
         "HTTPS_PROXY must name an HTTP proxy, as in http://user:password@proxy:3128; "
@@ -79,7 +80,7 @@ def _is_exempt(host: str, port: int, listed: str) -> bool:
     entries = listed.replace(",", " ").replace(";", " ").split()
     for entry in entries:
         with suppress(ValueError):  # The library knows names, and no ranges.
-            if ip_address(host) in ip_network(entry.strip("[]"), strict=False):
+            if ip_address(host) in ip_network(entry.strip("[]").replace("]/", "/"), strict=False):
                 return True
     names = ",".join(entry.removeprefix("*") for entry in entries)
     return "*" in entries or bool(proxy_bypass_environment(address_of(host, port), {"no": names}))

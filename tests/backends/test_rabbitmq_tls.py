@@ -1,10 +1,13 @@
 from dataclasses import asdict
+from urllib.parse import quote
 
 import pytest
 
 from federation import BrokerError, PeerLostError
 from testbed.certificates import Authority
 from testbed.rabbitmq import TlsRabbitNode
+from testbed.servers import wait_until
+from testbed.squid import Squid
 from tests.backends.test_rabbitmq import exchange
 from tests.deployments import Replicated
 from tests.jobs import GUEST, HOST
@@ -30,6 +33,19 @@ def deployment(tmp_path_factory):
 @pytest.fixture
 def tls(deployment):
     return asdict(deployment.servers[0].tls)
+
+
+@pytest.fixture
+def squid(deployment, tmp_path, monkeypatch):
+    """Every connection is to go through it. Name it before `job`, so that it outlasts the parties."""
+    ports = [port for node in deployment.servers for port in (node.port, node.admin_port)]
+    squid = Squid(tmp_path / "squid", ports, login=("clinic", password := "p@ss: /%"))
+    squid.start()
+    for name in ("https_proxy", "no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HTTPS_PROXY", squid.url.replace("//", f"//clinic:{quote(password, safe='')}@"))
+    yield squid
+    squid.kill()
 
 
 def by_address(url):
@@ -72,3 +88,20 @@ def test_a_link_verifies_the_far_brokers_name(job, tls):
 def test_a_link_accepts_a_wildcard_certificate(job, tls):
     routes = {"10000": job.deployment.servers[1].route.replace("localhost", "mq.bank.test")}
     exchange(job.connect(GUEST, broker={"tls": tls, "routes": routes}), job.connect(HOST, broker={"tls": tls}))
+
+
+@pytest.mark.parametrize("exempt", [0, 1], ids=["all-proxied", "one-site-in-NO_PROXY"])
+def test_brokers_and_admin_apis_are_reached_through_a_proxy_unless_exempt(squid, job, tls, monkeypatch, exempt):
+    targets = [f"localhost:{port}" for node in job.deployment.servers for port in (node.port, node.admin_port)]
+    direct, proxied = targets[: 2 * exempt], set(targets[2 * exempt :])
+    monkeypatch.setenv("NO_PROXY", ",".join(direct))
+    guest, host = job.connect(GUEST, broker={"tls": tls}), job.connect(HOST, broker={"tls": tls})
+    exchange(guest, host)
+    guest.destroy()
+    host.destroy()
+
+    def tunnels():
+        return {line.split()[6] for line in squid.requests() if "TCP_TUNNEL/200" in line and " clinic " in line}
+
+    wait_until(lambda: tunnels() >= proxied, "squid to log the closed tunnels")
+    assert {line.split()[6] for line in squid.requests()} == proxied
