@@ -71,7 +71,11 @@ def main(
 
 
 def _runs_on(contender: str, setup: str) -> bool:
-    return contender == "fedbus" or setup == "rabbitmq" or (contender == "bare" and setup != "embedded")
+    return (
+        contender == "fedbus"
+        or setup == "rabbitmq"
+        or (contender == "bare" and setup.startswith(("rabbitmq", "pulsar")))
+    )
 
 
 def _run(contender: str, workload: str, brokers: Brokers) -> dict[str, float]:

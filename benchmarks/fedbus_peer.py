@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import federation
-from benchmarks.setups import IDS
+from benchmarks.setups import IDS, list_at_relay
 from benchmarks.workloads import PARTITIONS, main
 from federation import Table
 from federation.wire.keys import PrivateKey
@@ -22,6 +22,7 @@ class Fedbus:
         key_file = Path(folder, "private.key")
         key_file.write_text(_key(session, role).reveal())
         members = [{"role": each, "id": IDS[each], "public_key": str(_key(session, each).public)} for each in IDS]
+        list_at_relay(brokers[role]["broker"], members)
         config = {"session": session, "party": f"{role}:{IDS[role]}", "parties": members, "private_key": key_file}
         self._fed = federation.connect(config, state_dir=folder, broker=brokers[role]["broker"])
         self._peer, self._is_columnar = self._fed.parties(), sys.argv[1:2] == ["arrow"]

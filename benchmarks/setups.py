@@ -3,7 +3,7 @@
 A setup gives each role its `broker` settings, and the topics that the bare client `reads` and `writes`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 from testbed.proxy import Proxy
 from testbed.pulsar import PulsarNode
 from testbed.rabbitmq import RabbitNode
+from testbed.relay import Member, RelayNode, admit
 
 IDS = {"guest": "9999", "host": "10000"}
 _PEER_OF = {"guest": "host", "host": "guest"}
@@ -33,9 +34,22 @@ def _shared(make: Callable[[Path], Node], folder: Path, stack: ExitStack) -> Bro
     return {role: {"broker": broker, "reads": f"bare-{role}", "writes": f"bare-{_PEER_OF[role]}"} for role in IDS}
 
 
-def _distant(folder: Path, stack: ExitStack) -> Brokers:
+def _relayed(folder: Path, stack: ExitStack) -> Brokers:
+    """With TLS, and the embedded bus behind it. The options tell `list_at_relay` and the memory's gauge where it is."""
+    stack.callback((node := RelayNode(folder)).kill)
+    node.start()
+    broker = {"url": node.url, **node.settings, "options": {"file": str(node.file), "pid": str(node.pid)}}
+    return {role: {"broker": broker} for role in IDS}
+
+
+def list_at_relay(broker: Mapping[str, Any], members: Iterable[Member]) -> None:
+    if "options" in broker:
+        admit(Path(broker["options"]["file"]), members)
+
+
+def _distant(setup: Callable[[Path, ExitStack], Brokers], folder: Path, stack: ExitStack) -> Brokers:
     """The broker is beside the guest, and the host is a round trip of 50 ms away."""
-    brokers = _shared(_rabbit, folder, stack)
+    brokers = setup(folder, stack)
     near = brokers["host"]["broker"]
     proxy = stack.enter_context(closing(Proxy(near["url"], delay=0.025)))
     brokers["host"]["broker"] = near | {"url": proxy.url}
@@ -76,8 +90,10 @@ _rabbit, _pulsar = partial(RabbitNode, frugal=False), partial(PulsarNode, frugal
 SETUPS: dict[str, Callable[[Path, ExitStack], Brokers]] = {
     "rabbitmq": partial(_shared, _rabbit),
     "rabbitmq-replicated": partial(_replicated, _rabbit),
-    "rabbitmq-50ms": _distant,
+    "rabbitmq-50ms": partial(_distant, partial(_shared, _rabbit)),
     "pulsar": partial(_shared, _pulsar),
     "pulsar-replicated": partial(_replicated, _pulsar),
     "embedded": _embedded,
+    "relay": _relayed,
+    "relay-50ms": partial(_distant, _relayed),
 }

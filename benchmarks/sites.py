@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import federation
+from benchmarks.setups import list_at_relay
 from federation import Federation
 from federation.config.key_file import create_key_file
 from mq_backends import find_backend
@@ -37,6 +38,7 @@ class Sites:
         members = [
             {"role": each.split(":")[0], "id": each.split(":")[1], "public_key": str(keys[each])} for each in keys
         ]
+        list_at_relay(broker, members)
         self._shared = {"session": secrets.token_hex(4), "parties": members, "state_dir": folder, **settings}
         self._folder, self._broker, self._stack = folder, broker, stack
         self.processes: dict[str, Any] = {}

@@ -9,7 +9,7 @@ Threads: one thread at a time calls `publish`. Any thread may call the other met
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from mq_backends.settings import Settings, Topic
 
@@ -68,9 +68,23 @@ class Taken(list[_Message]):
                 self._forget(self.pop(0))
 
 
+class Loan(ABC):
+    """A topic's messages, for a reader that passes them on, and learns only later that they have arrived."""
+
+    @abstractmethod
+    def next(self, seconds: float) -> BinaryIO | None:
+        """For one thread at a time. It may return None before that time is up."""
+
+    @abstractmethod
+    def settle(self, count: int) -> None:
+        """Take the oldest that are not yet settled off the broker. Another thread may be in `next` meanwhile."""
+
+
 class Backend(ABC):
     asks_keeper = False
     """Whether it lets the broker forget a message only once `keeper` has caught up. If not, its handlers wait."""
+    can_lend = False
+    """Whether it has `borrow` and `count_waiting`, so that a relay can stand in front of it."""
     can_replicate = False
     """Whether it honours `Settings.replication`, and sets up the links when it connects."""
     is_fork_safe = False
@@ -122,6 +136,14 @@ class Backend(ABC):
 
     def share(self, topics: Sequence[Topic], message: bytes) -> None:
         """As `publish` to each without `keep`, but the message crosses to the broker once. Needs `can_share`."""
+        raise NotImplementedError
+
+    def borrow(self, topic: Topic, window: int) -> Loan:
+        """As `subscribe`, until `release`. It may hold messages back while `window` are unsettled."""
+        raise NotImplementedError
+
+    def count_waiting(self, topic: Topic) -> int | None:
+        """None if the broker will not say. It may leave out what a reader has been lent."""
         raise NotImplementedError
 
     def unconfirmed(self) -> int:

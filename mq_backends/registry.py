@@ -9,6 +9,8 @@ ENTRY_POINT_GROUP = "fedbus.backends"
 
 _BUILT_IN = {
     "file": "mq_backends.local:LocalBackend",
+    "http": "mq_backends.https:RelayBackend",
+    "https": "mq_backends.https:RelayBackend",
     "amqp": "mq_backends.rabbitmq:RabbitBackend",
     "amqps": "mq_backends.rabbitmq:RabbitBackend",
     "pulsar": "mq_backends.pulsar:PulsarBackend",

@@ -1,8 +1,9 @@
 """What a backend is told when it connects. Each backend reads the settings that concern it."""
 
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -53,12 +54,26 @@ class Replication:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Identity:
+    """Who we are, for a broker that knows parties by their keys."""
+
+    session: str
+    party: str
+    sign: Callable[[bytes], Mapping[bytes, bytes]]
+    """With each of our keys, by its hint, since the broker may list any one."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     url: str = field(repr=False)
     """Of one node. The caller tries the others of a cluster."""
     admin_url: str | None = field(default=None, repr=False)
     tls: Tls = Tls()
     replication: Replication | None = None
+    identity: Identity | None = None
+    largest_message: int = 1 << 20
+    sync: bool = False
+    """Whether the embedded bus confirms a kept message only once it would outlast a power cut."""
     prefetch: int = 32
     """Messages per topic that may be held in memory ahead of the handler."""
     heartbeat: float = 30
@@ -85,3 +100,10 @@ def redact(url: str) -> str:
 def login_of(url: str) -> tuple[str, str] | None:
     parts = urlsplit(url)
     return (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 
 PACKAGES = (
     "errors party progress arguments wire codec config protocol staging engines tables files audit runtime base "
-    "connection runs asynchronous testing"
+    "connection runs asynchronous relay testing"
 )
 LAYERS = ["mq_backends", *(f"federation.{name}" for name in PACKAGES.split())]
 LAYERS += ["federation", "federation.integrations", "federation.demo", "federation.cli"]

@@ -13,6 +13,7 @@ _SUMMARIES = {
     "flower": "Play a party's part in a Flower app.",
     "send": "Send a table, a file or a folder to a party.",
     "receive": "Receive a table, a file or a folder from a party.",
+    "relay": "Serve a federation over HTTPS.",
     "doctor": "Check a party's setup, its broker and its peers.",
     "permissions": "Print the narrowest rights on RabbitMQ.",
     "status": "Show what a party's job is doing, or has left.",

@@ -81,6 +81,10 @@ class Broker:
     def scheme(self) -> str:
         return urlsplit(self.url[0]).scheme
 
+    @property
+    def is_relay(self) -> bool:
+        return self.scheme in ("http", "https")
+
 
 def check_broker(broker: Broker, node: Node, me: Party, everyone: Sequence[Party]) -> None:
     """The checks that span several keys."""
@@ -106,7 +110,9 @@ def check_broker(broker: Broker, node: Node, me: Party, everyone: Sequence[Party
 def _check_nodes(broker: Broker, node: Node) -> None:
     """URLs that lead to different places would split the job in two, as soon as one party fell back on another."""
     for key, urls in {"url": broker.url, **{f"routes.{site}": urls for site, urls in broker.routes.items()}}.items():
-        if len({(parts.scheme, parts.path.strip("/")) for parts in map(urlsplit, urls)}) > 1:
+        # Each relay may be under a path of its own.
+        places = {(parts.scheme, "" if broker.is_relay else parts.path.strip("/")) for parts in map(urlsplit, urls)}
+        if len(places) > 1:
             raise node.child(key).error("lists the nodes of one cluster, which need the same scheme and path")
     if len(broker.admin_url) not in (0, 1, len(broker.url)):
         raise node.child("admin_url").error("expected one URL, or one for each of broker.url, in the same order")

@@ -202,6 +202,9 @@ def _check_parties(config: Config, keys: dict[str, Node]) -> None:
 
 def _check_keys(config: Config, tree: Node) -> None:
     if not (config.public_keys or config.private_key):
+        if config.broker.is_relay:
+            problem = "a relay knows each party by its key; `fedbus init` writes party files that have them"
+            raise tree.value["parties"].error(problem)
         return
     if keyless := [str(party) for party in config.everyone if party not in config.public_keys]:
         raise tree.value["parties"].error(f"keys are for all parties or none; no public_key for {', '.join(keyless)}")

@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import cycle
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from federation.config import Config
+from federation.config.broker import Broker
+from federation.config.key_file import read_all_keys
+from federation.errors import ConfigError
 from federation.party import Party
 from federation.wire.envelope import party_slug
 from federation.wire.frames import Lane
 from mq_backends import Backend, BackendError, RefusedError, Settings, Topic, find_backend
-from mq_backends.settings import Replication, Tls, redact
+from mq_backends.settings import Identity, Replication, Tls, redact
 
 _PREFETCH_BYTES = 24 << 20
 _SUFFIXES = {Lane.CONTROL: "dtype", Lane.DATA: "data", Lane.PROBE: "probe"}
@@ -31,15 +36,25 @@ class Topics(dict[tuple[Party, Lane], Topic]):
 
 def nodes_of(config: Config) -> list[Settings]:
     """The settings for each node of our broker."""
-    broker = config.broker
-    shared = Settings(
+    broker, sign = config.broker, partial(_sign, config.private_key) if config.private_key else None
+    ours = Settings(
         url="",
-        tls=Tls(**asdict(broker.tls)),
         replication=_replication_of(config) if broker.mode == "replication" else None,
+        identity=Identity(session=config.session, party=str(config.party), sign=sign) if sign else None,
+        largest_message=config.max_message_size,
         prefetch=min(256, max(4, _PREFETCH_BYTES // config.max_message_size)),
         heartbeat=min(30, config.timeouts.broker / 8),
-        queue_type=broker.queue_type,
         exchange="" if broker.manage_queues else exchange_of(config.session),
+    )
+    return nodes_at(broker, ours)
+
+
+def nodes_at(broker: Broker, others: Settings) -> list[Settings]:
+    """The settings that a `broker` section does not hold are taken from `others`."""
+    shared = replace(
+        others,
+        tls=Tls(**asdict(broker.tls)),
+        queue_type=broker.queue_type,
         tenant=broker.tenant,
         namespace=broker.namespace,
         cluster=broker.cluster,
@@ -53,6 +68,13 @@ def nodes_of(config: Config) -> list[Settings]:
 
 def exchange_of(session: str) -> str:
     return f"fedbus-{party_slug(session, Party('all', 'parties'))}"
+
+
+def _sign(key_file: Path, content: bytes) -> dict[bytes, bytes]:
+    try:
+        return {key.public.hint: key.sign(content) for key in read_all_keys(key_file)}
+    except ConfigError as error:
+        raise RefusedError(str(error)) from None
 
 
 def _replication_of(config: Config) -> Replication:

@@ -72,6 +72,9 @@ class Link:
         )
         is_same = set(config.everyone) == set(known.everyone) and config.broker.routes == known.broker.routes
         if is_same or config.broker.mode != "replication":
+            if config.private_key != known.private_key:  # A relay will ask for it when we next connect.
+                self._config = replace(known, private_key=config.private_key)
+                self._nodes = nodes_of(self._config)
             return
         try:
             open_any(nodes := nodes_of(config), self._system.open_backend).close()

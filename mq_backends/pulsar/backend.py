@@ -9,13 +9,21 @@ from contextlib import suppress
 import pulsar
 
 from mq_backends.admin import AdminApi
-from mq_backends.base import Backend, BackendError, Handler, RefusedError, Risk
+from mq_backends.base import Backend, BackendError, Handler, Loan, RefusedError, Risk
 from mq_backends.confirms import Confirms
 from mq_backends.pulsar.connecting import MissingTopicError, connect, disconnect, subscribe, token_of
 from mq_backends.pulsar.links import Links
-from mq_backends.pulsar.naming import address_of, is_far, is_neighbour, namespace_of, path_of, producer_name
+from mq_backends.pulsar.naming import (
+    SUBSCRIPTION,
+    address_of,
+    is_far,
+    is_neighbour,
+    namespace_of,
+    path_of,
+    producer_name,
+)
 from mq_backends.pulsar.policies import check_namespace, check_topic, policy_risks
-from mq_backends.pulsar.reader import Reader
+from mq_backends.pulsar.reader import Borrower, Content, Reader, Subscription
 from mq_backends.pulsar.replicators import Replicators
 from mq_backends.pulsar.routes import read_routes
 from mq_backends.pulsar.sharing import POINTER, Fetcher, new_shared_topic
@@ -23,6 +31,7 @@ from mq_backends.pulsar.writer import Writer, first_position
 from mq_backends.settings import Settings, Topic
 
 _STOP_SECONDS, _RELOAD_SECONDS = 1.0, 30.0
+_LOAN_PREFETCH = 4
 
 _open_backends: set["PulsarBackend"] = set()
 _exiting = threading.Event()
@@ -38,7 +47,7 @@ def _close_all() -> None:
 
 class PulsarBackend(Backend):
     asks_keeper = True
-    can_replicate = True
+    can_lend = can_replicate = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -46,7 +55,7 @@ class PulsarBackend(Backend):
             raise BackendError("the interpreter is exiting")
         self._name = producer_name(settings)
         self._confirms = Confirms()
-        self._readers: dict[Topic, Reader] = {}
+        self._readers: dict[Topic, Subscription] = {}
         self._created: set[Topic] = set()
         self._writers: dict[Topic, Writer] = {}
         self._shared_topic: Topic | None = new_shared_topic()
@@ -68,23 +77,12 @@ class PulsarBackend(Backend):
             raise
 
     def subscribe(self, topic: Topic, handler: Handler, *, prefetch: int | None = None) -> None:
-        fetcher = self._fetchers[topic] = Fetcher(self._client, self.settings)
+        consumer, content = self._consume(topic, prefetch or self.settings.prefetch)
+        self._readers[topic] = Reader(consumer, content, self._fail, handler, self.keeper)
 
-        def take(message: pulsar.Message) -> bool:
-            if self.settings.replication:
-                self._replicators.on_message_from(message.producer_name(), self._writers, self._links)
-            if shared_topic := message.properties().get(POINTER):
-                shared = fetcher.fetch(shared_topic, message.data())
-                return shared is None or handler(shared)
-            return handler(message.data())
-
-        if self._links and topic not in self._created:
-            self._links.create_local(topic)
-            self._created.add(topic)
-        check_topic(self._client, address := address_of(topic, self.settings))
-        prefetch, position = prefetch or self.settings.prefetch, first_position(self.settings)
-        consumer = subscribe(self._client, address, receiver_queue_size=prefetch, initial_position=position)
-        self._readers[topic] = Reader(consumer, take, self.keeper, self._fail)
+    def borrow(self, topic: Topic, window: int) -> Loan:
+        borrower = self._readers[topic] = Borrower(*self._consume(topic, _LOAN_PREFETCH), self._fail)
+        return borrower
 
     def release(self, topic: Topic) -> None:
         if reader := self._readers.pop(topic, None):
@@ -135,6 +133,12 @@ class PulsarBackend(Backend):
     def unconfirmed(self) -> int:
         return len(self._confirms)
 
+    def count_waiting(self, topic: Topic) -> int | None:
+        if self._admin is None:
+            return None
+        stats = self._admin.call("GET", f"/{path_of(topic, self.settings)}/stats", tolerate=[404]) or {}
+        return int(stats.get("subscriptions", {}).get(SUBSCRIPTION, {}).get("msgBacklog", 0))
+
     def remove(self, topics: Sequence[Topic], *, links: bool = True) -> None:
         self._replicators.stop(_RELOAD_SECONDS)
         for reader in list(self._readers.values()):
@@ -172,6 +176,22 @@ class PulsarBackend(Backend):
     def review(self, topics: Sequence[Topic]) -> list[Risk] | None:
         namespaces = {namespace_of(topic, self.settings) for topic in topics}
         return policy_risks(self._admin, namespaces) if self._admin else None
+
+    def _consume(self, topic: Topic, prefetch: int) -> tuple[pulsar.Consumer, Content]:
+        fetcher = self._fetchers[topic] = Fetcher(self._client, self.settings)
+
+        def content(message: pulsar.Message) -> bytes | None:
+            if self.settings.replication:
+                self._replicators.on_message_from(message.producer_name(), self._writers, self._links)
+            shared_topic = message.properties().get(POINTER)
+            return fetcher.fetch(shared_topic, message.data()) if shared_topic else message.data()
+
+        if self._links and topic not in self._created:
+            self._links.create_local(topic)
+            self._created.add(topic)
+        check_topic(self._client, address := address_of(topic, self.settings))
+        position = first_position(self.settings)
+        return subscribe(self._client, address, receiver_queue_size=prefetch, initial_position=position), content
 
     def _send(self, topic: Topic, message: bytes, keep: bool, properties: dict[str, str] | None) -> None:
         self._confirms.wait(math.inf, self.check, at_most=self.settings.prefetch - 1)

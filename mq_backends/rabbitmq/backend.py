@@ -15,9 +15,9 @@ from typing import Any
 
 from pika import spec
 
-from mq_backends.base import Backend, BackendError, Handler, Risk, TopicBusyError
-from mq_backends.rabbitmq.connection import CLOSE_SECONDS, Connection, QueueTypeError, close_all
-from mq_backends.rabbitmq.consuming import Consumer
+from mq_backends.base import Backend, BackendError, Handler, Loan, Risk, TopicBusyError
+from mq_backends.rabbitmq.connection import CLOSE_SECONDS, Connection, MissingQueueError, QueueTypeError, close_all
+from mq_backends.rabbitmq.consuming import Borrower, Consumer
 from mq_backends.rabbitmq.locking import connect_with_lock
 from mq_backends.rabbitmq.management import management_api, policy_risks
 from mq_backends.rabbitmq.naming import EXISTING_QUORUM_ARGUMENTS, QUEUE_ARGUMENTS, outbound_queue, queue_of
@@ -31,13 +31,13 @@ _UNREAD_BYTES = 32 << 10
 
 class RabbitBackend(Backend):
     asks_keeper = True
-    can_replicate = is_fork_safe = True
+    can_lend = can_replicate = is_fork_safe = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._declared: set[str] = set()
         self._makes_quorum_queues = settings.queue_type == "quorum" and not settings.exchange
-        self._consumers: dict[Topic, Consumer] = {}
+        self._consumers: dict[Topic, Consumer | Borrower] = {}
         self._admin = management_api(settings)
         self._shovels: Shovels | None = None
         self._queue_for = partial(queue_of, replication=settings.replication)
@@ -55,26 +55,14 @@ class RabbitBackend(Backend):
             raise
 
     def subscribe(self, topic: Topic, handler: Handler, *, prefetch: int | None = None) -> None:
-        def fail(fault: BackendError) -> None:
-            if not isinstance(fault, TopicBusyError):
-                self._fail(fault)
-
-        if self._makes_quorum_queues:
-            self._declare_quorum(topic.name)
-        if self.settings.queue_type == "quorum":
-            connection = connect_with_lock(self.settings, topic.name, fail)
-        else:
-            connection = Connection(self.settings, fail)
-        try:
-            if not self._makes_quorum_queues:
-                connection.call(self._declaration(topic.name))
-            if self.settings.exchange and topic.is_occasional:  # It has outlasted its last reader.
-                connection.call(spec.Queue.Purge(queue=topic.name))
+        with self._reading(topic) as connection:
             prefetch = prefetch or self.settings.prefetch
             self._consumers[topic] = Consumer(connection, topic.name, handler, self.keeper, prefetch)
-        except BaseException:
-            close_all([connection])
-            raise
+
+    def borrow(self, topic: Topic, window: int) -> Loan:
+        with self._reading(topic) as connection:
+            borrower = self._consumers[topic] = Borrower(connection, topic.name, window)
+        return borrower
 
     def release(self, topic: Topic) -> None:
         if consumer := self._consumers.pop(topic, None):
@@ -131,6 +119,11 @@ class RabbitBackend(Backend):
         # The first publish to a quorum queue waits for the broker to declare it.
         return not (self._writing.unsent or self._makes_quorum_queues)
 
+    def count_waiting(self, topic: Topic) -> int:
+        with suppress(MissingQueueError), self._spare_connection() as connection:
+            return int(connection.call(spec.Queue.Declare(queue=topic.name, passive=True)).message_count)
+        return 0
+
     def remove(self, topics: Sequence[Topic], *, links: bool = True) -> None:
         queues, replication = [topic.name for topic in topics], self.settings.replication
         for topic in list(self._consumers):
@@ -178,9 +171,7 @@ class RabbitBackend(Backend):
                 writing.keep_alive(unread_seconds=0)
                 for consumer in list(self._consumers.values()):
                     with suppress(BackendError):  # It may have been released just now.
-                        consumer.acknowledge()
-                        # A broker gives up a reader whose socket stays full. The prefetch bounds what this takes in.
-                        consumer.connection.keep_alive(unread_seconds=1)
+                        consumer.keep_up()
 
     def _link(self, replication: Replication) -> None:
         if not self.settings.exchange:
@@ -225,6 +216,30 @@ class RabbitBackend(Backend):
     def _declaration(self, queue: str, *, nowait: bool = False) -> spec.Queue.Declare:
         is_passive, arguments = bool(self.settings.exchange), QUEUE_ARGUMENTS[self.settings.queue_type]
         return spec.Queue.Declare(queue=queue, passive=is_passive, durable=True, nowait=nowait, arguments=arguments)
+
+    @contextmanager
+    def _reading(self, topic: Topic) -> Iterator[Connection]:
+        """A connection for the topic's reader. It stays open unless the block fails."""
+
+        def fail(fault: BackendError) -> None:
+            if not isinstance(fault, TopicBusyError):
+                self._fail(fault)
+
+        if self._makes_quorum_queues:
+            self._declare_quorum(topic.name)
+        if self.settings.queue_type == "quorum":
+            connection = connect_with_lock(self.settings, topic.name, fail)
+        else:
+            connection = Connection(self.settings, fail)
+        try:
+            if not self._makes_quorum_queues:
+                connection.call(self._declaration(topic.name))
+            if self.settings.exchange and topic.is_occasional:  # It has outlasted its last reader.
+                connection.call(spec.Queue.Purge(queue=topic.name))
+            yield connection
+        except BaseException:
+            close_all([connection])
+            raise
 
     @contextmanager
     def _spare_connection(self) -> Iterator[Connection]:

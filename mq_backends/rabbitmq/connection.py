@@ -43,6 +43,10 @@ class QueueTypeError(RefusedError):
     """The queue exists, with other arguments."""
 
 
+class MissingQueueError(BackendError):
+    pass
+
+
 class Connection:
     def __init__(self, settings: Settings, fail: Callable[[BackendError], None]) -> None:
         """`fail` hears of its first fault, whichever thread meets it."""
@@ -319,4 +323,4 @@ def _translated(close: Any, exchange: str) -> BackendError:
         return RefusedError(f"{text}; with manage_queues off, the broker's operator makes it for each session")
     if close.reply_code == spec.NOT_ALLOWED and "vhost" in text:
         return RefusedError("the virtual host does not exist, or this user has no access to it")
-    return BackendError(text)
+    return MissingQueueError(text) if close.reply_code == spec.NOT_FOUND else BackendError(text)

@@ -1,26 +1,30 @@
-"""Reads one queue on a connection and a thread of its own, and acknowledges several messages at a time."""
+"""Reads one queue on a connection of its own, and acknowledges several messages at a time."""
 
+import math
 import threading
 import time
 from contextlib import suppress
+from io import BytesIO
+from typing import BinaryIO
 
 from pika import spec
 
-from mq_backends.base import BackendError, Handler, Keeper
+from mq_backends.base import BackendError, Handler, Keeper, Loan
 from mq_backends.rabbitmq.connection import Connection
 
 _IDLE_SECONDS = 3
 
 
 class Consumer:
+    """Calls a handler, on a thread of its own."""
+
     def __init__(self, connection: Connection, queue: str, handler: Handler, keeper: Keeper, prefetch: int) -> None:
         self.connection, self._handler, self._keeper = connection, handler, keeper
         self._batch = max(1, prefetch // 2)
         self._handling, self._acknowledging = threading.Lock(), threading.Lock()
         self._is_taking = True
         self._taken = self._acknowledged = 0
-        connection.call(spec.Basic.Qos(prefetch_count=prefetch))
-        connection.call(spec.Basic.Consume(queue=queue, exclusive=True))
+        _consume(connection, queue, prefetch)
         threading.Thread(target=self._run, name="fedbus-rabbitmq-reader", daemon=True).start()
 
     def acknowledge(self, *, may_wait: bool = False) -> None:
@@ -31,6 +35,11 @@ class Consumer:
             if taken > self._acknowledged:
                 self._acknowledged = taken
                 self.connection.tell(spec.Basic.Ack(self._acknowledged, multiple=True))
+
+    def keep_up(self) -> None:
+        self.acknowledge()
+        # A broker gives up a reader whose socket stays full. The prefetch bounds what this takes in.
+        self.connection.keep_alive(unread_seconds=1)
 
     def stop(self, deadline: float) -> None:
         self._is_taking = False
@@ -56,3 +65,32 @@ class Consumer:
                 del message  # So that its buffer can take the next.
                 if tag - self._acknowledged >= self._batch:
                     self.acknowledge(may_wait=True)
+
+
+class Borrower(Loan):
+    def __init__(self, connection: Connection, queue: str, window: int) -> None:
+        self.connection, self._settled = connection, 0
+        _consume(connection, queue, window)
+
+    def next(self, seconds: float) -> BinaryIO | None:
+        deliveries = self.connection.deliveries
+        while not deliveries and self.connection.read(seconds, unless=deliveries):
+            pass
+        return BytesIO(deliveries.popleft()[1]) if deliveries else None
+
+    def settle(self, count: int) -> None:
+        if count:
+            self._settled += count  # A channel numbers its deliveries from 1.
+            self.connection.tell(spec.Basic.Ack(self._settled, multiple=True))
+
+    def keep_up(self) -> None:
+        """It takes nothing in, since a relay has too many readers to hold a window in memory for each."""
+        self.connection.keep_alive(unread_seconds=math.inf)
+
+    def stop(self, deadline: float) -> None:
+        """Closing its connection is enough."""
+
+
+def _consume(connection: Connection, queue: str, prefetch: int) -> None:
+    connection.call(spec.Basic.Qos(prefetch_count=prefetch))
+    connection.call(spec.Basic.Consume(queue=queue, exclusive=True))

@@ -1,0 +1,164 @@
+"""One HTTP request and its answer, on a socket that blocks."""
+
+import select
+import socket
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from typing import BinaryIO
+from urllib.parse import parse_qs
+
+import httptools
+
+from mq_backends.https.protocol import VERSION, VERSION_HEADER
+
+MAX_HEAD_BYTES = 16 << 10
+
+_READ_BYTES, _WRITE_BYTES = 16 << 10, 64 << 10
+_HEADERS = f"{VERSION_HEADER}: {VERSION}\r\nCache-Control: no-store, no-transform\r\n"
+_HUNG_UP = getattr(select, "POLLRDHUP", select.POLLIN)
+
+
+class BadRequestError(Exception):
+    def __init__(self, reason: str, status: int = HTTPStatus.BAD_REQUEST) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Request:
+    """The `on_` methods are the parser's. Raises `OSError` once the other side is gone."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self.method = self.action = self.target = ""
+        """The action is the path's last step, since a proxy in front may leave its own path there."""
+        self.headers: dict[str, str] = {}
+        self.is_answered = self.is_whole = self.may_go_on = False
+        self._url, self._pieces, self._has_head, self._has_chunks = b"", list[bytes](), False, False
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+
+    def read_head(self) -> None:
+        size = 0
+        while not self._has_head:
+            if size >= MAX_HEAD_BYTES:
+                raise BadRequestError("the request's head is too large", HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
+            size += self._read(MAX_HEAD_BYTES - size)
+        path, mark, query = self._url.decode("latin-1").partition("?")
+        self.action = path.rpartition("/")[2]
+        self.target = self.action + mark + query
+
+    def arguments(self) -> dict[str, list[str]]:
+        return parse_qs(self.target.partition("?")[2])
+
+    def text(self, name: str) -> str:
+        if not (given := self.arguments().get(name)):
+            raise BadRequestError(f"{name} is missing")
+        return given[0]
+
+    def number(self, name: str) -> int:
+        return as_number(self.text(name))
+
+    def body_size(self, limit: int) -> int:
+        """The most that it can be."""
+        if (size := int(self.headers.get("content-length", limit))) > limit:
+            raise _too_large(limit)
+        return size
+
+    def body(self, limit: int) -> Iterator[bytes]:
+        left = self.body_size(limit)
+        unread = left + MAX_HEAD_BYTES  # The parser keeps a chunked body's trailer in memory, however long it is.
+        while True:
+            pieces, self._pieces = self._pieces, []
+            for piece in pieces:
+                if (left := left - len(piece)) < 0:
+                    raise _too_large(limit)
+                yield piece
+            if self.is_whole:
+                return
+            if (unread := unread - self._read(_READ_BYTES)) < 0:
+                raise _too_large(limit)
+
+    def answer(self, content: bytes = b"", status: int = HTTPStatus.OK, kind: str = "application/octet-stream") -> None:
+        head = self._head(status, f"Content-Type: {kind}\r\nContent-Length: {len(content)}\r\n")
+        self._socket.sendall(head if self.method == "HEAD" else head + content)
+
+    def begin_stream(self) -> None:
+        self.may_go_on &= self._has_chunks
+        framing = "Transfer-Encoding: chunked\r\n" * self._has_chunks
+        # nginx takes this header as leave not to hold the answer back.
+        self._socket.sendall(
+            self._head(200, f"Content-Type: application/octet-stream\r\nX-Accel-Buffering: no\r\n{framing}")
+        )
+
+    def stream(self, head: bytes, rest: BinaryIO | None = None, size: int = 0) -> None:
+        """In small pieces, so that a reader that is stuck holds little memory."""
+        before, after = (b"%x\r\n" % (len(head) + size), b"\r\n") if self._has_chunks else (b"", b"")
+        read: Callable[[int], bytes] = rest.read if rest else bytes
+        piece = before + head + read(min(size, _WRITE_BYTES - len(before + head)))
+        size -= len(piece) - len(before + head)
+        while size:
+            self._socket.sendall(piece)
+            if not (piece := read(min(size, _WRITE_BYTES))):
+                raise OSError("a message was cut short")
+            size -= len(piece)
+        self._socket.sendall(piece + after)
+
+    def end_stream(self) -> None:
+        if self._has_chunks:
+            self._socket.sendall(b"0\r\n\r\n")
+
+    def has_hung_up(self) -> bool:
+        watch = select.poll()
+        watch.register(self._socket, _HUNG_UP)
+        return bool(watch.poll(0))
+
+    def close(self) -> None:
+        """It and its parser refer to each other."""
+        self._parser = None
+
+    def on_message_begin(self) -> None:
+        if self.is_whole:
+            raise BadRequestError("a request must wait for the answer to the one before")
+
+    def on_url(self, part: bytes) -> None:
+        self._url += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._has_head:
+            self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        assert self._parser
+        self._has_head, self._has_chunks = True, self._parser.get_http_version() == "1.1"
+        self.method, self.may_go_on = self._parser.get_method().decode(), self._parser.should_keep_alive()
+
+    def on_body(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+
+    def on_message_complete(self) -> None:
+        self.is_whole = True
+
+    def _read(self, most: int) -> int:
+        assert self._parser
+        if not (data := self._socket.recv(most)):
+            raise ConnectionError("the other side has closed the connection")
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.may_go_on = False
+            raise BadRequestError("this is not a plain HTTP request") from None
+        return len(data)
+
+    def _head(self, status: int, headers: str) -> bytes:
+        self.is_answered, self.may_go_on = True, self.may_go_on and self.is_whole and self._has_chunks
+        closing = "" if self.may_go_on else "Connection: close\r\n"
+        return f"HTTP/1.1 {status:d} {HTTPStatus(status).phrase}\r\n{_HEADERS}{headers}{closing}\r\n".encode()
+
+
+def as_number(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 20):
+        raise BadRequestError("expected a number")
+    return int(text)
+
+
+def _too_large(limit: int) -> BadRequestError:
+    return BadRequestError(f"this request may hold {limit:,} bytes at most", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)

@@ -1,0 +1,136 @@
+"""Sends what is published as one stream of bytes, in pieces of which several are under way at once."""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+
+import msgspec
+
+from mq_backends.base import BackendError
+from mq_backends.confirms import Confirms
+from mq_backends.https.connection import IDLE_SECONDS, Address, Connection, as_fault
+from mq_backends.https.protocol import MOST_PIECES, UPLOAD_HEAD, Confirm
+
+_MOST_UNCONFIRMED_BYTES = 64 << 20
+_MOST_SHORT_PIECES = 4
+"""Beyond these, small messages wait to share a request."""
+_ANSWER_SECONDS = 120
+_decode = msgspec.msgpack.Decoder(Confirm).decode
+
+log = logging.getLogger("federation")
+
+
+class Uploads:
+    def __init__(self, address: Address, piece_bytes: int, fail: Callable[[BackendError], None]) -> None:
+        self._address, self._piece_bytes, self._fail = address, piece_bytes, fail
+        self.confirms = Confirms()
+        self._lock = threading.Lock()
+        self._unsent: deque[memoryview] = deque()
+        self._added = self._sent = self._confirmed = 0
+        """Offsets in the stream."""
+        self._message_ends: deque[tuple[int, int]] = deque()
+        """Of the unconfirmed ones, each with its number."""
+        self._piece_ends: deque[int] = deque()
+        self._most_pieces = _MOST_SHORT_PIECES
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self._threads, self._is_closed = 0, False
+        self._dropped: set[str] = set()
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
+        """Unlike an event, it has no lock that Ctrl-C could leave held."""
+        self._add_thread()
+
+    def has_room(self) -> bool:
+        return self._added - self._confirmed < _MOST_UNCONFIRMED_BYTES
+
+    def add(self, names: Sequence[str], message: bytes, keep: bool, check: Callable[[], None]) -> None:
+        while not self.has_room():
+            self.confirms.wait(math.inf, check, at_most=max(0, len(self.confirms) - 1))
+        joined = " ".join(names).encode()
+        head = UPLOAD_HEAD.pack(keep, len(joined), len(message)) + joined
+        with self._lock:
+            self._unsent += memoryview(head), memoryview(message)
+            self._added += len(head) + len(message)
+            self._message_ends.append((self._added, self.confirms.issue()))
+        self._wake_ups.put(None)
+
+    def tidy(self) -> None:
+        with self._lock:
+            while self._idle and (
+                len(self._idle) + len(self._busy) > self._most_pieces
+                or time.monotonic() - self._idle[0].used_at > IDLE_SECONDS
+            ):
+                self._idle.pop(0).close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._unsent.clear()
+            for connection in self._busy:
+                connection.cut()
+            while self._idle:
+                self._idle.pop().close()
+        self._wake_ups.put(None)
+
+    def _add_thread(self) -> None:
+        threading.Thread(target=as_fault(self._fail, self._run), name="fedbus-relay-upload", daemon=True).start()
+        self._threads += 1
+
+    def _run(self) -> None:
+        while not self._is_closed:
+            self._wake_ups.get()
+            while piece := self._take():
+                self._send(*piece)
+        self._wake_ups.put(None)
+
+    def _is_due(self) -> bool:
+        most = self._most_pieces
+        if self._added - self._sent < self._piece_bytes:
+            most = min(most, _MOST_SHORT_PIECES)
+        return self._sent < self._added and len(self._piece_ends) < most and not self._is_closed
+
+    def _take(self) -> tuple[Connection, int, list[memoryview]] | None:
+        with self._lock:
+            if not self._is_due():
+                return None
+            offset, room, parts = self._sent, self._piece_bytes, []
+            while room and self._unsent:
+                if len(part := self._unsent.popleft()) > room:
+                    self._unsent.appendleft(part[room:])
+                parts.append(part[:room])
+                room -= len(parts[-1])
+            self._sent += self._piece_bytes - room
+            self._piece_ends.append(self._sent)
+            self._busy.add(connection := self._idle.pop() if self._idle else Connection(self._address))
+            if self._threads == len(self._busy) < MOST_PIECES:
+                with suppress(RuntimeError):  # The interpreter is ending, and those that there are will do.
+                    self._add_thread()
+            if self._is_due():
+                self._wake_ups.put(None)
+            return connection, offset, parts
+
+    def _send(self, connection: Connection, offset: int, parts: list[memoryview]) -> None:
+        try:
+            confirm = _decode(connection.ask(f"publish?offset={offset}", parts, seconds=_ANSWER_SECONDS))
+        except msgspec.DecodeError:
+            connection.close()
+            raise BackendError("an answer of the relay was damaged") from None
+        with self._lock:
+            self._busy.remove(connection)
+            connection.close() if self._is_closed else self._idle.append(connection)
+            self._confirmed = max(self._confirmed, min(confirm.offset, self._sent))
+            self._most_pieces, number = min(max(1, confirm.pieces), MOST_PIECES), 0
+            while self._piece_ends and self._piece_ends[0] <= self._confirmed:
+                self._piece_ends.popleft()
+            while self._message_ends and self._message_ends[0][0] <= self._confirmed:
+                _, number = self._message_ends.popleft()
+        for name in set(confirm.dropped) - self._dropped:
+            self._dropped.add(name)
+            log.warning("the relay no longer lists the party that reads %.100r, and drops what we send it", name)
+        if number:
+            self.confirms.settle(number, and_earlier=True)

@@ -1,0 +1,157 @@
+"""A topic is a folder, and a message is a file in it, renamed into place once whole."""
+
+import os
+import secrets
+import shutil
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from mq_backends.base import Backend, BackendError, Handler, Keeper, Loan, RefusedError, Taken
+from mq_backends.local.mailbox import Mailbox, messages_in, new_name, ring, translated
+from mq_backends.settings import Settings, Topic
+
+_IDLE_SECONDS = 1.0
+
+
+class LocalBackend(Backend):
+    asks_keeper = can_lend = is_fork_safe = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        url = urlsplit(settings.url)
+        if url.netloc not in ("", "localhost") or not url.path.startswith("/"):
+            raise RefusedError("the embedded bus needs an absolute folder, as in file:///var/lib/fedbus")
+        self._root = Path(unquote(url.path))
+        self._token = secrets.token_hex(8)
+        self._readers: dict[Topic, _Reader | Mailbox] = {}
+        self._unsynced: set[Path] = set()
+        with translated():
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def subscribe(self, topic: Topic, handler: Handler, *, prefetch: int | None = None) -> None:
+        self._readers[topic] = _Reader(Mailbox(self._root / topic.name), handler, self.keeper, self._fail)
+
+    def borrow(self, topic: Topic, window: int) -> Loan:
+        mailbox = self._readers[topic] = Mailbox(self._root / topic.name)
+        return mailbox
+
+    def release(self, topic: Topic) -> None:
+        if reader := self._readers.pop(topic, None):
+            reader.close()
+
+    def publish(self, topic: Topic, message: bytes, *, keep: bool) -> None:
+        folder, name = self._root / topic.name, new_name(self._token)
+        draft = folder / f"{self._token}.draft"
+        with translated():
+            if keep:
+                folder.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(message)
+                if keep and self.settings.sync:
+                    _sync(draft)
+                    self._unsynced |= {folder, self._root}
+                os.rename(draft, f"{folder}/{name}")
+            except OSError as error:
+                draft.unlink(missing_ok=True)
+                if keep or not isinstance(error, FileNotFoundError):
+                    raise
+        ring(folder, name)
+
+    def can_share(self) -> bool:
+        return True
+
+    def share(self, topics: Sequence[Topic], message: bytes) -> None:
+        draft, name = self._root / f"{self._token}.draft", new_name(self._token)
+        with translated():
+            try:
+                draft.write_bytes(message)
+                for topic in topics:
+                    try:
+                        os.link(draft, self._root / topic.name / name)
+                    except OSError:  # The topic is gone, or the file system has no links.
+                        self.publish(topic, message, keep=False)
+                    else:
+                        ring(self._root / topic.name, name)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def flush(self, timeout: float) -> bool:
+        self.check()
+        while self._unsynced:
+            with translated(), suppress(FileNotFoundError):  # Its reader has removed it since.
+                _sync(self._unsynced.pop())
+        return True
+
+    def is_prompt(self) -> bool:
+        return True
+
+    def count_waiting(self, topic: Topic) -> int:
+        with translated(), suppress(FileNotFoundError):
+            return len(messages_in(self._root / topic.name))
+        return 0
+
+    def remove(self, topics: Sequence[Topic], *, links: bool = True) -> None:
+        self.close()
+        for topic in topics:
+            # Renamed first, so that a peer's late message cannot land in a half-deleted folder.
+            doomed = self._root / f"{topic.name}.{self._token}"
+            with translated(), suppress(FileNotFoundError):
+                (self._root / topic.name).rename(doomed)
+                shutil.rmtree(doomed, ignore_errors=True)
+
+    def close(self) -> None:
+        for topic in list(self._readers):
+            self.release(topic)
+
+
+class _Reader:
+    def __init__(
+        self, mailbox: Mailbox, handler: Handler, keeper: Keeper, fail: Callable[[BackendError], None]
+    ) -> None:
+        self._mailbox, self._handler, self._fail = mailbox, handler, fail
+        self._stopping, self._taken = False, Taken[int](keeper, mailbox.settle)
+        self._thread = threading.Thread(target=self._run, name="fedbus-local-reader", daemon=True)
+        try:
+            self._thread.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._stopping = True
+        self._mailbox.wake()
+        if self._thread.is_alive():
+            self._thread.join()
+        self._mailbox.close()
+
+    def _run(self) -> None:
+        try:
+            with translated():
+                while not self._stopping and self._deliver_next():
+                    pass
+                self._taken.forget()
+        except BackendError as fault:
+            self._fail(fault)
+
+    def _deliver_next(self) -> bool:
+        if not (file := self._taken and self._mailbox.next(0)):
+            self._taken.forget()
+            if not (file := self._mailbox.next(0 if self._stopping else _IDLE_SECONDS)):
+                return True
+        with file:
+            message = file.read()
+        if self._stopping or not self._handler(message):
+            return False
+        self._taken.add(1)
+        return True
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
