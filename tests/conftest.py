@@ -9,7 +9,7 @@ from hypothesis import settings
 from testbed.proxy import Proxy
 from tests.jobs import Job
 
-pytest_plugins = ["tests.deployments", "tests.pulsar_deployments"]
+pytest_plugins = ["tests.deployments", "tests.pulsar_deployments", "tests.relay_deployments"]
 
 GROUPS = {
     r"test_pulsar\.py": "own-pulsar",

@@ -19,6 +19,9 @@ class Deployment:
     def broker_for(self, party_id):
         return {"url": self.url, **self.settings}
 
+    def admit(self, member):
+        """A relay must list each party's key."""
+
     @property
     def time_to_notice_silence(self):
         """A `timeouts.broker` that is short, yet enough to notice a dead connection and open another."""
@@ -114,7 +117,7 @@ def rabbitmq_replicated(rabbit_node, far_rabbit_node):
     far_rabbit_node.delete_shovels()
 
 
-SHARED = ["local", "rabbitmq", "pulsar"]
+SHARED = ["local", "rabbitmq", "pulsar", "relay"]
 REPLICATED = ["rabbitmq_replicated", "pulsar_replicated"]
 NETWORKED = [name for name in SHARED if name != "local"]
 ALL = [*SHARED, *REPLICATED]

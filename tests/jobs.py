@@ -55,11 +55,11 @@ class Job:
 
     def member(self, party, key_owner=None):
         role, _, party_id = party.partition(":")
-        return {
-            "role": role,
-            "id": party_id,
-            "public_key": str(read_key_file(self.key_file(key_owner or party)).public),
-        }
+        key = read_key_file(self.key_file(key_owner or party)).public
+        member = {"role": role, "id": party_id, "public_key": str(key)}
+        if key_owner is None:
+            self.deployment.admit(member)
+        return member
 
     def connect(self, party, engine=None, disk=None, **overrides):
         self._connections.append(_connect(self.config(party, **overrides), engine, disk))

@@ -31,7 +31,7 @@ _KEY_ADVICE = (
 def doctor(party_file: Path, session: str | None, wait: float, as_json: bool) -> None:
     """Check the file, keys, staging, broker, links and peers, and say how to mend what fails.
 
-    It is safe beside a running job. A peer answers only while its own job runs.
+    It is safe beside a running job. A peer answers while its own job or doctor runs.
 
     Example: fedbus doctor job/guest-9999.yaml
     """
@@ -65,6 +65,14 @@ def _examine(party_file: Path, session: str | None, wait: float) -> Iterator[Che
         can_ask_peers = False
     yield from check_allowed(config)
     yield check_staging(config)
+    if config.broker.is_relay:
+        from federation.cli.checks.relay import follow_ways
+
+        checks, is_open = follow_ways(config)
+        yield from checks
+        if not is_open:
+            yield from (Check(name, Outcome.SKIPPED, "needs a login") for name in ("size", "peers"))
+            return
     try:
         findings = probe(config, wait) if can_ask_peers else probe(replace(config, private_key=None), 0)
     except FederationError as error:

@@ -1,10 +1,13 @@
 """The arguments that several commands share."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
+from federation.cli.failures import Failure
 from federation.config import Config, load_config
 from federation.config.sources import literal
 
@@ -19,3 +22,11 @@ def load_party_file(file: Path, session: str | None, **overrides: Any) -> Config
     if session is not None:
         overrides["session"] = literal(session)
     return load_config(file, **overrides)
+
+
+def parse_address(text: str, option: str, default_port: int) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{text.strip()}")
+        if parts.hostname and parts.netloc == text.strip() and "@" not in text and not parts.hostname.isdecimal():
+            return parts.hostname, default_port if parts.port is None else parts.port
+    raise Failure(f"{option}: expected HOST or HOST:PORT, as in relay.example.org:443, 0.0.0.0:443 or [::1]:8443")

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import click
 
 from federation.cli.failures import Failure
+from federation.cli.options import parse_address
 from federation.cli.text import say
 from federation.config import values
 from federation.config.broker import Broker
@@ -87,14 +88,6 @@ def relay(
         say(f"Serving {len(server.members.keys)} parties at {address}")
         server.run()
     say("Stopped. Messages that wait are kept.")
-
-
-def parse_address(text: str, option: str, default_port: int) -> tuple[str, int]:
-    with suppress(ValueError):
-        parts = urlsplit(f"//{text.strip()}")
-        if parts.hostname and parts.netloc == text.strip() and "@" not in text and not parts.hostname.isdecimal():
-            return parts.hostname, default_port if parts.port is None else parts.port
-    raise Failure(f"{option}: expected HOST or HOST:PORT, as in relay.example.org:443, 0.0.0.0:443 or [::1]:8443")
 
 
 def _broker(given: tuple[str, ...] | list[str]) -> Broker:

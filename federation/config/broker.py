@@ -1,6 +1,7 @@
 """The `broker` section of a party file."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +13,12 @@ from federation.config.sources import Node
 from federation.errors import ConfigError
 from federation.party import Party
 from mq_backends import RefusedError, find_backend
-from mq_backends.settings import redact
+from mq_backends.settings import is_loopback, redact
 
 Urls = tuple[str, ...]
 """One for each node of a cluster."""
+
+_RELAY_SCHEMES = "http", "https"
 
 
 def default_state_dir() -> Path:
@@ -35,6 +38,11 @@ def _broker_url(node: Node) -> str:
         find_backend(urlsplit(url).scheme)
     except RefusedError as error:
         raise node.error(str(error)) from None
+    if (parts := urlsplit(url)).scheme in _RELAY_SCHEMES:
+        if not re.fullmatch(r"[\w.:%-]+", parts.hostname or "") or parts.username or parts.query:
+            raise node.error("expected a relay's address, as in https://relay.example.org; our key is the login")
+        if parts.scheme == "http" and not is_loopback(parts.hostname or ""):
+            raise node.error("a relay on another machine needs https://")
     return url
 
 
@@ -83,7 +91,7 @@ class Broker:
 
     @property
     def is_relay(self) -> bool:
-        return self.scheme in ("http", "https")
+        return self.scheme in _RELAY_SCHEMES
 
 
 def check_broker(broker: Broker, node: Node, me: Party, everyone: Sequence[Party]) -> None:

@@ -48,6 +48,11 @@ _NO_BROKER = """\
 #   url: amqp://fed:${MQ_PASSWORD}@localhost:5672
 """
 
+_CA = """\
+  # Behind a proxy that inspects TLS, name its authority instead.
+  tls: {{ca: ./{ca}}}
+"""
+
 
 def file_stem(party: Party) -> str:
     return quote(f"{party.role}-{party.party_id}", safe="")
@@ -61,13 +66,16 @@ def shared_file_text(session: str, keys: Mapping[Party, PublicKey]) -> str:
     return _SHARED.format(session=_setting("session", literal(session)), parties=_setting("parties", members))
 
 
-def own_file_text(party: Party, broker_url: str | None) -> str:
+def own_file_text(party: Party, broker_url: str | None, ca: str | None = None) -> str:
     """A `${VAR}` in `broker_url` stays a variable."""
+    broker = _NO_BROKER if broker_url is None else _setting("broker", {"url": broker_url})
+    if ca:
+        broker += _CA.format(ca=ca)
     return _OWN.format(
         base=_setting(BASE, SHARED_FILE),
         party=_setting("party", literal(str(party))),
         private_key=_setting("private_key", f"./{file_stem(party)}.key"),
-        broker=_NO_BROKER if broker_url is None else _setting("broker", {"url": broker_url}),
+        broker=broker,
     )
 
 

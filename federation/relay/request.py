@@ -9,6 +9,7 @@ from urllib.parse import parse_qs
 
 import httptools
 
+from mq_backends.https.corking import corked
 from mq_backends.https.protocol import VERSION, VERSION_HEADER
 
 MAX_HEAD_BYTES = 16 << 10
@@ -95,12 +96,13 @@ class Request:
         read: Callable[[int], bytes] = rest.read if rest else bytes
         piece = before + head + read(min(size, _WRITE_BYTES - len(before + head)))
         size -= len(piece) - len(before + head)
-        while size:
-            self._socket.sendall(piece)
-            if not (piece := read(min(size, _WRITE_BYTES))):
-                raise OSError("a message was cut short")
-            size -= len(piece)
-        self._socket.sendall(piece + after)
+        with corked(self._socket, size):
+            while size:
+                self._socket.sendall(piece)
+                if not (piece := read(min(size, _WRITE_BYTES))):
+                    raise OSError("a message was cut short")
+                size -= len(piece)
+            self._socket.sendall(piece + after)
 
     def end_stream(self) -> None:
         if self._has_chunks:

@@ -11,6 +11,7 @@ from federation.config import Config
 from federation.config.key_file import load_keys
 from federation.errors import BrokerError, ConfigError, CorruptDataError
 from federation.party import Party
+from federation.protocol.core import shared_settings
 from federation.runtime.addressing import Topics, nodes_of, open_any
 from federation.wire.envelope import VERSION, Envelopes, message_capacity, version_mismatch
 from federation.wire.frames import Lane, Probe, Profile, as_reason, encode_frame
@@ -56,7 +57,7 @@ def _with_own_links(settings: Settings, config: Config) -> Settings:
     """We make links of our own, since removing the job's could cut it off."""
     if not (replication := settings.replication) or not replication.manage_links:
         return settings
-    asked = {Topics(config.session)[party, Lane.CONTROL] for party in config.everyone}
+    asked = {Topics(config.session)[party, lane] for party in config.everyone for lane in (Lane.CONTROL, Lane.PROBE)}
     far_topics = [replace(topic, is_occasional=True) for topic in replication.far_topics if topic in asked]
     return replace(
         settings, replication=replace(replication, owner=f"{replication.owner}-probe", far_topics=far_topics)
@@ -114,6 +115,7 @@ class _Prober:
                 for party in silent:
                     for question in self._questions(party, is_late=asked_at - began >= seconds / 2):
                         self._backend.publish(self._way_to(party), question, keep=False)
+                    self._greet(party, [Probe()])
             for message in self._arrivals():
                 found |= self._read(message)
         found |= {party: PeerFinding(link=self._backend.diagnose(self._way_to(party))) for party in silent}
@@ -126,6 +128,13 @@ class _Prober:
             return [envelopes.wrap_optional(party, Probe(), key) for key in envelopes.keyring.own]
         return [envelopes.wrap(party, [encode_frame(Probe())])]
 
+    def _greet(self, party: Party, more: list[Probe]) -> None:
+        """For the peer's own doctor, if one runs. It learns our newest key in memory only, so a preamble is safe."""
+        frames = [encode_frame(Profile(shared_settings(self._config))), *map(encode_frame, more)]
+        preamble = self._envelopes.preamble(party, Lane.PROBE, time.monotonic(), keep=False)
+        for message in [*preamble, self._envelopes.wrap(party, frames)]:
+            self._backend.publish(self._topics[party, Lane.PROBE], message, keep=False)
+
     def _way_to(self, party: Party) -> Topic:
         return replace(self._topics[party, Lane.CONTROL], is_occasional=True)
 
@@ -137,7 +146,9 @@ class _Prober:
         match message.frames:
             case _ if message.version != VERSION:
                 return {message.sender: PeerFinding(mismatch=version_mismatch(message.version))}
-            case [(Profile(settings), _), *_]:
+            case [(Profile(settings), _), *more]:
+                if more:  # It is a doctor too, and our own greetings may have come before it listened.
+                    self._greet(message.sender, [])
                 return {message.sender: PeerFinding({as_reason(key): as_reason(settings[key]) for key in settings})}
         return {}
 

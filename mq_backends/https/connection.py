@@ -7,16 +7,18 @@ import ssl
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import count
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from mq_backends.base import BackendError, RefusedError
 from mq_backends.forking import release_in_children
+from mq_backends.https.corking import corked
 from mq_backends.https.proofs import Secret
 from mq_backends.https.protocol import PROOF_HEADER, STATUSES, VERSION, VERSION_HEADER
 from mq_backends.proxies import open_socket
-from mq_backends.settings import Settings, is_loopback
+from mq_backends.settings import Settings
 
 CONNECT_SECONDS = 8
 IDLE_SECONDS = 30
@@ -31,30 +33,32 @@ class Address:
 
     def __init__(self, settings: Settings) -> None:
         url = urlsplit(settings.url)
-        self.host, self.port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
-        self.path = url.path.rstrip("/")
-        if not self.host or not self.path.isascii() or " " in self.path:
-            raise RefusedError("expected a relay's address, as in https://relay.example.org")
-        if url.scheme != "https" and not is_loopback(self.host):
-            raise RefusedError("a relay on another machine needs https://")
-        try:
-            self.tls = settings.tls.context() if url.scheme == "https" else None
-        except OSError as error:
-            raise RefusedError(f"cannot load the files in broker.tls: {error}") from None
+        self.has_tls, self._files = url.scheme == "https", settings.tls
+        self.host, self.port = url.hostname or "", url.port or (443 if self.has_tls else 80)
+        self.path = quote(url.path.rstrip("/"), safe="/%")
         self.secret: Secret | None = None
         self.next_number = count(1).__next__
 
     def reach(self) -> socket.socket:
         """Without TLS as yet."""
         with translated():
-            if self.tls:
+            if self.has_tls:
                 return open_socket(self.host, self.port, CONNECT_SECONDS)
             return socket.create_connection((self.host, self.port), CONNECT_SECONDS)
 
     def secure(self, plain: socket.socket) -> socket.socket:
-        with translated():
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return self.tls.wrap_socket(plain, server_hostname=self.host) if self.tls else plain
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if not self.has_tls:
+            return plain
+        with translated(), plain:  # It hands its descriptor over.
+            return self._tls.wrap_socket(plain, server_hostname=self.host)
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        try:
+            return self._files.context()
+        except OSError as error:
+            raise RefusedError(f"cannot load the files in broker.tls: {error}") from None
 
 
 class Connection(http.client.HTTPConnection):
@@ -62,7 +66,7 @@ class Connection(http.client.HTTPConnection):
 
     def __init__(self, address: Address) -> None:
         super().__init__(address.host, address.port)
-        self.default_port = 443 if address.tls else 80
+        self.default_port = 443 if address.has_tls else 80
         self._address, self._is_cut, self._gathered = address, False, bytearray()
         self._socket: socket.socket | None = None
         """Unlike `sock`, it is still here while an answer that ends the connection is read."""
@@ -123,10 +127,10 @@ class Connection(http.client.HTTPConnection):
         address, self._gathered = self._address, bytearray()
         self.sock.settimeout(seconds)
         self.putrequest("POST", f"{address.path}/{target}", skip_accept_encoding=True)
-        self.putheader("Content-Length", sum(map(len, body)))
+        self.putheader("Content-Length", size := sum(map(len, body)))
         if address.secret:
             self.putheader(PROOF_HEADER, address.secret.proof(address.next_number(), target))
-        with suppress(ConnectionError, ssl.SSLEOFError):  # Whoever hung up may have said why.
+        with suppress(ConnectionError, ssl.SSLEOFError), corked(self.sock, size):  # Whoever hung up may have said why.
             self.endheaders(body)
             self._flush()
         return self.getresponse()

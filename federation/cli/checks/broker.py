@@ -11,14 +11,18 @@ from federation.config import Config
 from federation.errors import FederationError
 from federation.runtime.probing import Findings
 from federation.wire.envelope import message_capacity
-from mq_backends.settings import redact
+from mq_backends.settings import is_loopback, redact
 
 _TLS_SCHEMES, _PLAIN_SCHEMES = ("amqps", "pulsar+ssl", "https"), ("amqp", "pulsar", "http")
-_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 
 # Backends tell causes apart only in words. The first match counts.
 _CAUSES = [
     (r"another check", "broker", "wait for it to end"),
+    (
+        r"HTTPS_PROXY|the proxy at",
+        "proxy",
+        "correct HTTPS_PROXY, or have the proxy allow this port; NO_PROXY lists hosts that need none",
+    ),
     (r"[Hh]ostname mismatch|address mismatch", "tls", "use the host name that the broker's certificate holds"),
     (r"certificate has expired", "tls", "have the broker's operator renew its certificate"),
     (r"certificate verify failed", "tls", "set broker.tls.ca to the authority that signed the broker's certificate"),
@@ -44,6 +48,9 @@ _STEPS = "broker", "login", "permissions", "tls", "size", "policies", "links", "
 
 
 def explain_failure(config: Config, error: FederationError) -> Iterator[Check]:
+    if config.broker.is_relay:  # The steps before have been checked one by one.
+        yield Check("broker", Outcome.FAILED, str(error), "mend what it says, or tell the relay's operator")
+        return
     cause = str(error)
     for url in config.broker.url:
         cause = cause.replace(redact(url), "")
@@ -59,16 +66,18 @@ def explain_failure(config: Config, error: FederationError) -> Iterator[Check]:
 def explain_findings(config: Config, findings: Findings) -> Iterator[Check]:
     address, milliseconds = config.broker.address, findings.round_trip_seconds * 1000
     yield Check("broker", Outcome.OK, f"{address} returned a message in {milliseconds:.0f} ms")
-    yield Check("login", Outcome.OK, "the broker let us in")
-    yield Check("permissions", Outcome.OK, "we can create, write and read a topic")
-    yield _check_tls(config)
+    if not config.broker.is_relay:
+        yield Check("login", Outcome.OK, "the broker let us in")
+        yield Check("permissions", Outcome.OK, "we can create, write and read a topic")
+        yield _check_tls(config)
     if findings.size_problem:
         advice = "have all parties lower max_message_size, or the operator raise the broker's limit"
         yield Check("size", Outcome.FAILED, findings.size_problem, advice)
     else:
         largest = size(message_capacity(config.max_message_size))
         yield Check("size", Outcome.OK, f"the broker carries our largest message, of {largest}")
-    yield from _check_policies(config, findings)
+    if not config.broker.is_relay:
+        yield from _check_policies(config, findings)
 
 
 def _check_policies(config: Config, findings: Findings) -> Iterator[Check]:
@@ -91,7 +100,7 @@ def _check_policies(config: Config, findings: Findings) -> Iterator[Check]:
 def _check_tls(config: Config) -> Check:
     broker = config.broker
     urls = list(map(urlsplit, chain(broker.url, broker.admin_url, *broker.routes.values())))
-    exposed = [url for url in urls if url.scheme in _PLAIN_SCHEMES and not _LOOPBACK.fullmatch(url.hostname or "")]
+    exposed = [url for url in urls if url.scheme in _PLAIN_SCHEMES and not is_loopback(url.hostname or "")]
     if exposed:
         detail = f"logins cross the network in the clear to {', '.join(redact(url.geturl()) for url in exposed)}"
         return Check("tls", Outcome.WARNING, detail, "use amqps://, pulsar+ssl:// and https://")
