@@ -14,12 +14,11 @@ import click
 import yaml
 
 from federation.config.key_file import create_key_file
-from testbed.proxy import Proxy
-from testbed.pulsar import PulsarNode
-from testbed.rabbitmq import RabbitNode
+from soak.brokers import CHOICES, Brokers
 from testbed.servers import wait_until
 
 _FAULT_WEIGHTS = {"party killed": 85, "connections reset": 12, "broker killed": 1.5, "broker wiped": 1.5}
+_RELAY_FAULT_WEIGHTS = _FAULT_WEIGHTS | {"relay killed": 30}
 _MAY_GROW_BY = {"memory MiB": 16, "descriptors": 8, "threads": 2, "staged files": 8}
 _ARBITER = "arbiter:0"
 
@@ -28,20 +27,15 @@ class Soak:
     def __init__(self, folder: Path, broker: str, size: int, seconds: float, stack: ExitStack) -> None:
         self._folder, self._deadline = folder, time.monotonic() + seconds
         self.parties = [_ARBITER, *(f"host:{number}" for number in range(1, size))]
-        self.node = (RabbitNode if broker == "rabbitmq" else PulsarNode)(folder / "broker")
-        stack.callback(self.node.kill)
-        self.node.start()
-        self._proxy = Proxy(self.node.url)
-        stack.callback(self._proxy.close)
-        settings = {"url": self._proxy.url, "admin_url": self.node.admin_url}
         members = [
             {"role": role, "id": number, "public_key": str(create_key_file(folder / f"{role}:{number}.key").public)}
             for role, number in (party.split(":") for party in self.parties)
         ]
         job = {"session": "soak", "parties": members, "max_message_size": "256KiB", "window": "1MiB"}
-        (folder / "job.yaml").write_text(yaml.safe_dump(job | {"broker": settings}))
+        self.brokers = Brokers(folder, broker, members, stack)
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        for party in self.parties:
+        for number, party in enumerate(self.parties):
+            (folder / f"{party}.yaml").write_text(yaml.safe_dump(job | {"broker": self.brokers.settings(number)}))
             self._start(party)
             stack.callback(self._kill, party)
 
@@ -63,13 +57,8 @@ class Soak:
             party = _ARBITER if chance.random() < 0.1 else chance.choice(self.parties)
             self._kill(party)
             self._start(party)
-        elif fault == "connections reset":
-            self._proxy.reset()
         else:
-            self.node.kill()
-            if fault == "broker wiped":
-                self.node.wipe()
-            self.node.start()
+            self.brokers.inject(fault, chance)
 
     def finish(self) -> None:
         (self._folder / "stop").touch()
@@ -91,7 +80,7 @@ class Soak:
 
 
 @click.command()
-@click.option("--broker", type=click.Choice(["rabbitmq", "pulsar"]), default="rabbitmq", show_default=True)
+@click.option("--broker", type=click.Choice(CHOICES), default="rabbitmq", show_default=True)
 @click.option("--parties", type=click.IntRange(2), default=10, show_default=True)
 @click.option("--faults", default=1000, show_default=True, help="With 0, check that nothing grows instead.")
 @click.option("--rounds", default=1, show_default=True, help="The fewest rounds to run.")
@@ -99,7 +88,8 @@ class Soak:
 @click.option("--seed", default=0, show_default=True)
 def main(broker: str, parties: int, faults: int, rounds: int, seconds: int, seed: int) -> None:
     chance, began = random.Random(seed), time.monotonic()
-    plan = chance.choices(list(_FAULT_WEIGHTS), list(_FAULT_WEIGHTS.values()), k=faults)
+    weights = _RELAY_FAULT_WEIGHTS if "relay" in broker else _FAULT_WEIGHTS
+    plan = chance.choices(list(weights), list(weights.values()), k=faults)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         soak = Soak(Path(folder), broker, parties, seconds, stack)
         for number, fault in enumerate(plan):
@@ -109,7 +99,7 @@ def main(broker: str, parties: int, faults: int, rounds: int, seconds: int, seed
             time.sleep(chance.random() / 5)
             soak.inject(fault, chance)
         soak.await_round(max(rounds, soak.rounds() + 2))
-        topics = [topic for topic in soak.node.topics() if "soak" in topic]
+        topics = [topic for topic in soak.brokers.node.topics() if "soak" in topic]
         soak.finish()
         click.echo(f"{soak.rounds()} rounds of {parties} parties in {time.monotonic() - began:.0f} s")
         click.echo(f"{soak.rounds() * (parties - 1) * 2} values, each with the right digest")

@@ -88,7 +88,7 @@ def _connect(folder: Path, party: str, state: Path) -> FederationBase:
     def attempt() -> FederationBase | None:
         try:
             own = {"party": party, "private_key": folder / f"{party}.key", "state_dir": state}
-            return federation.connect(folder / "job.yaml", resume=True, **own)
+            return federation.connect(folder / f"{party}.yaml", resume=True, **own)
         except (federation.BrokerError, federation.ConfigError) as error:
             print(error, flush=True)
             return None
