@@ -1,5 +1,5 @@
 FROM python:3.12-slim AS party
-RUN useradd --create-home fedbus && install --directory --owner fedbus /app /keys
+RUN useradd --create-home fedbus && install --directory --owner fedbus /app /keys /relay
 WORKDIR /app
 COPY --chown=fedbus . .
 RUN pip install --no-cache-dir .

@@ -1,4 +1,4 @@
-# Profiles: rabbitmq, pulsar, replication, test. See docs/compose.md.
+# Profiles: rabbitmq, pulsar, replication, relay, test. See docs/compose.md.
 name: fedbus
 
 x-rabbitmq: &rabbitmq
@@ -18,7 +18,7 @@ x-rabbitmq: &rabbitmq
 x-party: &party
   build: {context: ., target: party}
   init: true
-  volumes: ["keys:/keys"]
+  volumes: ["parties:/keys"]
 
 x-on-rabbitmq: &on-rabbitmq
   <<: *party
@@ -41,6 +41,14 @@ x-replicated: &replicated
   profiles: [replication]
   command: [fedbus, demo, --party-file, compose/replication.yaml]
 
+x-on-relay: &on-relay
+  <<: *party
+  profiles: [relay]
+  command: [fedbus, demo, --party-file, compose/relay.yaml]
+  depends_on:
+    relay: {condition: service_healthy}
+    keys: {condition: service_completed_successfully}
+
 x-settings:
   session: &session
     SESSION: ${FEDBUS_SESSION:-compose-demo}
@@ -52,6 +60,10 @@ x-settings:
     <<: *session
     BROKER_URL: pulsar://pulsar:6650
     ADMIN_URL: http://pulsar:8080
+  relay: &relay-settings
+    <<: *session
+    BROKER_URL: https://relay:8443
+    no_proxy: relay  # Docker hands its own proxy on to containers.
   routes: &routes
     <<: *session
     ROUTE_9999: amqp://fed:fedbus@rabbitmq-9999:5672
@@ -66,18 +78,25 @@ x-settings:
     ADMIN_URL: http://rabbitmq-10000:15672
 
 volumes:
-  keys:
+  parties:
+  relay:
 
 services:
   # For a trial, one container makes everyone's keys. Between organisations, each makes its own.
   keys:
     <<: *party
-    profiles: [rabbitmq, pulsar, replication]
-    environment: {KEYS: /keys}
+    profiles: [rabbitmq, pulsar, replication, relay]
+    environment: {KEYS: /keys, RELAY: /relay}
+    volumes: ["parties:/keys", "relay:/relay"]
     command:
       - sh
       - -c
-      - test -f "$$KEYS/federation.yaml" || fedbus init "$$KEYS" --parties guest:9999,host:10000,arbiter:10000
+      - |
+        set -e
+        test -f "$$RELAY/relay.key" && exit
+        fedbus init "$$KEYS" --parties guest:9999,host:10000,arbiter:10000 --relay relay:8443
+        cp "$$KEYS/federation.yaml" "$$KEYS/relay.pem" "$$RELAY"
+        mv "$$KEYS/relay.key" "$$RELAY"
 
   # One shared RabbitMQ.
   rabbitmq:
@@ -145,6 +164,37 @@ services:
     depends_on:
       rabbitmq-10000: {condition: service_healthy}
       keys: {condition: service_completed_successfully}
+
+  # A relay with the embedded bus behind it. Its volume holds its own key and messages, and no party's key.
+  relay:
+    <<: *party
+    profiles: [relay]
+    volumes: ["relay:/relay"]
+    working_dir: /relay
+    command: [fedbus, relay, federation.yaml, --listen, "0.0.0.0:8443"]
+    environment: {no_proxy: relay}
+    depends_on:
+      keys: {condition: service_completed_successfully}
+    healthcheck:
+      test:  # The image has no curl.
+        - CMD
+        - python
+        - -c
+        - |
+          import ssl, urllib.request
+          urllib.request.urlopen("https://relay:8443/health", context=ssl.create_default_context(cafile="relay.pem"))
+      interval: 5s
+      timeout: 20s
+      retries: 30
+  guest-relay:
+    <<: *on-relay
+    environment: {<<: *relay-settings, ROLE: guest, ID: "9999"}
+  host-relay:
+    <<: *on-relay
+    environment: {<<: *relay-settings, ROLE: host, ID: "10000"}
+  arbiter-relay:
+    <<: *on-relay
+    environment: {<<: *relay-settings, ROLE: arbiter, ID: "10000"}
 
   # The integration tests that need no broker of their own.
   tests:

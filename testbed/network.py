@@ -18,6 +18,7 @@ class Network:
     def __init__(self, folder: Path, sites: Mapping[str, int]) -> None:
         """`sites` has each host's name, and 0 or 1 for its site."""
         self._folder, self._sites, ready = folder, sites, folder / "ready"
+        self.addresses = {name: f"10.0.0.{number}" for number, name in enumerate(sites, 1)}
         (folder / "netns").mkdir()
         self._servers = [Server(["unshare", *_PRIVATE, "sh", "-c", "touch ready; exec sleep infinity"], folder / "log")]
         self._servers[0].wait_until(ready.exists)
@@ -25,10 +26,10 @@ class Network:
         self._inside.append("--preserve-credentials")
 
     def build(self) -> None:
-        addresses = {name: f"10.0.0.{number}" for number, name in enumerate(self._sites, 1)}
-        lines = ["127.0.0.1 localhost", *(f"{address} {name}" for name, address in addresses.items())]
+        lines = ["127.0.0.1 localhost", *(f"{address} {name}" for name, address in self.addresses.items())]
         (self._folder / "hosts").write_text("\n".join(lines) + "\n")
         self._run("mount --bind", str(self._folder / "hosts"), "/etc/hosts")
+        self._run("mount --types tmpfs tmpfs /dev/shm")  # A killed squid leaves its shared memory there.
         self._run("ip link add link0 type veth peer name link1")
         for site in (0, 1):
             self._run(f"ip link add site{site} up type bridge")
@@ -38,16 +39,20 @@ class Network:
             (namespace := self._folder / "netns" / name).touch()
             self._run("unshare", f"--net={namespace}", "true")
             self._run(f"ip link add port{number} master site{site} up type veth peer name eth0 netns", str(namespace))
-            for step in ("link set lo up", "link set eth0 up", f"address add {addresses[name]}/24 dev eth0"):
-                self._run("nsenter", f"--net={namespace}", "ip", *step.split())
+            self._ip(name, "link set lo up", "link set eth0 up", f"address add {self.addresses[name]}/24 dev eth0")
+
+    def confine(self, host: str, only: str) -> None:
+        """Leaves it with a route to one other host."""
+        self._ip(host, "route flush dev eth0", f"route add {self.addresses[only]} dev eth0")
 
     def on(self, host: str, command: Sequence[str], folder: Path) -> list[str]:
         """A command that runs this one on that host, and takes its children along when it is killed."""
         there = ["nsenter", f"--net={self._folder / 'netns' / host}", "env", f"--chdir={folder}"]
         return [*self._inside, *there, "unshare", "--pid", "--fork", "--kill-child", *command]
 
-    def serve(self, host: str, command: Sequence[str], folder: Path, environment: Mapping[str, str] | None) -> None:
+    def serve(self, host: str, command: Sequence[str], folder: Path, environment: Mapping[str, str] | None) -> Server:
         self._servers.append(Server(self.on(host, command, folder), folder / "output.log", environment))
+        return self._servers[-1]
 
     def set_link(self, *, is_up: bool) -> None:
         """No host notices a cut, except that its packets vanish."""
@@ -60,6 +65,10 @@ class Network:
     def close(self) -> None:
         while self._servers:
             self._servers.pop().kill()
+
+    def _ip(self, host: str, *steps: str) -> None:
+        for step in steps:
+            self._run("nsenter", f"--net={self._folder / 'netns' / host}", "ip", *step.split())
 
     def _run(self, words: str, *arguments: str) -> str:
         return subprocess.check_output([*self._inside, *words.split(), *arguments], text=True)

@@ -5,7 +5,7 @@ import os
 import pwd
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -30,8 +30,6 @@ max_filedescriptors 1024
 hosts_file hosts
 dns_nameservers 127.0.0.1
 udp_incoming_address 127.0.0.1
-acl loopback dstdomain -n localhost 127.0.0.1
-http_access deny !loopback
 """
 
 
@@ -56,39 +54,46 @@ class Squid:
         ports: Iterable[int],
         login: tuple[str, str] | None = None,
         inspecting: tuple[Authority, Path] | None = None,
+        hosts: Mapping[str, str] | None = None,
     ) -> None:
-        """Leads only to `ports` of localhost. `inspecting` is in whose name it signs, and whom it trusts."""
+        """Leads only to `ports` of localhost. `inspecting` is in whose name it signs, and whom it trusts.
+
+        With `hosts`, which has addresses by name, it is for a `Network`: it binds any address, and leads only to them.
+        """
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.port = folder, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         shutil.copytree(_root() / "usr/share/squid-langpack/templates", folder / "errors", dirs_exist_ok=True)
-        (folder / "hosts").write_text("127.0.0.1 localhost\n")
+        self._listen = f"{'0.0.0.0' if hosts else '127.0.0.1'}:{self.port}"
+        known = hosts or {"localhost": "127.0.0.1"}
+        (folder / "hosts").write_text("".join(f"{address} {name}\n" for name, address in known.items()))
         lines = [
             _SETTINGS,
-            *(self._inspect(*inspecting) if inspecting else [f"http_port 127.0.0.1:{self.port}"]),
+            *(self._inspect(*inspecting) if inspecting else [f"http_port {self._listen}"]),
+            f"acl reachable dstdomain -n {' '.join([*known, *known.values()])}",
+            "http_access deny !reachable",
             f"acl allowed port {' '.join(map(str, ports))}",
             "http_access deny !allowed",
             *(self._demand(*login) if login else []),
             "http_access allow all",
         ]
         (folder / "squid.conf").write_text("\n".join([*lines, "cache_effective_user nobody", ""]))
-        if os.geteuid() == 0:
+        if os.geteuid() == 0 and not hosts:  # In a `Network` it stays the owner of its files.
             for each in [folder, *folder.rglob("*")]:
                 os.chown(each, pwd.getpwnam("nobody").pw_uid, -1)
+        self._name = f"fedbus{self.port}"
+        libraries = [*_root().glob("lib/*-linux-*"), *_root().glob("usr/lib/*-linux-*")]
+        self.command = [str(_root() / "usr/sbin/squid"), "-N", "-d1", "-n", self._name, "-f", "squid.conf"]
+        self.environment = {"LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries))}
         self._server: Server | None = None
 
     def start(self, *, wait: bool = True) -> None:
         """Always waits, since squid's shared memory can be unlinked only once it is open."""
-        name, libraries = f"fedbus{self.port}", [*_root().glob("lib/*-linux-*"), *_root().glob("usr/lib/*-linux-*")]
-        self._server = Server(
-            [_root() / "usr/sbin/squid", "-N", "-d1", "-n", name, "-f", "squid.conf"],
-            self.folder / "output.log",
-            {"LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries))},
-        )
+        self._server = Server(self.command, self.folder / "output.log", self.environment)
         try:
             self._server.wait_until(lambda: is_listening(self.port))
         finally:
-            for segment in Path("/dev/shm").glob(f"{name}-*"):
+            for segment in Path("/dev/shm").glob(f"{self._name}-*"):
                 segment.unlink()
 
     def kill(self) -> None:
@@ -115,7 +120,7 @@ class Squid:
         (self.folder / "signer.pem").write_bytes(authority.ca.read_bytes() + authority.key_file().read_bytes())
         shutil.copy(upstream_ca, self.folder / "trusted.pem")
         return [
-            f"http_port 127.0.0.1:{self.port} ssl-bump tls-cert=signer.pem",
+            f"http_port {self._listen} ssl-bump tls-cert=signer.pem",
             "tls_outgoing_options cafile=trusted.pem default-ca=off",
             "sslcrtd_program ./security_file_certgen",
             "sslcrtd_children 1 startup=1",

@@ -14,6 +14,7 @@ import pytest
 
 from mq_backends.settings import login_of
 from testbed.programs import conda_forge
+from testbed.servers import Server, free_port
 from tests.cli.helpers import assert_demo_agrees
 from tests.jobs import in_background
 
@@ -22,15 +23,16 @@ BROKERS = {
     "rabbitmq": {"rabbitmq"},
     "pulsar": {"pulsar"},
     "replication": {"rabbitmq-9999", "rabbitmq-10000"},
+    "relay": {"relay"},
     "test": {"rabbitmq", "pulsar"},
 }
 DEPLOYMENTS = {"rabbitmq": "rabbitmq", "pulsar": "pulsar", "replication": "rabbitmq_replicated"}
 ADMIN_PORTS = {8080, 15672}
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
 def run(*command, **environment):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path} | environment
+    environment = os.environ | {"PATH": PATH} | environment
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -50,14 +52,23 @@ def services(profile):
 
 
 def programs(profile):
-    return {name: service for name, service in services(profile).items() if "build" in service and name != "keys"}
+    built = {name: service for name, service in services(profile).items() if "build" in service}
+    return {name: service for name, service in built.items() if name not in ("keys", "relay")}
 
 
-def make_keys(folder):
-    """As the `keys` service does. Compose prints a dollar sign doubled."""
-    command = [word.replace("$$", "$") for word in services("*")["keys"]["command"]]
-    for _ in range(2):  # The volume outlasts a demo.
-        run(*command, KEYS=str(folder))
+def make_keys(folder, relay_address="relay:8443"):
+    """As the `keys` service does, with `keys` and `relay` in the folder for its volumes."""
+    # Compose prints a dollar sign doubled.
+    command = [
+        word.replace("$$", "$").replace("relay:8443", relay_address) for word in services("*")["keys"]["command"]
+    ]
+    (folder / "relay").mkdir()
+    for _ in range(2):  # The volumes outlast a demo.
+        run(*command, KEYS=str(folder / "keys"), RELAY=str(folder / "relay"))
+
+
+def mounts(service):
+    return {volume["target"]: volume["source"] for volume in service["volumes"]}
 
 
 def urls(service):
@@ -89,7 +100,7 @@ def test_programs_wait_for_healthy_brokers(profile):
         awaited = dict.fromkeys(used, "service_healthy")
         if "KEYS" in service["environment"]:
             awaited["keys"] = "service_completed_successfully"
-            assert service["volumes"] == services(profile)["keys"]["volumes"]
+            assert mounts(service) == {"/keys": mounts(services(profile)["keys"])["/keys"]}
         assert {name: need["condition"] for name, need in service["depends_on"].items()} == awaited
 
 
@@ -97,6 +108,9 @@ def test_programs_wait_for_healthy_brokers(profile):
 def test_every_url_fits_a_broker_of_the_profile(profile):
     for url in [url for service in programs(profile).values() for url in urls(service).values()]:
         broker = services(profile)[urlsplit(url).hostname]
+        if url.startswith("https:"):
+            assert broker["command"][-2:] == ["--listen", f"0.0.0.0:{urlsplit(url).port}"]
+            continue
         assert urlsplit(url).port in [port["target"] for port in broker["ports"]]
         assert (urlsplit(url).port in ADMIN_PORTS) == url.startswith("http:")
         if url.startswith("amqp:"):
@@ -129,9 +143,47 @@ def test_the_parties_commands_train_against_local_brokers(profile, request, tmp_
         own = {"SESSION": session, "XDG_STATE_HOME": str(tmp_path / name), "KEYS": str(tmp_path / "keys")}
         return run(*service["command"], **environment | own)
 
-    make_keys(tmp_path / "keys")
+    make_keys(tmp_path)
     parties = [in_background(play, name, service) for name, service in programs(profile).items()]
     assert_demo_agrees("".join(party.result() for party in parties))
+
+
+def test_the_relay_and_the_parties_do_not_get_each_others_keys(tmp_path):
+    keys, relay = services("relay")["keys"], services("relay")["relay"]
+    assert keys["environment"] == {"KEYS": "/keys", "RELAY": relay["working_dir"]}
+    assert mounts(relay) == {"/relay": mounts(keys)["/relay"]}
+    assert mounts(keys)["/relay"] != mounts(keys)["/keys"]
+    assert relay["depends_on"]["keys"]["condition"] == "service_completed_successfully"
+    assert "--owner fedbus /app /keys /relay" in (ROOT / "Dockerfile").read_text()  # A new volume takes that owner.
+    make_keys(tmp_path)
+    assert set(os.listdir(tmp_path / "relay")) == {"federation.yaml", "relay.pem", "relay.key"}
+    assert not (tmp_path / "keys" / "relay.key").exists()
+
+
+def test_the_relay_becomes_healthy_and_the_parties_train_through_it(tmp_path):
+    relay, address = services("relay")["relay"], f"127.0.0.1:{free_port()}"
+    own = {"PATH": PATH, "KEYS": str(tmp_path / "keys"), "no_proxy": "127.0.0.1"}
+
+    def local(words):
+        return [re.sub(r"(relay|0\.0\.0\.0):8443", address, word) for word in words]
+
+    def is_healthy():
+        check = local(relay["healthcheck"]["test"][1:])
+        return subprocess.run(check, cwd=tmp_path / "relay", env=own, capture_output=True).returncode == 0
+
+    def play(name, service):
+        environment = dict(zip(service["environment"], local(service["environment"].values()), strict=True))
+        return run(*service["command"], **environment | own, XDG_STATE_HOME=str(tmp_path / name))
+
+    make_keys(tmp_path, address)
+    assert not is_healthy()
+    server = Server(local(relay["command"]), tmp_path / "relay" / "output.log", own)
+    try:
+        server.wait_until(is_healthy)
+        parties = [in_background(play, name, service) for name, service in programs("relay").items()]
+        assert_demo_agrees("".join(party.result() for party in parties))
+    finally:
+        server.kill()
 
 
 def test_the_test_service_selects_tests_that_need_only_its_two_brokers():

@@ -1,10 +1,7 @@
 """The compose file's topologies, with each service in a network namespace. `make test-hosts` runs these."""
 
-import os
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -14,7 +11,7 @@ from testbed.rabbitmq import RabbitNode
 from testbed.servers import wait_until
 from tests.cli.helpers import assert_demo_agrees, finish
 from tests.jobs import GUEST, HOST, MIB, noise
-from tests.test_compose import BROKERS, DEPLOYMENTS, ROOT, login, make_keys, programs, services
+from tests.test_compose import BROKERS, DEPLOYMENTS, PATH, ROOT, login, make_keys, programs, services
 
 OUTAGE_SECONDS = 100
 """Longer than heartbeats keep a silent connection, and shorter than the default `timeouts.peer`."""
@@ -26,7 +23,9 @@ class RabbitService(RabbitNode):
 
 
 def start_broker(network, name, service, folder):
-    if "pulsar" in service["image"]:
+    if name == "relay":
+        network.serve(name, service["command"], folder, {"PATH": PATH})
+    elif "pulsar" in service["image"]:
         advertised = service["command"][service["command"].index("--advertised-address") + 1]
         ports = {"brokerServicePort": "6650", "webServicePort": "8080"}
         node = PulsarNode(folder, ports | {"bindAddress": "0.0.0.0", "advertisedAddress": advertised})
@@ -39,7 +38,7 @@ def start_broker(network, name, service, folder):
         network.serve(name, ["rabbitmq-server"], folder, node.environment)
 
 
-@pytest.fixture(params=DEPLOYMENTS)
+@pytest.fixture(params=[*DEPLOYMENTS, "relay"])
 def profile(request):
     return request.param
 
@@ -60,14 +59,14 @@ def network(profile, tmp_path):
 def start(network, profile, tmp_path):
     """Runs a service's own command, or else `fedbus` with its party file and these arguments."""
     processes = []
-    make_keys(tmp_path / "keys")
+    make_keys(tmp_path)
 
     def start(name, *arguments, **variables):
-        service, path = programs(profile)[name], f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        service = programs(profile)[name]
         command = service["command"]
         if arguments:
             command = ["fedbus", arguments[0], command[-1], *map(str, arguments[1:])]
-        own = {"PATH": path, "XDG_STATE_HOME": str(tmp_path / name), "KEYS": str(tmp_path / "keys")}
+        own = {"PATH": PATH, "XDG_STATE_HOME": str(tmp_path / name), "KEYS": str(tmp_path / "keys")}
         options = {"env": service["environment"] | own | variables, "stdout": subprocess.PIPE, "text": True}
         processes.append(subprocess.Popen(network.on(name, command, ROOT), stderr=subprocess.STDOUT, **options))
         return processes[-1]

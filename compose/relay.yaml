@@ -1,0 +1,5 @@
+_base_: federation.yaml
+broker:
+  url: ${BROKER_URL}
+  tls:
+    ca: ${KEYS}/relay.pem
