@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import apps, rounds, sites
+from benchmarks import apps, relay, rounds, sites
 from benchmarks.chart import draw
 from benchmarks.setups import SETUPS, Brokers
 from testbed.fate import fate_python, fedbus_dependencies
@@ -20,9 +20,14 @@ from testbed.flare import flare_python
 
 REFERENCE = ["ping", "burst", "array", "pairs", "arrow"]
 WORKLOADS = [*REFERENCE, "tensors", "huge"]
-_ON_RABBITMQ_ONLY = ["calls", "huge", "stragglers", "scale", "round", "flower", "asyncio"]
-"""Unless they are asked for by name."""
-_REPORTS = sites.WORKLOADS | apps.WORKLOADS
+_FURTHER = {
+    "rabbitmq": ["calls", "huge", "stragglers", "scale", "round", "flower", "asyncio"],
+    "embedded": ["backlog"],
+    "relay": ["flower", "relay-costs"],
+}
+"""By setup. Others run them only if they are asked for by name."""
+_COMPARED = {"relay": "rabbitmq", "relay-50ms": "relay"}
+_REPORTS = sites.WORKLOADS | apps.WORKLOADS | relay.WORKLOADS
 _CAN_RUN = {
     "fedbus": WORKLOADS,
     "fate": ["ping", "array", "pairs", "tensors"],
@@ -44,9 +49,10 @@ Results = dict[tuple[str, str], list[dict[str, float]]]
 def main(
     setups: list[str], named: list[str], contenders: list[str], runs: int, chart: Path | None, weights: int
 ) -> None:
+    ours: dict[str, dict[str, float]] = {}
     for setup in setups:
         results: Results = defaultdict(list)
-        chosen = named or REFERENCE + _ON_RABBITMQ_ONLY * (setup == "rabbitmq")
+        chosen = named or REFERENCE + _FURTHER.get(setup, [])
         workloads = [name for name in chosen if name in WORKLOADS]
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             brokers = SETUPS[setup](Path(folder), stack)
@@ -57,6 +63,11 @@ def main(
                         click.echo(f"{setup} {workload} {contender} {results[workload, contender][-1]}", err=True)
             medians = {workload: _medians(workload, results) for workload in workloads}
             _report(setup, medians, results)
+            ours[setup] = {workload: each["fedbus"] for workload, each in medians.items() if "fedbus" in each}
+            other = _COMPARED.get(setup, "")
+            for workload in [name for name in ours[setup] if name in ours.get(other, ())]:
+                share = ours[other][workload] / ours[setup][workload]
+                click.echo(f"`{workload}` has {share:.0%} of its speed on {other}.")
             for name in [name for name in chosen if name in _REPORTS]:
                 for line in _REPORTS[name](brokers["guest"]["broker"], runs):
                     click.echo(line)

@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
+from benchmarks.setups import list_at_relay
 from benchmarks.sites import ARBITER, Broker, open_sites
 from federation import connect_async
 from testbed.flower import run_on_flower
@@ -35,9 +37,12 @@ def flower(broker: Broker, runs: int) -> Iterator[str]:
         run_on_flower(_APP, 2, f'out="{folder}/theirs"', folder / "flower")
         init = ["init", "job", "--parties", f"{ARBITER},client:1,client:2", "--broker", broker["url"]]
         run = ["run", "job", "--", *fedbus, "flower", str(_APP), "--server", ARBITER, "-c", f'out="{folder}/ours"']
-        for arguments in (init, run):
-            environment = os.environ | {"XDG_STATE_HOME": scratch}
-            subprocess.run([*fedbus, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
+        environment = os.environ | {"XDG_STATE_HOME": scratch}
+        if "tls" in broker:
+            environment["SSL_CERT_FILE"] = broker["tls"]["ca"]
+        subprocess.run([*fedbus, *init], cwd=folder, env=environment, check=True, capture_output=True)
+        list_at_relay(broker, yaml.safe_load((folder / "job/federation.yaml").read_text())["parties"])
+        subprocess.run([*fedbus, *run], cwd=folder, env=environment, check=True, capture_output=True)
         ours, theirs = (np.median(np.diff(json.loads((folder / name).read_text()))[1:]) for name in ("ours", "theirs"))
     yield f"A Flower round with 256 MiB: {ours:.1f} s, and {theirs:.1f} s on Flower's runtime ({theirs / ours:.1f}x)"
 

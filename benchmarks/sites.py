@@ -70,7 +70,7 @@ def open_sites(broker: Broker, clients: int, **settings: Any) -> Iterator[Sites]
         yield Sites(Path(folder), broker, clients, stack, **settings)
 
 
-def _noise(size: int) -> Any:
+def noise(size: int) -> Any:
     return np.frombuffer(os.urandom(size), np.uint8)
 
 
@@ -97,7 +97,7 @@ def healthy_seconds(broker: Broker, fifth: str) -> float:
         *healthy, last = sites.clients
         for client in sites.clients:
             sites.start(client, _answer(5), 1e6 if (client, fifth) == (last, "slow") else None)
-        fed, model = sites.connect(ARBITER), _noise(32 * _MIB)
+        fed, model = sites.connect(ARBITER), noise(32 * _MIB)
         fed.get("hello", 0, sites.clients)
         if fifth == "dead":
             sites.processes[last].kill()
@@ -112,8 +112,8 @@ def overtaking_seconds(broker: Broker, slow_end: str) -> float:
         sites.start(client := sites.clients[0], _answer(1), 1e6 if slow_end == "receiver" else None)
         fed = sites.connect(ARBITER, 1e6 if slow_end == "sender" else None)
         fed.get("hello", 0, client)
-        fed.remote(_noise(30 * _MIB), "earlier", 0, client)
-        seconds = _round(fed, 0, _noise(1_100_000), [client], [client])
+        fed.remote(noise(30 * _MIB), "earlier", 0, client)
+        seconds = _round(fed, 0, noise(1_100_000), [client], [client])
         fed.abort("it is measured")
         return seconds
 
@@ -125,7 +125,7 @@ def thin_line_seconds(broker: Broker) -> float:
             sites.start(client, _answer(1))
         with sites.connect(ARBITER, 1e5) as fed:
             fed.get("hello", 0, sites.clients)
-            return _round(fed, 0, _noise(2 * _MIB), sites.clients, sites.clients)
+            return _round(fed, 0, noise(2 * _MIB), sites.clients, sites.clients)
 
 
 def crowd(broker: Broker, clients: int) -> tuple[int, float]:
@@ -153,7 +153,7 @@ def crowd(broker: Broker, clients: int) -> tuple[int, float]:
         with sites.connect(ARBITER) as fed:
             fed.get("hello", 0, sites.clients)
             for round_ in range(_ROUNDS):
-                _round(fed, round_, _noise(1000), sites.clients, sites.clients)
+                _round(fed, round_, noise(1000), sites.clients, sites.clients)
         seconds = time.process_time() - began
         for process in sites.processes.values():
             process.join(_PATIENCE_SECONDS)

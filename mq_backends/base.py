@@ -2,7 +2,8 @@
 
 A `Backend` is one connection. It does not recover: after its first fault `check` raises, and the caller
 opens another. A backend may lose or repeat messages around a fault, since the layer above repairs that.
-Without a fault, messages from one connection to one topic arrive once and in order.
+Without a fault, messages from one connection to one topic arrive once and in order, unless the broker's operator has
+cut that topic's reader off.
 
 Threads: one thread at a time calls `publish`. Any thread may call the other methods meanwhile.
 """

@@ -117,7 +117,8 @@ def rabbitmq_replicated(rabbit_node, far_rabbit_node):
     far_rabbit_node.delete_shovels()
 
 
-SHARED = ["local", "rabbitmq", "pulsar", "relay"]
+BROKERS = ["rabbitmq", "pulsar"]
+SHARED = ["local", *BROKERS, "relay"]
 REPLICATED = ["rabbitmq_replicated", "pulsar_replicated"]
 NETWORKED = [name for name in SHARED if name != "local"]
 ALL = [*SHARED, *REPLICATED]

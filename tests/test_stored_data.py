@@ -8,7 +8,7 @@ from federation.audit.reconciliation import reconcile
 from federation.audit.verification import verify
 from federation.config.key_file import rotate_key_file
 from tests.audit.test_audit_log import log_of
-from tests.deployments import on
+from tests.deployments import BROKERS, REPLICATED, on
 from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
 from tests.releases import run_both_old, run_old
 
@@ -41,6 +41,7 @@ def assert_logs_agree(job):
     assert reconcile([verify(log_of(job, party)) for party in (GUEST, HOST)]) == []
 
 
+@on("local", *BROKERS, *REPLICATED)
 def test_values_that_the_first_release_left_in_the_broker_arrive(job):
     run_old(job, HOST, SEND)
     receive(job.connect(GUEST))

@@ -15,7 +15,9 @@ from federation.protocol.clock import Clock
 from federation.protocol.core import Core
 from federation.protocol.effects import Commit
 from federation.protocol.send.messages import SMALL_MESSAGE_BYTES
+from federation.wire.frames import MAX_MESSAGE_BYTES
 from mq_backends.base import PROMPT_BYTES
+from mq_backends.https import protocol
 
 ROOT = Path(__file__).parents[1]
 
@@ -136,11 +138,15 @@ def test_a_small_message_is_one_that_backends_take_promptly():
     assert SMALL_MESSAGE_BYTES <= PROMPT_BYTES
 
 
+def test_a_relay_takes_the_largest_message():
+    assert MAX_MESSAGE_BYTES <= protocol.MAX_MESSAGE_BYTES
+
+
 def test_drivers_and_large_libraries_are_imported_only_on_use():
     script = "import sys; from federation import *; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split())
     assert "federation.connection" in loaded
-    assert not loaded & {"pika", "pulsar", "pandas", "pyarrow", "torch", "pyspark", "scipy"}
+    assert not loaded & {"pika", "pulsar", "pandas", "pyarrow", "torch", "pyspark", "scipy", "http.client", "httptools"}
 
 
 def test_the_exports_are_the_documented_ones():

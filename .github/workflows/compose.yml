@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        profile: [rabbitmq, pulsar, replication]
+        profile: [rabbitmq, pulsar, replication, relay]
     steps:
       - uses: actions/checkout@v4
       - run: make compose-demo PROFILE=${{ matrix.profile }}

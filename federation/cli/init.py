@@ -81,6 +81,7 @@ def init(folder: Path, parties: str, broker: str | None, relay: str | None, sess
     if relay is not None:
         listen = address_of(host if is_loopback(host) else "::" if ":" in host else "0.0.0.0", port)
         shared = shlex.quote(click.format_filename(folder / SHARED_FILE))
+        click.echo(f"The relay's machine needs {SHARED_FILE}, {CERT_FILE} and {KEY_FILE}, and no other key.")
         click.echo(f"Start the relay with: fedbus relay {shared} --listen {shlex.quote(listen)}")
     if len(made) == len(given):
         click.echo(f"Start every party here with: fedbus run {shlex.quote(click.format_filename(folder))} -- COMMAND")

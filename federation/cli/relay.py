@@ -1,6 +1,5 @@
 """`fedbus relay`"""
 
-import logging
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -13,8 +12,8 @@ from federation.cli.text import say
 from federation.config import values
 from federation.config.broker import Broker
 from federation.config.sources import Node, read_file, read_mapping
-from federation.relay import log
 from federation.relay.certificates import CERT_FILE, KEY_FILE, Certificate
+from federation.relay.process import prepare_process
 from federation.relay.service import Plan, Relay
 from federation.runtime.addressing import nodes_at
 from mq_backends import Settings, find_backend
@@ -81,7 +80,7 @@ def relay(
         quota=values.size(at_least=MAX_MESSAGE_BYTES)(Node(quota, "--quota", Path())),
         keep_for=values.duration(Node(keep_for, "--keep-for", Path())),
     )
-    _log_to_stderr()
+    prepare_process()
     server = Relay(plan)
     with suppress(KeyboardInterrupt):  # SIGTERM raises it too.
         address = f"{'https' if cert else 'http'}://{address_of(host, server.port)}"
@@ -102,9 +101,3 @@ def _broker(given: tuple[str, ...] | list[str]) -> Broker:
     if broker.mode != "client" or not broker.manage_queues:
         raise node.error("a relay makes the queues itself, on one broker; remove mode and manage_queues")
     return broker
-
-
-def _log_to_stderr() -> None:
-    (handler := logging.StreamHandler()).setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)

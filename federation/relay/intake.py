@@ -4,9 +4,8 @@ import threading
 from collections.abc import Callable, Generator
 from contextlib import closing
 
-from federation.relay.request import BadRequestError
-from federation.relay.spool import Held, Spool
-from mq_backends import BackendError
+from federation.relay.spool import Held
+from mq_backends import BackendError, RefusedError
 from mq_backends.https.protocol import MAX_MESSAGE_BYTES, MOST_PIECES, MOST_RECEIVERS, UPLOAD_HEAD
 
 _MAX_NAMES_BYTES = 101 * MOST_RECEIVERS
@@ -16,12 +15,13 @@ Store = Callable[[list[str], Held, bool], None]
 
 
 class Intake:
-    def __init__(self, spool: Spool, store: Store, flush: Callable[[], None]) -> None:
-        self._spool, self._store, self._flush = spool, store, flush
+    def __init__(self, hold: Callable[[int], Held], store: Store, flush: Callable[[], None]) -> None:
+        self._hold, self._store, self._flush = hold, store, flush
         self._early: dict[int, Held] = {}
         """By offset."""
         self._offset, self._rest = 0, memoryview(b"")
-        self._turn, self._is_closed = threading.Lock(), False
+        self._turn = threading.Lock()
+        self._end: BackendError | None = None
         self._parser = self._parse()
         next(self._parser)
 
@@ -29,13 +29,13 @@ class Intake:
         """Returns the offset up to which all is stored. It never waits for an earlier piece, and closes this one."""
         with self._turn:
             try:
-                if self._is_closed:
-                    raise BackendError("the login has ended")
+                if self._end:
+                    raise type(self._end)(str(self._end))
                 if offset < self._offset or offset in self._early or not piece.size:
                     piece.close()
                     return self._offset
                 if len(self._early) >= MOST_PIECES:
-                    raise BadRequestError(f"at most {MOST_PIECES} pieces may be unconfirmed")
+                    raise RefusedError(f"at most {MOST_PIECES} pieces may be unconfirmed")
                 self._early[offset] = piece
                 while due := self._early.pop(self._offset, None):
                     with closing(due):
@@ -44,7 +44,9 @@ class Intake:
                     self._offset += due.size
                 self._flush()
                 return self._offset
-            except BaseException:
+            except BaseException as error:
+                if isinstance(error, BackendError):  # The pieces behind it must give the same reason.
+                    self._end = type(error)(str(error))
                 piece.close()
                 self._discard()
                 raise
@@ -54,7 +56,7 @@ class Intake:
             self._discard()
 
     def _discard(self) -> None:
-        self._is_closed = True
+        self._end = self._end or BackendError("the login has ended")
         self._parser.close()
         while self._early:
             self._early.popitem()[1].close()
@@ -65,9 +67,9 @@ class Intake:
             yield from self._copy(UPLOAD_HEAD.size, head.extend)
             keep, names_size, size = UPLOAD_HEAD.unpack(head)
             if size > MAX_MESSAGE_BYTES or names_size > _MAX_NAMES_BYTES:
-                raise BadRequestError(f"a message has at most {MAX_MESSAGE_BYTES:,} bytes, and {MOST_RECEIVERS} topics")
+                raise RefusedError(f"a message has at most {MAX_MESSAGE_BYTES:,} bytes, and {MOST_RECEIVERS} topics")
             yield from self._copy(names_size, names.extend)
-            with closing(Held(self._spool, size)) as message:
+            with closing(self._hold(size)) as message:
                 yield from self._copy(size, message.write)
                 self._store(names.decode("latin-1").split(), message, keep)
 

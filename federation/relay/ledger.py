@@ -7,6 +7,7 @@ import msgspec
 
 from federation.errors import ConfigError
 from federation.relay.quota import Batch, Counts
+from mq_backends.locks import FileLock
 
 VERSION = 1
 
@@ -22,6 +23,14 @@ class Ledger(msgspec.Struct):
     """By sender."""
     counts: dict[str, Counts] = {}
     """By topic."""
+
+
+def claim_ledger(folder: Path, number: int = 1) -> tuple[Path, FileLock]:
+    """Relays on one machine may share the folder, and each takes the first that no other holds."""
+    try:
+        return folder / f"ledger-{number}.json", FileLock(folder / f"ledger-{number}.lock")
+    except BlockingIOError:
+        return claim_ledger(folder, number + 1)
 
 
 def read_ledger(path: Path) -> Ledger:

@@ -1,10 +1,12 @@
 """One party's login to one session: what it may do, and its connection to the backend."""
 
 import hmac
+import ssl
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 from federation.party import Party
@@ -14,7 +16,7 @@ from federation.relay.members import Members
 from federation.relay.metrics import Metrics
 from federation.relay.outlet import Outlet
 from federation.relay.quota import Quota
-from federation.relay.request import BadRequestError, Request
+from federation.relay.request import BadRequestError, Request, hung_up
 from federation.relay.spool import Held, Spool
 from federation.relay.store import behind_the_relay, flush
 from federation.wire.keys import PublicKey
@@ -54,10 +56,11 @@ class Login:
         """The latter has a bit for each number of a request, counting down from the highest."""
         self.fault: BackendError | None = None
         self._lock, self._changing = threading.Lock(), threading.RLock()
-        self.intake = Intake(shared.spool, self._store, self._flush)
+        self.intake = Intake(partial(shared.spool.hold, party), self._store, self._flush)
         self._outlets: dict[int, Outlet] = {}
         self._numbers = count(1)
         self._known: dict[str, tuple[Party, Topic]] = {}
+        self._unflushed: list[tuple[str, ...]] = []
         self.dropped: dict[str, None] = {}
 
     def deadline(self) -> float:
@@ -85,13 +88,21 @@ class Login:
         with behind_the_relay():
             self._backend.check()
 
+    def outlets(self) -> list[Outlet]:
+        return list(self._outlets.values())
+
     def reads(self, name: str) -> bool:
-        return any(outlet.topic.name == name for outlet in list(self._outlets.values()))
+        return any(outlet.topic.name == name for outlet in self.outlets())
+
+    def requests(self) -> list[Request]:
+        """Those that are reading."""
+        return [request for outlet in self.outlets() if (request := outlet.request)]
 
     def seems_dead(self) -> bool:
         """A party that is between two reads reports often, so that a restarted one need not wait for the deadline."""
-        is_reading = any(outlet.is_being_read for outlet in list(self._outlets.values()))
-        return not is_reading and time.monotonic() - self._heard_at > _UNSEEN_SECONDS
+        if requests := self.requests():
+            return bool(hung_up(requests))
+        return time.monotonic() - self._heard_at > _UNSEEN_SECONDS
 
     def subscribe(self, name: str) -> int:
         topic = self._own(name)
@@ -108,13 +119,17 @@ class Login:
         if (outlet := self._outlets.get(number)) is None:
             raise TopicBusyError("that topic was released")
         try:
-            outlet.serve(request, received, min(HOLD_SECONDS, self._heartbeat), self.check)
+            outlet.serve(request, received, min(HOLD_SECONDS, self._heartbeat))
         except (BackendError, OSError) as error:
             if not outlet.is_closed:
-                log.info("%s stopped reading: %s", self.party, error)
+                log.info(
+                    "%s stopped reading: %s", self.party, "it has hung up" if isinstance(error, ssl.SSLError) else error
+                )
                 self.end(BackendError("the relay could not pass messages on"))
-            if not request.is_answered or isinstance(error, OSError):
+            if isinstance(error, OSError):
                 raise
+            if not request.is_answered:
+                raise BackendError("the relay could not pass messages on") from None
         request.end_stream()
 
     def report(self, taken: dict[int, int], streaming: Sequence[int]) -> None:
@@ -157,6 +172,13 @@ class Login:
                 self._close_outlets()
                 self._backend.close()
 
+    def close(self) -> None:
+        """It waits for an upload that is being stored."""
+        self.end(BackendError("the login has ended"))
+        self.intake.close()
+        with self._changing:
+            self._on_flushed()
+
     def _close_outlets(self) -> None:
         while self._outlets:
             self._outlets.popitem()[1].close()
@@ -194,7 +216,9 @@ class Login:
             raise BadRequestError("a message that is kept has one topic")
         if not (topics := self._receivers(names, keep)):
             return
-        self._shared.quota.charge(str(self.party), tuple([topic.name for topic in topics]), message.size, keep=keep)
+        charged = tuple([topic.name for topic in topics])
+        self._shared.quota.charge(str(self.party), charged, message.size, keep=keep, before_waiting=self._flush)
+        self._unflushed.append(charged)
         with message.whole() as content, behind_the_relay():
             if len(topics) > 1:
                 self._backend.share(topics, content)
@@ -205,3 +229,8 @@ class Login:
     def _flush(self) -> None:
         with behind_the_relay():
             flush(self._backend)
+        self._on_flushed()
+
+    def _on_flushed(self) -> None:
+        while self._unflushed:
+            self._shared.quota.on_stored(self._unflushed.pop())

@@ -16,7 +16,7 @@ from federation.errors import ConfigError
 from federation.party import Party, as_party
 from federation.relay import log
 from federation.relay.login import Login, Shared
-from federation.relay.request import BadRequestError, as_number
+from federation.relay.request import BadRequestError, as_number, hung_up
 from federation.relay.sessions import Sessions
 from federation.relay.store import Store, behind_the_relay
 from federation.wire.keys import PublicKey
@@ -87,34 +87,52 @@ class Logins:
     def find(self, proof: str, target: str) -> Login | None:
         name, number, _ = [*proof.split(".", 2), "", ""][:3]
         login = self._logins.get(name)
-        return login if login and login.accepts(proof, as_number(number), target) else None
+        if not (login and login.accepts(proof, as_number(number), target)):
+            return None
+        self._end_if_unlisted(login)
+        return login
+
+    def count_of(self, party: Party) -> int:
+        return max(1, self._counts[party])
 
     def end_dead_reader(self, name: str) -> None:
         for login in self.open_ones():
             if login.reads(name) and login.seems_dead():
                 login.end(BackendError("another connection of this party has taken its place"))
 
-    def is_read(self, name: str) -> bool:
-        return any(login.reads(name) for login in self.open_ones())
+    def most_lent(self) -> dict[str, int]:
+        """For each topic that is read here."""
+        return {outlet.topic.name: outlet.most_lent for login in self.open_ones() for outlet in login.outlets()}
 
     def forget(self, login: Login) -> None:
-        login.end(BackendError("the login has ended"))
-        login.intake.close()
+        login.close()
         if self._logins.pop(login.name, None):
             self._count(login.party, -1)
 
     def tidy(self) -> None:
-        for login in list(self._logins.values()):
-            if login.deadline() < time.monotonic():
-                self.forget(login)
-            elif self._shared.members.keys.get(login.party) != login.key:
-                login.end(BackendError("the relay's file no longer lists this party with this key"))
+        readers = {request: login for login in self.open_ones() for request in login.requests()}
+        for request in hung_up(readers):
+            if hung_up(readers[request].requests()):  # That request may have ended meanwhile.
+                log.info("%s has hung up", readers[request].party)
+                readers[request].end(BackendError("a connection to the relay was lost"))
+        for login in self.open_ones():
+            self._end_if_unlisted(login)
+            try:
+                login.check()
+            except BackendError as fault:
+                login.end(BackendError(str(fault)))
+        for login in [login for login in list(self._logins.values()) if login.deadline() < time.monotonic()]:
+            self.forget(login)
         with self._lock:
             self._answered = {nonce: end for nonce, end in self._answered.items() if end >= self._now()}
 
     def renew_leases(self) -> None:
         for login in self.open_ones():
             self._sessions.use(login.session, login.party, self._shared.members.keys)
+
+    def _end_if_unlisted(self, login: Login) -> None:
+        if self._shared.members.keys.get(login.party) != login.key:
+            login.end(BackendError("the relay's file no longer lists this party with this key"))
 
     def _challenge(self, content: bytes) -> Challenge:
         nonce = content + hmac.digest(self._nonce_key, content, "sha256")

@@ -20,14 +20,14 @@ _LEAST_PAUSE_SECONDS = 0.2
 
 
 class Members:
-    def __init__(self, path: Path, ever_listed: Iterable[Party] = ()) -> None:
+    def __init__(self, path: Path) -> None:
         """Raises `ConfigError` for a file that is of no use. Later, such a file changes nothing."""
         self._path, self._lock = path, threading.Lock()
         self._last_read = read_file(path)
         self._applied: Node | None = self._last_read
-        self._read_at, self._problem = time.monotonic(), ""
+        self._read_at = time.monotonic()
         self.keys = _keys_in(self._last_read)
-        self.ever_listed = frozenset([*ever_listed, *self.keys])
+        self.ever_listed = frozenset(self.keys)
 
     def follow(self) -> None:
         """Reads the file after this call began, and no more often than a stranger could be allowed to ask for."""
@@ -38,11 +38,8 @@ class Members:
                 self._read_at = time.monotonic()
                 try:
                     self._apply(read_file(self._path))
-                    self._problem = ""
                 except ConfigError as error:
-                    if str(error) != self._problem:
-                        log.warning("%s; the parties stay as they were", error)
-                    self._problem = str(error)
+                    log.warning("%s; the parties stay as they were", error)
 
     def find(self, session: str, name: str) -> tuple[Party, Topic] | None:
         """A topic of a party that is listed, or once was."""

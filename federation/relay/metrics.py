@@ -1,8 +1,16 @@
-"""Totals for Prometheus. They name no party and no session."""
+"""Totals for Prometheus. They name no party and no session, but show when and how much the federation works."""
 
+import hmac
+import secrets
 import threading
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from federation.config.editing import create
+
+TOKEN_FILE = "metrics.token"
 
 _COUNTERS = {
     "stored_messages_total": "Messages taken from parties.",
@@ -23,8 +31,15 @@ _GAUGES = {
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
         self._totals, self._lock = Counter[str](), threading.Lock()
+        with suppress(FileExistsError):
+            create(folder / TOKEN_FILE, secrets.token_urlsafe(), is_secret=True)
+        self._token = (folder / TOKEN_FILE).read_bytes().strip()
+
+    def admits(self, authorization: str) -> bool:
+        """An address would not do, since behind a proxy every caller seems to be near."""
+        return bool(self._token) and hmac.compare_digest(authorization.encode(), b"Bearer " + self._token)
 
     def count(self, name: str) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ from federation.relay.request import BadRequestError, Request
 from mq_backends import BackendError, Loan, Topic
 from mq_backends.https.protocol import DOWNLOAD_HEAD, TRIAL, WINDOW
 
-_TRIAL_SECONDS, _TICK_SECONDS = 1.0, 0.5
+_TRIAL_SECONDS, _LOOK_SECONDS = 1.0, 5.0
 _POLLED_BYTES = 8 << 20
 """Ends an answer that a proxy holds back."""
 
@@ -21,23 +21,28 @@ class Outlet:
         self._serving, self._changed = threading.Lock(), threading.Condition()
         self._streams: bool | None = None
         """None until the trial is over."""
-        self.is_closed = False
+        self.is_closed = self._is_hungry = False
+        self.request: Request | None = None
+        """The one that is being answered."""
 
     @property
-    def is_being_read(self) -> bool:
-        return self._serving.locked()
+    def most_lent(self) -> int:
+        """Unless we are waiting for a message, a broker may have sent us some that we have not seen."""
+        return self._sent - self._settled if self._is_hungry else WINDOW
 
-    def serve(self, request: Request, received: int, seconds: float, check: Callable[[], None]) -> None:
-        """Leaves the answer open. `check` raises once the login has ended."""
-        if not self._serving.acquire(timeout=2 * _TICK_SECONDS):
+    def serve(self, request: Request, received: int, seconds: float) -> None:
+        """Leaves the answer open."""
+        if not self._serving.acquire(timeout=1):
             raise BackendError("another request is reading this topic")
         try:
             if received != self._sent:
                 raise BackendError("messages were lost on the way from the relay")
+            self.request = request
             request.begin_stream()
             if self._streams is not None or self._try_streaming(request):
-                self._send(request, time.monotonic() + seconds, check)
+                self._send(request, time.monotonic() + seconds)
         finally:
+            self.request = None
             self._serving.release()
 
     def on_streaming(self) -> None:
@@ -70,11 +75,14 @@ class Outlet:
             self._streams = bool(self._streams)
             return self._streams
 
-    def _send(self, request: Request, deadline: float, check: Callable[[], None]) -> None:
+    def _send(self, request: Request, deadline: float) -> None:
         held_back = 0
         while not self.is_closed and held_back < _POLLED_BYTES and (left := deadline - time.monotonic()) > 0:
-            seconds = 0 if held_back else min(left, _TICK_SECONDS)
-            if message := self._has_room(seconds) and self._loan.next(seconds):
+            seconds = 0 if held_back else min(left, _LOOK_SECONDS)
+            self._is_hungry = self._has_room(seconds) and not self.is_closed
+            message = self._loan.next(seconds) if self._is_hungry else None
+            self._is_hungry = False
+            if message:
                 with message:
                     size = message.seek(0, os.SEEK_END)
                     message.seek(0)
@@ -84,10 +92,6 @@ class Outlet:
                 held_back += 0 if self._streams else DOWNLOAD_HEAD.size + size
             elif held_back:
                 return
-            elif request.has_hung_up():
-                raise ConnectionError("the reader has hung up")
-            else:
-                check()
 
     def _has_room(self, seconds: float) -> bool:
         if self._sent - self._settled < WINDOW:

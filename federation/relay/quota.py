@@ -8,6 +8,7 @@ message's place in its topics. Topics are read in order, so the count of what st
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 
 import msgspec
@@ -15,14 +16,14 @@ import msgspec
 from federation.relay.store import Store
 from mq_backends import BackendError, RefusedError
 
-MOST_MESSAGES, MOST_PLACES = 1 << 18, 1 << 14
+MOST_MESSAGES = MOST_PLACES = 1 << 18
 """That one party may have waiting. These bound the relay's memory."""
 
 _LEAST_BYTES = 4 << 10
 _SMALL_BYTES, _SMALL_ALLOWANCE = 16 << 10, 1 + 1 / 16
 """A party that is over its quota can still answer its peers, and so receive."""
-_BATCHES = 1024
-_PATIENCE_SECONDS, _PAUSE_SECONDS = 2.0, 0.25
+_BATCHES, _PLACES_FOR_A_BATCH = 1024, 15
+_PATIENCE_SECONDS, _LONGEST_WAIT_SECONDS, _PAUSE_SECONDS = 2.0, 20.0, 0.25
 
 
 class Batch(msgspec.Struct, array_like=True, gc=False):
@@ -42,7 +43,7 @@ class _Account:
     def __init__(self, batches: list[Batch]) -> None:
         self.batches = batches
         self.size, self.messages = sum(each.size for each in batches), sum(each.messages for each in batches)
-        self.places = sum(len(each.places) for each in batches)
+        self.places = sum(_PLACES_FOR_A_BATCH + len(each.places) for each in batches)
         self.open: dict[tuple[str, ...], Batch] = {}
 
 
@@ -51,36 +52,44 @@ class Quota:
         self,
         limit: int,
         store: Store,
-        is_read_here: Callable[[str], bool],
+        most_lent: Callable[[], dict[str, int]],
         batches: dict[str, list[Batch]],
         counts: dict[str, Counts],
     ) -> None:
-        self._limit, self._store, self._is_read_here, self._counts = limit, store, is_read_here, counts
+        self._limit, self._store, self._most_lent, self._counts = limit, store, most_lent, counts
         self._accounts = {party: _Account(each) for party, each in batches.items()}
         self._lock = threading.Lock()
         self._free_bytes = math.inf
+        self._unstored: Counter[str] = Counter()
+        """By topic, the messages that are charged, and that the backend may not count yet."""
 
     @property
     def charged_bytes(self) -> int:
         return sum(account.size for account in list(self._accounts.values()))
 
-    def charge(self, party: str, names: tuple[str, ...], size: int, *, keep: bool) -> None:
-        """Waits a moment for room. A message that is not kept is for a reader that is at work, so it may come again."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+    def charge(
+        self, party: str, names: tuple[str, ...], size: int, *, keep: bool, before_waiting: Callable[[], None]
+    ) -> None:
+        """Waits for room while its messages are being taken. `on_stored` must follow, even if storing fails."""
+        began = progressed_at = time.monotonic()
+        waiting = math.inf
         while not self._try_to_charge(party, names, size):
+            before_waiting()
             self.look_at_disk()
-            self.recount([party], may_peek=True)
+            earlier, waiting = waiting, self.recount([party], may_peek=True)
             if self._try_to_charge(party, names, size):
                 return
-            if time.monotonic() > deadline:
-                account, limit = self._accounts[party], min(self._limit, self._free_bytes)
-                cause = "the relay's quota" if limit == self._limit else "as much as the relay's disk has free"
-                raise (RefusedError if keep else BackendError)(
-                    f"{party} has {account.size:,} bytes in {account.messages:,} messages waiting at the relay, and "
-                    f"may have {limit:,} bytes ({cause}) in {MOST_MESSAGES:,} messages; their receivers must take "
-                    "them first, or run `fedbus clean`"
-                )
+            progressed_at = time.monotonic() if waiting < earlier else progressed_at
+            if time.monotonic() > min(progressed_at + _PATIENCE_SECONDS, began + _LONGEST_WAIT_SECONDS):
+                # A message that is not kept is for a reader that is at work, so its sender may try again.
+                raise (RefusedError if keep else BackendError)(self._complaint(party))
             time.sleep(_PAUSE_SECONDS)
+
+    def on_stored(self, names: tuple[str, ...]) -> None:
+        with self._lock:
+            for name in names:
+                if left := self._unstored.pop(name) - 1:
+                    self._unstored[name] = left
 
     def on_taken(self, name: str, count: float = math.inf) -> None:
         with self._lock:
@@ -91,21 +100,26 @@ class Quota:
         """A party may take no more than is free, which leaves at least as much again to the others."""
         self._free_bytes = math.inf if (free := self._store.free_bytes()) is None else free
 
-    def recount(self, parties: Collection[str] | None = None, *, may_peek: bool = False) -> None:
-        """Asks the backend, and frees the batches that are gone."""
+    def recount(self, parties: Collection[str] | None = None, *, may_peek: bool = False) -> int:
+        """Asks the backend, and frees the batches that are gone. Returns how many messages wait in their topics."""
         with self._lock:
             parties = list(self._accounts) if parties is None else parties
             counts = {name: self._counts[name] for name in self._names(parties)}
-            published = {name: each.published for name, each in counts.items()}
-        gone = {name: published[name] - self._waiting(name, each, may_peek) for name, each in counts.items()}
+            stored = {name: each.published - self._unstored[name] for name, each in counts.items()}
+        lent = self._most_lent()
+        waiting = {name: self._waiting(name, each, lent.get(name), may_peek) for name, each in counts.items()}
         with self._lock:
-            gone = {name: count for name, count in gone.items() if self._counts.get(name) is counts[name]}
+            gone = {name: stored[name] - waiting[name] for name in counts if self._counts.get(name) is counts[name]}
             for party in parties:
-                batches = self._accounts[party].batches
-                left = [each for each in batches if any(gone.get(name, 0) < at for name, at in each.places.items())]
-                if len(left) < len(batches):
-                    self._accounts[party] = _Account(left)
+                account = self._accounts[party]
+                for batch in account.batches:
+                    batch.places = {name: at for name, at in batch.places.items() if at > gone.get(name, 0)}
+                self._accounts[party] = _Account([batch for batch in account.batches if batch.places])
+                self._accounts[party].open = {
+                    names: batch for names, batch in account.open.items() if len(batch.places) == len(names)
+                }
             self._counts = {name: self._counts[name] for name in self._names(self._accounts)}
+        return sum(waiting.values())
 
     def snapshot(self, encode: Callable[[dict[str, list[Batch]], dict[str, Counts]], bytes]) -> bytes:
         with self._lock:
@@ -114,17 +128,22 @@ class Quota:
     def _names(self, parties: Iterable[str]) -> set[str]:
         return {name for party in parties for batch in self._accounts[party].batches for name in batch.places}
 
-    def _waiting(self, name: str, counts: Counts, may_peek: bool) -> int:
+    def _waiting(self, name: str, counts: Counts, lent: int | None, may_peek: bool) -> int:
         if (waiting := self._store.count_waiting(name)) is not None:
-            return waiting
-        if (
-            may_peek
-            and counts.taken < counts.published
-            and not self._is_read_here(name)
-            and self._store.seems_read(name)
-        ):
+            return max(waiting, min(waiting + (lent or 0), counts.published - counts.taken))
+        if may_peek and counts.taken < counts.published and lent is None and self._store.seems_read(name):
             self.on_taken(name)
         return counts.published - counts.taken
+
+    def _complaint(self, party: str) -> str:
+        account, advice = self._accounts[party], "their receivers must take them first, or run `fedbus clean`"
+        if account.messages >= MOST_MESSAGES:
+            return f"{party} has {MOST_MESSAGES:,} messages waiting at the relay, which is the most; {advice}"
+        if account.places >= MOST_PLACES:
+            return f"{party} has messages waiting in too many topics of the relay; {advice}"
+        limit = min(self._limit, self._free_bytes)
+        cause = "its quota there is" if limit == self._limit else "the relay's disk has room for only"
+        return f"{party} has messages of {account.size:,} bytes waiting at the relay, and {cause} {limit:,}; {advice}"
 
     def _try_to_charge(self, party: str, names: tuple[str, ...], size: int) -> bool:
         allowance, size = _SMALL_ALLOWANCE if size <= _SMALL_BYTES else 1, max(size, _LEAST_BYTES)
@@ -140,10 +159,11 @@ class Quota:
             if batch is None or batch.size * _BATCHES >= self._limit or batch.messages * _BATCHES >= MOST_MESSAGES:
                 batch = account.open[names] = Batch({})
                 account.batches.append(batch)
-                account.places += len(names)
+                account.places += _PLACES_FOR_A_BATCH + len(names)
             for name in names:
                 counts = self._counts.get(name) or self._counts.setdefault(name, Counts())
                 batch.places[name] = counts.published = counts.published + 1
+                self._unstored[name] += 1
             for each in batch, account:
                 each.size += size
                 each.messages += 1

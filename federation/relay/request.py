@@ -2,7 +2,7 @@
 
 import select
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from typing import BinaryIO
 from urllib.parse import parse_qs
@@ -10,12 +10,15 @@ from urllib.parse import parse_qs
 import httptools
 
 from mq_backends.https.corking import corked
-from mq_backends.https.protocol import VERSION, VERSION_HEADER
+from mq_backends.https.protocol import PROOF_HEADER, VERSION, VERSION_HEADER
 
 MAX_HEAD_BYTES = 16 << 10
 
-_READ_BYTES, _WRITE_BYTES = 16 << 10, 64 << 10
+_HEAD_READ_BYTES, _READ_BYTES, _WRITE_BYTES = 2 << 10, 16 << 10, 32 << 10
+"""A connection holds this much while it waits, and there may be thousands."""
 _HEADERS = f"{VERSION_HEADER}: {VERSION}\r\nCache-Control: no-store, no-transform\r\n"
+_USED_HEADERS = {name.lower().encode(): name for name in ("Authorization", "Content-Length", PROOF_HEADER)}
+"""Keeping thousands of tiny others would take many times their size."""
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLIN)
 
 
@@ -42,7 +45,7 @@ class Request:
         while not self._has_head:
             if size >= MAX_HEAD_BYTES:
                 raise BadRequestError("the request's head is too large", HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
-            size += self._read(MAX_HEAD_BYTES - size)
+            size += self._read(min(_HEAD_READ_BYTES, MAX_HEAD_BYTES - size))
         path, mark, query = self._url.decode("latin-1").partition("?")
         self.action = path.rpartition("/")[2]
         self.target = self.action + mark + query
@@ -60,7 +63,7 @@ class Request:
 
     def body_size(self, limit: int) -> int:
         """The most that it can be."""
-        if (size := int(self.headers.get("content-length", limit))) > limit:
+        if (size := as_number(self.headers.get("Content-Length", str(limit)))) > limit:
             raise _too_large(limit)
         return size
 
@@ -108,10 +111,8 @@ class Request:
         if self._has_chunks:
             self._socket.sendall(b"0\r\n\r\n")
 
-    def has_hung_up(self) -> bool:
-        watch = select.poll()
-        watch.register(self._socket, _HUNG_UP)
-        return bool(watch.poll(0))
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def close(self) -> None:
         """It and its parser refer to each other."""
@@ -125,8 +126,8 @@ class Request:
         self._url += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._has_head:
-            self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+        if not self._has_head and (known := _USED_HEADERS.get(name.lower())):
+            self.headers[known] = value.decode("latin-1").strip()
 
     def on_headers_complete(self) -> None:
         assert self._parser
@@ -154,6 +155,14 @@ class Request:
         self.is_answered, self.may_go_on = True, self.may_go_on and self.is_whole and self._has_chunks
         closing = "" if self.may_go_on else "Connection: close\r\n"
         return f"HTTP/1.1 {status:d} {HTTPStatus(status).phrase}\r\n{_HEADERS}{headers}{closing}\r\n".encode()
+
+
+def hung_up(requests: Iterable[Request]) -> list[Request]:
+    """In one call, since waking each request's thread to look would keep a relay with many readers busy."""
+    by_number, watch = {request.fileno(): request for request in requests}, select.poll()
+    for number in by_number.keys() - {-1}:
+        watch.register(number, _HUNG_UP)
+    return [by_number[number] for number, _ in watch.poll(0)]
 
 
 def as_number(text: str) -> int:

@@ -8,18 +8,16 @@ import msgspec
 
 from federation.relay import log
 from federation.relay.login import Login, Shared
-from federation.relay.logins import Logins
+from federation.relay.logins import MOST_LOGINS, Logins
+from federation.relay.metrics import TOKEN_FILE
 from federation.relay.request import BadRequestError, Request, as_number
 from federation.relay.server import MOST_CONNECTIONS, Caller, Server
-from federation.relay.spool import Held
 from mq_backends import BackendError, RefusedError, TopicBusyError
 from mq_backends.https.proofs import SignedClaim
 from mq_backends.https.protocol import MAX_REQUEST_BYTES, MOST_PIECES, PROOF_HEADER, STATUSES, Confirm
 
 MAX_LOGIN_BYTES = 32 << 10
 
-_PROOF = PROOF_HEADER.lower()
-_FORWARDED = {"forwarded", "x-forwarded-for", "x-real-ip"}
 _TEXT = "text/plain; charset=utf-8"
 _CROWDED = MOST_CONNECTIONS // 2
 
@@ -58,15 +56,16 @@ class Routes:
             request.answer(f"{error}\n".encode(), status, _TEXT)
 
     def _serve(self, caller: Caller, request: Request, route: str) -> None:
-        if route in self._for_members and (login := self._logins.find(request.headers.get(_PROOF, ""), request.target)):
+        proof = request.headers.get(PROOF_HEADER, "")
+        if route in self._for_members and (login := self._logins.find(proof, request.target)):
             caller.as_member(login.party, login.deadline)
             return self._serve_member(login, request, route)
-        caller.as_stranger()
+        if route not in self._for_members and route not in self._for_strangers:
+            raise BadRequestError("this is a fedbus relay, which has no such page", HTTPStatus.NOT_FOUND)
+        caller.wait_for_turn()
         if route in self._for_strangers:
             return self._for_strangers[route](caller, request)
-        if route not in self._for_members:
-            raise BadRequestError("this is a fedbus relay, which has no such page", HTTPStatus.NOT_FOUND)
-        if _PROOF not in request.headers:
+        if not proof:
             raise RefusedError("this request needs a login")
         raise BackendError("the relay does not know this login; it has ended, or the relay has restarted")
 
@@ -91,8 +90,8 @@ class Routes:
             request.answer(b"the backend is unavailable\n", HTTPStatus.SERVICE_UNAVAILABLE, _TEXT)
 
     def _metrics(self, caller: Caller, request: Request) -> None:
-        if caller.address.is_global or _FORWARDED & request.headers.keys():
-            raise RefusedError("the metrics are served only within a private network")
+        if not self._shared.metrics.admits(request.headers.get("Authorization", "")):
+            raise RefusedError(f"send `Authorization: Bearer` and the {TOKEN_FILE} in the relay's state folder")
         gauges = {
             "parties": len(self._shared.members.keys),
             "logins": len(self._logins.open_ones()),
@@ -121,7 +120,8 @@ class Routes:
         request.answer()
 
     def _publish(self, login: Login, request: Request) -> None:
-        offset, piece = request.number("offset"), Held(self._shared.spool, request.body_size(MAX_REQUEST_BYTES))
+        offset = request.number("offset")
+        piece = self._shared.spool.hold(login.party, request.body_size(MAX_REQUEST_BYTES))
         try:
             for part in request.body(MAX_REQUEST_BYTES):
                 piece.write(part)
@@ -130,7 +130,8 @@ class Routes:
             raise
         offset = login.intake.add(offset, piece)
         # It falls as the relay fills up, so that hundreds of sites can upload at once.
-        pieces = max(1, min(MOST_PIECES, (_CROWDED - len(self._server.members)) // 16))
+        spare = (_CROWDED - len(self._server.members)) // 16
+        pieces = max(1, min(MOST_PIECES, spare, MOST_LOGINS // self._logins.count_of(login.party)))
         request.answer(msgspec.msgpack.encode(Confirm(offset, pieces, list(login.dropped))))
 
     def _subscribe(self, login: Login, request: Request) -> None:

@@ -7,13 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import closing, suppress
-from ipaddress import IPv4Address, IPv6Address, ip_address
+from ipaddress import ip_address
 
 from federation.relay import log
 from federation.relay.request import BadRequestError, Request
 from mq_backends.https.protocol import MAX_REQUEST_BYTES
 
 STRANGER_SECONDS, MOST_STRANGERS = 10, 512
+STRANGERS_A_SECOND = 300
+"""Requests and TLS handshakes, of all strangers together. Twice as many may come at once."""
 MOST_CONNECTIONS = 2048
 """Of parties that have logged in."""
 
@@ -35,12 +37,15 @@ class Crowd:
         with self._lock:
             return list(self._group_of)
 
+    def is_full(self) -> bool:
+        return len(self) >= self._limit
+
     def add(self, caller: "Caller", group: Hashable) -> None:
         with self._lock:
             if self._group_of.get(caller) == group:
                 return
             self._discard(caller)
-            if len(self) >= self._limit:
+            if self.is_full():
                 largest = max(self._groups.values(), key=len)
                 self._discard(oldest := next(iter(largest)))
                 oldest.cut()
@@ -64,26 +69,40 @@ class Caller:
     def __init__(self, server: "Server", connection: socket.socket, host: str) -> None:
         self._server, self.socket = server, connection
         address = ip_address(host)
-        self.address: IPv4Address | IPv6Address = getattr(address, "ipv4_mapped", None) or address
-        self._closing = threading.Lock()
+        self._network = (getattr(address, "ipv4_mapped", None) or address).packed[:8]  # With IPv6, anyone has a /64.
+        self._closing, self._is_cut = threading.Lock(), False
+        self.is_stranger = self._has_taken_turn = False
         self.as_stranger()
 
     def as_stranger(self) -> None:
-        self._allow(STRANGER_SECONDS)
-        self._server.members.discard(self)
-        self._server.strangers.add(self, self.address.packed[:8])  # With IPv6, anyone has a whole /64.
-        self.is_stranger = True
+        if not self.is_stranger:
+            self.is_stranger = True
+            self._allow(STRANGER_SECONDS)
+            self._server.members.discard(self)
+            self._server.strangers.add(self, self._network)
+
+    def wait_for_turn(self) -> None:
+        """Before work for a stranger, so that strangers can take only a share of the processor."""
+        self.as_stranger()
+        while not self._server.turns.acquire(timeout=1):
+            if self._is_cut:
+                raise ConnectionError("its time is up")
+        self._has_taken_turn = True
 
     def as_member(self, party: Hashable, deadline: Callable[[], float]) -> None:
-        self.deadline, self.is_stranger = deadline, False
+        if self._has_taken_turn:
+            self._server.add_turns(1)
+        self.deadline, self.is_stranger, self._has_taken_turn = deadline, False, False
         self._server.strangers.discard(self)
         self._server.members.add(self, party)
 
     def rest(self) -> None:
-        self._allow(STRANGER_SECONDS if self.is_stranger else _IDLE_SECONDS)
+        if not self.is_stranger:
+            self._allow(_IDLE_SECONDS)
 
     def cut(self) -> None:
         """From any thread. The connection's own then closes it."""
+        self._is_cut = True
         with self._closing, suppress(OSError):  # That of TLS would go on in the clear.
             socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
@@ -107,6 +126,11 @@ class Server:
         self.port: int = self._listener.getsockname()[1]
         self._tls = tls
         self.strangers, self.members = Crowd(MOST_STRANGERS), Crowd(MOST_CONNECTIONS)
+        self.turns = threading.BoundedSemaphore(2 * STRANGERS_A_SECOND)
+
+    def add_turns(self, count: int) -> None:
+        with suppress(ValueError):  # There are enough.
+            self.turns.release(count)
 
     def run(self, serve: Callable[[Caller, Request], None], is_stopped: Callable[[], bool]) -> None:
         looked_at = -math.inf
@@ -120,6 +144,7 @@ class Server:
                 time.sleep(_TICK_SECONDS)
             if (now := time.monotonic()) - looked_at >= _TICK_SECONDS:
                 looked_at = now
+                self.add_turns(round(STRANGERS_A_SECOND * _TICK_SECONDS))
                 self._cut(lambda caller: caller.deadline() < time.monotonic())
 
     def close(self) -> None:
@@ -131,6 +156,8 @@ class Server:
             caller.cut()
 
     def _accept(self, serve: Callable[[Caller, Request], None]) -> None:
+        if self.strangers.is_full():  # Those that make way need a moment to end.
+            time.sleep(1 / STRANGERS_A_SECOND)
         connection, (host, *_) = self._listener.accept()
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -148,12 +175,15 @@ class Server:
 
 def _converse(caller: Caller, serve: Callable[[Caller, Request], None]) -> None:
     with closing(caller), suppress(OSError):
+        if isinstance(caller.socket, ssl.SSLSocket):
+            caller.wait_for_turn()
         while True:
             with closing(Request(caller.socket)) as request:
                 try:
                     request.read_head()
                     serve(caller, request)
                 except BadRequestError as error:
+                    caller.wait_for_turn()
                     request.answer(f"{error}\n".encode(), error.status, "text/plain")
             if not request.may_go_on:
                 return None if request.is_whole else _linger(caller)

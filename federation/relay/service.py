@@ -1,10 +1,9 @@
 """Puts a relay together, runs its chores, and takes it apart."""
 
-import resource
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from federation.errors import BrokerError, ConfigError, FederationError
 from federation.party import as_party
 from federation.relay import log
 from federation.relay.certificates import Certificate
-from federation.relay.ledger import VERSION, Ledger, read_ledger, write_ledger
+from federation.relay.ledger import VERSION, Ledger, claim_ledger, read_ledger, write_ledger
 from federation.relay.login import Shared
 from federation.relay.logins import Logins
 from federation.relay.members import Members
@@ -29,7 +28,7 @@ from mq_backends import BackendError, Settings, Topic
 from mq_backends.proxies import address_of
 from mq_backends.settings import redact
 
-_RECOUNT_SECONDS, _STOP_SECONDS, _MOST_FILES = 60, 5, 1 << 16
+_RECOUNT_SECONDS, _STOP_SECONDS = 60, 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +46,9 @@ class Plan:
 class Relay:
     def __init__(self, plan: Plan) -> None:
         """Listens at once. Raises `FederationError` if the file, the address or the backend is of no use."""
+        self.members = Members(plan.file)
         self._certificate = certificate = plan.certificate
         self._stopped, self._is_healthy = threading.Event(), True
-        _allow_many_files()
         with ExitStack() as undo:
             try:
                 self._server = Server(plan.host, plan.port, (lambda: certificate.context) if certificate else None)
@@ -58,19 +57,20 @@ class Relay:
                 raise ConfigError(f"cannot listen on {address_of(plan.host, plan.port)}: {cause}") from None
             undo.callback(self._server.close)
             self.port = self._server.port
-            self._ledger_path, self._saved = plan.state_dir / f"ledger-{self.port}.json", b""
-            ledger = read_ledger(self._ledger_path)
-            self.members = Members(plan.file, map(as_party, ledger.ever_listed))
             plan.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (self._ledger_path, self._ledger_lock), self._saved = claim_ledger(plan.state_dir), b""
+            undo.callback(self._ledger_lock.release)
+            ledger = read_ledger(self._ledger_path)
+            self.members.ever_listed |= set(map(as_party, ledger.ever_listed))
             self._store = undo.enter_context(closing(Store(plan.nodes)))
             try:
                 self._store.check()
             except BackendError as error:
                 address = ", ".join(redact(node.url) for node in plan.nodes)
                 raise BrokerError(f"cannot use the broker at {address}: {error}") from None
-            self._quota = Quota(plan.quota, self._store, self._is_read, ledger.batches, ledger.counts)
+            self._quota = Quota(plan.quota, self._store, self._most_lent, ledger.batches, ledger.counts)
             self._quota.look_at_disk()
-            self._shared = Shared(self.members, self._quota, Spool(plan.state_dir), Metrics())
+            self._shared = Shared(self.members, self._quota, Spool(plan.state_dir), Metrics(plan.state_dir))
             self._sessions = Sessions(self._store, plan.keep_for)
             self._logins = Logins(self._store, self._sessions, self._shared)
             self._save()
@@ -102,20 +102,19 @@ class Relay:
                 thread.join(max(0, deadline - time.monotonic()))
             self._save()
             self._store.close()
+            self._ledger_lock.release()
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _repeat(self, seconds: float, chore: Callable[[], object]) -> None:
-        last_problem = ""
         while not self._stopped.is_set():
             try:
                 chore()
-                last_problem = ""
-            except (BackendError, FederationError, OSError) as error:
-                if str(error) != last_problem:
-                    log.warning("%s", error)
-                last_problem = str(error)
+            except BackendError as error:
+                log.warning("the backend failed: %s", error)
+            except (FederationError, OSError) as error:
+                log.warning("%s", error)
             except Exception:
                 log.exception("a chore failed")
             self._stopped.wait(seconds)
@@ -129,8 +128,8 @@ class Relay:
         finally:
             self._is_healthy = is_healthy
 
-    def _is_read(self, name: str) -> bool:
-        return self._logins.is_read(name)
+    def _most_lent(self) -> dict[str, int]:
+        return self._logins.most_lent()
 
     def _on_removed(self, topics: list[Topic]) -> None:
         self._shared.metrics.count("removed_sessions_total")
@@ -148,12 +147,3 @@ class Relay:
 def _start(work: Callable[..., object], *arguments: object) -> threading.Thread:
     (thread := threading.Thread(target=work, args=arguments, name="fedbus-relay-chore", daemon=True)).start()
     return thread
-
-
-def _allow_many_files() -> None:
-    """The usual 1,024 would be used up by a hundred sites."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (max(soft, _MOST_FILES if hard < 0 else min(hard, _MOST_FILES)), hard)
-        )

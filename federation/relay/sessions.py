@@ -30,6 +30,8 @@ MOST_SESSIONS = 4096
 _SPARE = 1 / 16
 """A lease lasts this much longer than it must, and is renewed when that is used up."""
 _MOST_READ, _READ_SECONDS, _LONGEST_PAUSE_SECONDS = 65535, 60, 3600
+_RETURN_SECONDS = 600
+"""For which parties may come back to a relay that was down for longer than their leases."""
 
 
 class Lease(msgspec.Struct, frozen=True):
@@ -54,6 +56,7 @@ class Sessions:
         self._held: dict[str, _Held] = {}
         self._begun: Counter[Party] = Counter()
         self._lock = threading.Lock()
+        self._first_sweep_at = now() + min(keep_for, _RETURN_SECONDS)
 
     def use(self, session: str, party: Party, listed: Collection[Party]) -> None:
         """Call it before the session's topics are made, and again for as long as a login lasts."""
@@ -73,6 +76,9 @@ class Sessions:
             self._begun[party] += earlier is None
 
     def sweep(self, on_removed: Callable[[list[Topic]], None]) -> None:
+        if self._now() < self._first_sweep_at:
+            return
+        self._store.remove_litter()
         with self._lock:
             self._held = {session: held for session, held in self._held.items() if held.until > self._now()}
             self._begun = Counter(held.begun_by for held in self._held.values())
@@ -88,7 +94,8 @@ class Sessions:
                         later.append(message)
                     else:
                         leases[lease.session] = _merged(lease, leases.get(lease.session, lease))
-            # A lease that we have not seen, or cannot read, may be a renewal.
+            if later or not is_complete:  # One that we have not read may be a renewal.
+                log.warning("removed no session, since some leases are from a later release, or there are too many")
             for lease in list(leases.values()) if is_complete and not later else ():
                 if lease.until < self._now() and self._remove(lease, on_removed):
                     del leases[lease.session]

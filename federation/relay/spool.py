@@ -2,46 +2,63 @@
 
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import IO
 
+from federation.party import Party
 from mq_backends import BackendError
 
-MEMORY_BYTES = 48 << 20
+MEMORY_BYTES = 24 << 20
+PARTY_BYTES = 2 << 30
+"""What one party may have on its way in. Each piece counts as `_LEAST_BYTES` or more, which bounds the open files."""
 
-_READ_BYTES, _MOST_LOADED = 64 << 10, 4
+_LEAST_BYTES, _READ_BYTES, _MOST_LOADED = 2 << 20, 32 << 10, 2
 
 
 class Spool:
     def __init__(self, folder: Path, memory_bytes: int = MEMORY_BYTES) -> None:
-        self.folder, self._free, self._lock = folder, memory_bytes, threading.Lock()
-        self.loading = threading.Semaphore(_MOST_LOADED)
+        self._folder, self._free, self._lock = folder, memory_bytes, threading.Lock()
+        self._held: Counter[Party] = Counter()
+        self._loading = threading.Semaphore(_MOST_LOADED)
 
-    def reserve(self, size: int) -> bool:
+    def hold(self, party: Party, size: int) -> "Held":
         """It never waits, so a party that is slow to upload holds up no other."""
+        charge = max(size, _LEAST_BYTES)
         with self._lock:
-            if has_room := size <= self._free:
-                self._free -= size
-            return has_room
+            if self._held[party] + charge > PARTY_BYTES:
+                raise BackendError(f"{party} has too many unfinished uploads at the relay")
+            reserved = size if size <= self._free else 0
+            self._held[party] += charge
+            self._free -= reserved
+        release = partial(self._release, party, charge, reserved)
+        if reserved == size:
+            return Held(None, nullcontext(), release)
+        try:
+            with _translated():
+                return Held(tempfile.TemporaryFile(dir=self._folder, buffering=0), self._loading, release)
+        except BackendError:
+            release()
+            raise
 
-    def release(self, size: int) -> None:
+    def _release(self, party: Party, charge: int, reserved: int) -> None:
         with self._lock:
-            self._free += size
+            self._held[party] -= charge
+            self._free += reserved
 
 
 class Held:
-    """At most `size` bytes, written once and then read once."""
+    """Written once, and then read once."""
 
-    def __init__(self, spool: Spool, size: int) -> None:
-        self._spool, self.size = spool, 0
+    def __init__(
+        self, file: IO[bytes] | None, loading: AbstractContextManager[object], release: Callable[[], None]
+    ) -> None:
+        self._file, self._loading, self._releases = file, loading, [release]
         self._pieces: list[bytes | memoryview] = []
-        self._file: IO[bytes] | None = None
-        self._reserved = size if spool.reserve(size) else 0
-        if size > self._reserved:
-            with _translated():
-                self._file = tempfile.TemporaryFile(dir=spool.folder, buffering=0)  # noqa: SIM115
+        self.size = 0
 
     def write(self, piece: bytes | memoryview) -> None:
         self.size += len(piece)
@@ -63,13 +80,19 @@ class Held:
 
     @contextmanager
     def whole(self) -> Iterator[bytes]:
-        with self._spool.loading:
-            content, self._pieces = b"".join(self.pieces()), []
+        with self._loading:
+            content, self._pieces = self._read_file(self._file) if self._file else b"".join(self._pieces), []
             yield content
 
+    def _read_file(self, file: IO[bytes]) -> bytes:
+        with _translated():
+            file.seek(0)
+            return file.read()
+
     def close(self) -> None:
-        reserved, self._reserved, self._pieces = self._reserved, 0, []
-        self._spool.release(reserved)
+        self._pieces = []
+        while self._releases:
+            self._releases.pop()()
         if self._file:
             self._file.close()
 

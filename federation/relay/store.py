@@ -1,9 +1,11 @@
 """The backend behind the relay. Each login has a connection to it, and the relay has one of its own."""
 
+import re
 import shutil
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -13,6 +15,7 @@ from mq_backends import Backend, BackendError, Settings, Topic, TopicBusyError
 
 _FLUSH_SECONDS, _PEEK_SECONDS = 25, 1.0
 """The former ends before a proxy gives the request up."""
+_LITTER, _LITTER_SECONDS = re.compile(r"[0-9a-f]{16}\.draft|fedbus-.*\.[0-9a-f]{16}"), 3600
 
 
 class Store:
@@ -61,11 +64,20 @@ class Store:
                 return True
 
     def remove(self, topics: Sequence[Topic]) -> None:
+        """Raises `TopicBusyError`, and removes none, if one of them is being read."""
         with closing(self.open()) as backend:
-            if topics and backend.count_waiting(topics[0]) is None:  # Then only its reader can remove a topic.
-                for topic in topics:
-                    backend.borrow(topic, 1)
+            for topic in topics:
+                backend.borrow(topic, 1)
+                if backend.count_waiting(topic) is not None:  # If not, only its reader can remove it.
+                    backend.release(topic)
             backend.remove(topics)
+
+    def remove_litter(self) -> None:
+        """What a process left on the embedded bus when it was killed, as it shared a message or removed a topic."""
+        for path in self._folder.glob("*.*") if self._folder else ():
+            with suppress(FileNotFoundError):
+                if _LITTER.fullmatch(path.name) and time.time() - path.stat().st_ctime > _LITTER_SECONDS:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def close(self) -> None:
         if backend := self._own:

@@ -1,4 +1,4 @@
-"""One login to a relay. Publishing, each topic that is read, and all other requests have connections of their own."""
+"""One login to a relay. Each topic that is read has a connection of its own, and all other requests share a pool."""
 
 import threading
 import time
@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from mq_backends.base import Backend, BackendError, Handler, RefusedError
 from mq_backends.https.connection import CONNECT_SECONDS, Address, Connection, as_fault
 from mq_backends.https.downloads import Download
+from mq_backends.https.pool import Pool
 from mq_backends.https.proofs import Challenge, Claim, Secret, SignedClaim
 from mq_backends.https.protocol import HOLD_SECONDS, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, MOST_RECEIVERS
 from mq_backends.https.uploads import Uploads
@@ -28,11 +29,11 @@ class RelayBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._address = Address(settings)
-        self._asking, self._connection = threading.Lock(), Connection(self._address)
+        self._pool = Pool(self._address)
         self._downloads: dict[Topic, Download] = {}
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
         self._has_left = False
-        self._uploads = Uploads(self._address, min(MAX_REQUEST_BYTES, settings.largest_message), self._fail)
+        self._uploads = Uploads(self._pool, min(MAX_REQUEST_BYTES, settings.largest_message), self._fail)
         try:
             self._log_in()
             threading.Thread(target=as_fault(self._fail, self._keep_up), name="fedbus-relay", daemon=True).start()
@@ -45,7 +46,11 @@ class RelayBackend(Backend):
         number = int.from_bytes(self._ask(f"subscribe?{_query([topic])}")[:8])
         download = Download(Connection(self._address), number, handler, self.keeper, lambda: self._wake_ups.put(None))
         self._downloads[topic] = download
-        download.start(min(HOLD_SECONDS, self.settings.heartbeat) + _LATE_SECONDS, self._fail)
+        try:
+            download.start(min(HOLD_SECONDS, self.settings.heartbeat) + _LATE_SECONDS, self._fail)
+        except BaseException:
+            self.release(topic)
+            raise
 
     def release(self, topic: Topic) -> None:
         if download := self._downloads.pop(topic, None):
@@ -91,14 +96,11 @@ class RelayBackend(Backend):
         finally:
             self._fail(BackendError("the connection is closed"))
             self._uploads.close()
-            self._connection.cut()
+            self._pool.close()
             for download in list(self._downloads.values()):
                 download.cut()
             self._stop_reading()
             self._wake_ups.put(None)
-            if self._asking.acquire(blocking=False):  # If not, the request that is under way closes it.
-                self._connection.close()
-                self._asking.release()
 
     def diagnose(self, topic: Topic) -> str | None:
         with suppress(BackendError):
@@ -149,22 +151,14 @@ class RelayBackend(Backend):
             if (news or is_unseen or silence >= self.settings.heartbeat / 2) and not self._has_left:
                 self._ask(f"report?{'&'.join(news)}", seconds=self.settings.heartbeat + _LATE_SECONDS)
                 reported_at = time.monotonic()
-            self._uploads.tidy()
 
     def _report(self, news: Sequence[str]) -> None:
         if news:
             self._ask(f"report?{'&'.join(news)}")
 
     def _ask(self, target: str, body: bytes = b"", *, seconds: float = _ANSWER_SECONDS) -> bytes:
-        if not self._asking.acquire(timeout=seconds):
-            raise BackendError(f"the relay did not answer in {seconds:g} s")
-        try:
-            self.check()
-            return self._connection.ask(target.rstrip("?"), [body], seconds=seconds)
-        finally:
-            if self._fault:
-                self._connection.close()
-            self._asking.release()
+        self.check()
+        return self._pool.ask(target.rstrip("?"), [body], seconds=seconds)
 
 
 def _query(topics: Sequence[Topic]) -> str:

@@ -4,7 +4,6 @@ import http.client
 import os
 import socket
 import ssl
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -21,8 +20,7 @@ from mq_backends.proxies import open_socket
 from mq_backends.settings import Settings
 
 CONNECT_SECONDS = 8
-IDLE_SECONDS = 30
-"""After this, a firewall may have forgotten the connection without a word."""
+CUT_SHORT = "the relay, or a proxy on the way, closed the connection"
 
 _GATHERED_BYTES, _ANSWER_BYTES, _REASON_BYTES = 16 << 10, 1 << 20, 500
 _ERRORS = {status: kind for kind, status in STATUSES.items()}
@@ -70,7 +68,6 @@ class Connection(http.client.HTTPConnection):
         self._address, self._is_cut, self._gathered = address, False, bytearray()
         self._socket: socket.socket | None = None
         """Unlike `sock`, it is still here while an answer that ends the connection is read."""
-        self.used_at = time.monotonic()
 
     def ask(self, target: str, body: Sequence[bytes | memoryview] = (), *, seconds: float) -> bytes:
         with self.answer_to(target, body, seconds=seconds) as response:
@@ -81,16 +78,13 @@ class Connection(http.client.HTTPConnection):
         self, target: str, body: Sequence[bytes | memoryview] = (), *, seconds: float
     ) -> Iterator[http.client.HTTPResponse]:
         """Fails once the relay has been silent for that long."""
-        if time.monotonic() - self.used_at > IDLE_SECONDS:
-            self.close()
         try:
             with translated(), self._respond(target, body, seconds) as response:
-                _check(response)
+                _check(response, has_worked=self._address.secret is not None)
                 yield response
         except BaseException:
             self.close()
             raise
-        self.used_at = time.monotonic()
 
     def cut(self) -> None:
         """Ends whatever it is waiting for, and all later requests."""
@@ -116,7 +110,7 @@ class Connection(http.client.HTTPConnection):
 
     def _respond(self, target: str, body: Sequence[bytes | memoryview], seconds: float) -> http.client.HTTPResponse:
         if self.sock is not None:
-            # A proxy may have closed it as idle. No request does harm if it arrives twice.
+            # A proxy may have closed it as idle. If it did arrive, the repeat is harmless, or fails.
             with suppress(ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
                 return self._try(target, body, seconds)
             self.close()
@@ -147,10 +141,10 @@ def translated() -> Iterator[None]:
         yield
     except (ssl.SSLCertVerificationError, UnicodeError) as error:
         raise RefusedError(str(error)) from None
+    except (ssl.SSLEOFError, http.client.IncompleteRead, http.client.RemoteDisconnected):
+        raise BackendError(CUT_SHORT) from None
     except OSError as error:
         raise BackendError(str(error)) from None
-    except http.client.IncompleteRead:
-        raise BackendError("an answer of the relay was cut short") from None
     except http.client.HTTPException:
         raise BackendError("it does not answer in HTTP; check the port and the scheme") from None
 
@@ -170,12 +164,12 @@ def as_fault(fail: Callable[[BackendError], None], work: Callable[[], None]) -> 
     return run
 
 
-def _check(response: http.client.HTTPResponse) -> None:
+def _check(response: http.client.HTTPResponse, *, has_worked: bool) -> None:
     status, version = response.status, response.getheader(VERSION_HEADER, "")
     if not version.isdecimal():
         if status == http.client.REQUEST_ENTITY_TOO_LARGE:
             raise RefusedError("a proxy on the way refuses requests of this size (413); lower max_message_size")
-        if status >= 500 or status in (http.client.REQUEST_TIMEOUT, http.client.TOO_MANY_REQUESTS):
+        if has_worked or status >= 500 or status in (http.client.REQUEST_TIMEOUT, http.client.TOO_MANY_REQUESTS):
             raise BackendError(f"a proxy on the way could not pass a request on to the relay ({status})")
         raise RefusedError(
             f"what answers ({status}) is not a fedbus relay; check the URL's path, and any proxy's rules"

@@ -7,7 +7,7 @@ from contextlib import closing
 from http.client import HTTPResponse
 
 from mq_backends.base import BackendError, Handler, Keeper
-from mq_backends.https.connection import Connection, as_fault
+from mq_backends.https.connection import CUT_SHORT, Connection, as_fault
 from mq_backends.https.protocol import DOWNLOAD_HEAD, MAX_MESSAGE_BYTES, TRIAL, WINDOW
 
 _UNREPORTED_BYTES = 8 << 20
@@ -76,7 +76,7 @@ class Download:
                 continue
             size = int.from_bytes(head)
             if len(head) < DOWNLOAD_HEAD.size or size > MAX_MESSAGE_BYTES or len(message := response.read(size)) < size:
-                raise BackendError("an answer of the relay was cut short")
+                raise BackendError(CUT_SHORT)
             with self._handling:
                 if not (self._is_taking and self._handler(message)):
                     self._is_taking = False

@@ -1,8 +1,9 @@
 """How a party proves who it is, even through a proxy that reads and records all that it says.
 
 The party signs the relay's challenge together with a fresh exchange key of each side, and the two agree on a secret.
-Every later request bears a number that counts once, and a code made with that secret. So a recording is of no use, and
-neither is a login that a false relay passes on to the true one: it lacks the secret.
+Every later request bears a number that counts once, and a code made with that secret. So a recording is of no use,
+and a false relay that passes the login on to the true one can make no request of its own. Whoever stands between the
+two can still damage what passes, as a broker can; the messages' own seals reveal that.
 """
 
 import hashlib

@@ -3,7 +3,6 @@
 import logging
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,7 +12,8 @@ import msgspec
 
 from mq_backends.base import BackendError
 from mq_backends.confirms import Confirms
-from mq_backends.https.connection import IDLE_SECONDS, Address, Connection, as_fault
+from mq_backends.https.connection import as_fault
+from mq_backends.https.pool import Pool
 from mq_backends.https.protocol import MOST_PIECES, UPLOAD_HEAD, Confirm
 
 _MOST_UNCONFIRMED_BYTES = 64 << 20
@@ -26,8 +26,8 @@ log = logging.getLogger("federation")
 
 
 class Uploads:
-    def __init__(self, address: Address, piece_bytes: int, fail: Callable[[BackendError], None]) -> None:
-        self._address, self._piece_bytes, self._fail = address, piece_bytes, fail
+    def __init__(self, pool: Pool, piece_bytes: int, fail: Callable[[BackendError], None]) -> None:
+        self._pool, self._piece_bytes, self._fail = pool, piece_bytes, fail
         self.confirms = Confirms()
         self._lock = threading.Lock()
         self._unsent: deque[memoryview] = deque()
@@ -37,9 +37,8 @@ class Uploads:
         """Of the unconfirmed ones, each with its number."""
         self._piece_ends: deque[int] = deque()
         self._most_pieces = _MOST_SHORT_PIECES
-        self._idle: list[Connection] = []
-        self._busy: set[Connection] = set()
-        self._threads, self._is_closed = 0, False
+        self._threads = self._busy_threads = 0
+        self._is_closed = False
         self._dropped: set[str] = set()
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
         """Unlike an event, it has no lock that Ctrl-C could leave held."""
@@ -59,22 +58,10 @@ class Uploads:
             self._message_ends.append((self._added, self.confirms.issue()))
         self._wake_ups.put(None)
 
-    def tidy(self) -> None:
-        with self._lock:
-            while self._idle and (
-                len(self._idle) + len(self._busy) > self._most_pieces
-                or time.monotonic() - self._idle[0].used_at > IDLE_SECONDS
-            ):
-                self._idle.pop(0).close()
-
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
             self._unsent.clear()
-            for connection in self._busy:
-                connection.cut()
-            while self._idle:
-                self._idle.pop().close()
         self._wake_ups.put(None)
 
     def _add_thread(self) -> None:
@@ -94,7 +81,7 @@ class Uploads:
             most = min(most, _MOST_SHORT_PIECES)
         return self._sent < self._added and len(self._piece_ends) < most and not self._is_closed
 
-    def _take(self) -> tuple[Connection, int, list[memoryview]] | None:
+    def _take(self) -> tuple[int, list[memoryview]] | None:
         with self._lock:
             if not self._is_due():
                 return None
@@ -106,25 +93,24 @@ class Uploads:
                 room -= len(parts[-1])
             self._sent += self._piece_bytes - room
             self._piece_ends.append(self._sent)
-            self._busy.add(connection := self._idle.pop() if self._idle else Connection(self._address))
-            if self._threads == len(self._busy) < MOST_PIECES:
+            self._busy_threads += 1
+            if self._threads == self._busy_threads < MOST_PIECES:
                 with suppress(RuntimeError):  # The interpreter is ending, and those that there are will do.
                     self._add_thread()
             if self._is_due():
                 self._wake_ups.put(None)
-            return connection, offset, parts
+            return offset, parts
 
-    def _send(self, connection: Connection, offset: int, parts: list[memoryview]) -> None:
+    def _send(self, offset: int, parts: list[memoryview]) -> None:
         try:
-            confirm = _decode(connection.ask(f"publish?offset={offset}", parts, seconds=_ANSWER_SECONDS))
+            confirm = _decode(self._pool.ask(f"publish?offset={offset}", parts, seconds=_ANSWER_SECONDS))
         except msgspec.DecodeError:
-            connection.close()
             raise BackendError("an answer of the relay was damaged") from None
         with self._lock:
-            self._busy.remove(connection)
-            connection.close() if self._is_closed else self._idle.append(connection)
+            self._busy_threads -= 1
             self._confirmed = max(self._confirmed, min(confirm.offset, self._sent))
-            self._most_pieces, number = min(max(1, confirm.pieces), MOST_PIECES), 0
+            self._pool.most_kept = self._most_pieces = min(max(1, confirm.pieces), MOST_PIECES)
+            number = 0
             while self._piece_ends and self._piece_ends[0] <= self._confirmed:
                 self._piece_ends.popleft()
             while self._message_ends and self._message_ends[0][0] <= self._confirmed:

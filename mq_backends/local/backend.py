@@ -1,7 +1,6 @@
 """A topic is a folder, and a message is a file in it, renamed into place once whole."""
 
 import os
-import secrets
 import shutil
 import threading
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from mq_backends.base import Backend, BackendError, Handler, Keeper, Loan, RefusedError, Taken
-from mq_backends.local.mailbox import Mailbox, messages_in, new_name, ring, translated
+from mq_backends.local.mailbox import Mailbox, Names, messages_in, ring, translated
 from mq_backends.settings import Settings, Topic
 
 _IDLE_SECONDS = 1.0
@@ -25,7 +24,8 @@ class LocalBackend(Backend):
         if url.netloc not in ("", "localhost") or not url.path.startswith("/"):
             raise RefusedError("the embedded bus needs an absolute folder, as in file:///var/lib/fedbus")
         self._root = Path(unquote(url.path))
-        self._token = secrets.token_hex(8)
+        self._names = Names()
+        self._token = self._names.token
         self._readers: dict[Topic, _Reader | Mailbox] = {}
         self._unsynced: set[Path] = set()
         with translated():
@@ -43,7 +43,7 @@ class LocalBackend(Backend):
             reader.close()
 
     def publish(self, topic: Topic, message: bytes, *, keep: bool) -> None:
-        folder, name = self._root / topic.name, new_name(self._token)
+        folder, name = self._root / topic.name, self._names.new()
         draft = folder / f"{self._token}.draft"
         with translated():
             if keep:
@@ -64,7 +64,7 @@ class LocalBackend(Backend):
         return True
 
     def share(self, topics: Sequence[Topic], message: bytes) -> None:
-        draft, name = self._root / f"{self._token}.draft", new_name(self._token)
+        draft, name = self._root / f"{self._token}.draft", self._names.new()
         with translated():
             try:
                 draft.write_bytes(message)

@@ -6,6 +6,7 @@ names. So it seldom has to list the folder, which stays slow for good once many 
 
 import os
 import re
+import secrets
 import select
 import threading
 import time
@@ -24,8 +25,14 @@ _NAMES = re.compile(rb"(\d{20}-[0-9a-f]{16}\.msg\n){1,48}")
 _LISTING_SECONDS = 1.0  # A publisher may die between the rename and the bell.
 
 
-def new_name(token: str) -> str:
-    return f"{time.monotonic_ns():020}-{token}{_SUFFIX}"
+class Names:
+    """For one publisher's messages. They sort in the order of publishing, across reboots and steps of the clock."""
+
+    def __init__(self) -> None:
+        self.token, self._boot = secrets.token_hex(8), time.time_ns() - time.monotonic_ns()
+
+    def new(self) -> str:
+        return f"{self._boot + time.monotonic_ns():020}-{self.token}{_SUFFIX}"
 
 
 def messages_in(folder: Path) -> list[str]:
@@ -105,8 +112,8 @@ class Mailbox(Loan):
             self._lock.release()
 
     def _arrivals(self, seconds: float) -> list[str]:
-        seconds = min(seconds, self._list_at - time.monotonic())
-        rung = os.read(self._bell, 65536) if self._ringing.poll(max(0, seconds) * 1000) else b""
+        is_ringing = self._ringing.poll(seconds * 1000 if self._list_at else 0)
+        rung = os.read(self._bell, 65536) if is_ringing else b""
         if time.monotonic() < self._list_at and (not rung or _NAMES.fullmatch(rung)):
             return rung.decode().split()
         if not self._lock.is_intact():

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from testbed.servers import free_port
 from tests.cli.helpers import assert_demo_agrees, fedbus
-from tests.deployments import SHARED, on
+from tests.deployments import BROKERS, on
 
 
-@on(*SHARED)
+@on("local", *BROKERS)
 def test_federated_training_agrees_with_pooled_training(deployment):
     run = fedbus("demo", "--broker", deployment.url)
     assert run.returncode == 0, run.stderr

@@ -31,14 +31,14 @@ from federation.cli.receive import receive
 from federation.config import load_config
 from federation.config.key_file import create_key_file, read_key_file
 from federation.files import Files
-from federation.runtime.addressing import nodes_of, open_any
+from federation.runtime.addressing import Topics, nodes_of, open_any
 from federation.runtime.system import System
 from federation.staging import PlasmaQueue
 from federation.staging.area import staging_folder
 from federation.staging.store import StagedFile
 from federation.tables.files.location import Location
 from federation.tables.tsv.file import TsvFile
-from mq_backends import Topic
+from federation.wire.frames import Lane
 from mq_backends.local import LocalBackend
 from testbed.servers import wait_until
 from tests.deployments import SHARED, on
@@ -137,7 +137,8 @@ def test_connect(job):
 
 @on(*SHARED)
 def test_a_backend_that_cannot_start_a_reader_leaves_the_topic_free(job):
-    nodes, topic = nodes_of(load_config(job.config(GUEST))), Topic(f"fedbus-{job.session}")
+    nodes = nodes_of(config := load_config(job.config(GUEST)))
+    topic = Topics(job.session)[config.party, Lane.CONTROL]
     with closing(open_any(nodes)) as first, closing(open_any(nodes)) as second:
         with Fault(0, _THREADS) as fault:
             first.subscribe(topic, lambda message: True)

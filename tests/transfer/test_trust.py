@@ -15,7 +15,7 @@ from federation.wire.keyring import Keyring
 from testbed.servers import wait_until
 from tests.audit.test_audit_log import entries_of
 from tests.cli.helpers import fedbus, party_file
-from tests.deployments import NETWORKED, SHARED, on
+from tests.deployments import BROKERS, SHARED, on
 from tests.jobs import ARBITER, GUEST, HOST, MIB, noise
 from tests.taps import Tap
 
@@ -104,7 +104,7 @@ def test_mistakes_with_keys_are_named_and_no_private_key_is_repeated(job):
         assert secret[-40:] not in str(caught.value)
 
 
-@on(*NETWORKED)
+@on(*BROKERS)
 def test_a_network_broker_is_refused_without_keys_unless_the_file_says_unsealed(job):
     job.is_sealed = False
     with pytest.raises(ConfigError, match="no keys.*`fedbus keygen FILE`.*`unsealed: true`"):
