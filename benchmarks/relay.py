@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -19,27 +20,22 @@ from mq_backends.local import LocalBackend
 _MIB = 1 << 20
 
 
-def _swap(size: int, rounds: int) -> Callable[[Federation], None]:
-    def play(fed: Federation) -> None:
-        fed.remote(None, "hello", 0, ARBITER)
-        for number in range(rounds):
-            fed.remote((len(fed.get("model", number, ARBITER)[0]), noise(size)), "update", number, ARBITER)
-
-    return play
+def _answer(size: int, fed: Federation) -> None:
+    fed.remote(None, "hello", 0, ARBITER)
+    fed.remote((len(fed.get("model", 0, ARBITER)[0]), noise(size)), "update", 0, ARBITER)
 
 
-def _uploaded(broker: Broker, clients: int, model_bytes: int, update_bytes: int = 0, rounds: int = 1) -> int:
-    """Rounds in which all clients answer at once. Returns the bytes on the arbiter's line, TLS and HTTP included."""
+def _uploaded(broker: Broker, clients: int, model_bytes: int, update_bytes: int = 0) -> int:
+    """A round in which all clients answer at once. Returns the bytes on the arbiter's line, TLS and HTTP included."""
     with open_sites(broker, clients) as sites:
         for client in sites.clients:
-            sites.start(client, _swap(update_bytes, rounds))
+            sites.start(client, partial(_answer, update_bytes))
         with sites.connect(ARBITER, np.inf) as fed:
             fed.get("hello", 0, sites.clients)
-            for number in range(rounds):
-                fed.remote(noise(model_bytes), "model", number, sites.clients)
-                answers = {(size, len(update)) for size, update in fed.get("update", number, sites.clients)}
-                if answers != {(model_bytes, update_bytes)}:
-                    raise RuntimeError("a party received something else")
+            fed.remote(noise(model_bytes), "model", 0, sites.clients)
+            answers = {(size, len(update)) for size, update in fed.get("update", 0, sites.clients)}
+            if answers != {(model_bytes, update_bytes)}:
+                raise RuntimeError("a party received something else")
         return sites.line.uploaded
 
 
@@ -78,8 +74,8 @@ def costs(broker: Broker, runs: int) -> Iterator[str]:
     yield f"Bytes uploaded for ten receivers of 64 MiB, against one: {ten / one:.3f}x"
     peak = _peak_mib(broker, lambda: _uploaded(broker, 1, 2560 * _MIB))
     yield f"The relay's memory with a value of 2.5 GiB: {peak:.0f} MiB"
-    peak = _peak_mib(broker, lambda: _uploaded(broker, 300, 8 * _MIB, 8 * _MIB, rounds=2))
-    yield f"The relay's memory with 300 sites, which each get and send 8 MiB in two rounds: {peak:.0f} MiB"
+    peak = _peak_mib(broker, lambda: _uploaded(broker, 300, 4 * _MIB, 4 * _MIB))
+    yield f"The relay's memory with 300 sites, which each get and send 4 MiB at once: {peak:.0f} MiB"
 
 
 def backlog(broker: Broker, runs: int) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from federation.relay.certificates import make_certificate
-from testbed.servers import Server, free_port, is_listening
+from testbed.servers import Server, free_port
 
 Member = Mapping[str, str]
 
@@ -43,9 +43,11 @@ class RelayNode:
             f"127.0.0.1:{self.port}",
         ]
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        (self.folder / "output.log").touch()
+        starts = self.log().count("Serving")
         self._server.append(Server([*command, *self._arguments], self.folder / "output.log", environment))
         if wait:
-            self._server[-1].wait_until(lambda: is_listening(self.port))
+            self._server[-1].wait_until(lambda: self.log().count("Serving") > starts)
 
     def kill(self) -> None:
         while self._server:

@@ -45,6 +45,13 @@ def _private_state(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))
 
 
+@pytest.fixture(autouse=True)
+def _no_proxy_for_our_servers(monkeypatch):
+    """The machine's own proxy may be needed to install programs."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    monkeypatch.setenv("no_proxy", ",".join(filter(None, [listed, "localhost,127.0.0.1"])))
+
+
 @pytest.fixture
 def job(deployment, tmp_path):
     job = Job(deployment, tmp_path)

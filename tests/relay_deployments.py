@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from urllib.parse import quote
 
 import pytest
 
@@ -28,6 +29,13 @@ class RelayedBus(Bus):
     def __init__(self, node):
         super().__init__(node.bus)
         self.kill, self.start = node.kill, node.start
+
+
+def use_proxy(monkeypatch, squid, login):
+    for name in "https_proxy", "no_proxy", "NO_PROXY":
+        monkeypatch.delenv(name, raising=False)
+    written = f"{':'.join(quote(each, safe='') for each in login)}@" if login else ""
+    monkeypatch.setenv("HTTPS_PROXY", squid.url.replace("//", f"//{written}"))
 
 
 def through(node, url=None, ca=None):
@@ -100,7 +108,7 @@ def inspecting_squid(start_server, relay_node, authority):
 
 @pytest.fixture
 def relay_through_squid(inspecting_squid, relay_node, authority, monkeypatch):
-    monkeypatch.setenv("HTTPS_PROXY", inspecting_squid.url.replace("//", "//nurse:p%40ss%20word@"))
+    use_proxy(monkeypatch, inspecting_squid, PROXY_LOGIN)
     return through(relay_node, ca=authority.ca)
 
 

@@ -28,5 +28,6 @@ def parse_address(text: str, option: str, default_port: int) -> tuple[str, int]:
     with suppress(ValueError):
         parts = urlsplit(f"//{text.strip()}")
         if parts.hostname and parts.netloc == text.strip() and "@" not in text and not parts.hostname.isdecimal():
+            parts.hostname.encode("idna")  # It refuses an empty or overlong part.
             return parts.hostname, default_port if parts.port is None else parts.port
     raise Failure(f"{option}: expected HOST or HOST:PORT, as in relay.example.org:443, 0.0.0.0:443 or [::1]:8443")

@@ -92,9 +92,6 @@ class Logins:
         self._end_if_unlisted(login)
         return login
 
-    def count_of(self, party: Party) -> int:
-        return max(1, self._counts[party])
-
     def end_dead_reader(self, name: str) -> None:
         for login in self.open_ones():
             if login.reads(name) and login.seems_dead():

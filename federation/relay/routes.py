@@ -1,6 +1,9 @@
 """Answers each kind of request."""
 
 import math
+import threading
+import time
+from collections import OrderedDict
 from collections.abc import Callable
 from http import HTTPStatus
 
@@ -8,10 +11,10 @@ import msgspec
 
 from federation.relay import log
 from federation.relay.login import Login, Shared
-from federation.relay.logins import MOST_LOGINS, Logins
+from federation.relay.logins import Logins
 from federation.relay.metrics import TOKEN_FILE
 from federation.relay.request import BadRequestError, Request, as_number
-from federation.relay.server import MOST_CONNECTIONS, Caller, Server
+from federation.relay.server import Caller, Server
 from mq_backends import BackendError, RefusedError, TopicBusyError
 from mq_backends.https.proofs import SignedClaim
 from mq_backends.https.protocol import MAX_REQUEST_BYTES, MOST_PIECES, PROOF_HEADER, STATUSES, Confirm
@@ -19,12 +22,30 @@ from mq_backends.https.protocol import MAX_REQUEST_BYTES, MOST_PIECES, PROOF_HEA
 MAX_LOGIN_BYTES = 32 << 10
 
 _TEXT = "text/plain; charset=utf-8"
-_CROWDED = MOST_CONNECTIONS // 2
+_PIECES_FOR_ALL, _SHORT_BYTES, _UPLOADING_SECONDS = 128, 32 << 10, 10
+"""Each piece takes a connection, so the logins that are uploading share them."""
+
+
+class _Recent:
+    """Counts those that were seen a short while ago."""
+
+    def __init__(self) -> None:
+        self._seen_at, self._lock = OrderedDict[str, float](), threading.Lock()
+
+    def count(self, seen: str | None) -> int:
+        with self._lock:
+            if seen:
+                self._seen_at[seen] = time.monotonic()
+                self._seen_at.move_to_end(seen)
+            while self._seen_at and next(iter(self._seen_at.values())) < time.monotonic() - _UPLOADING_SECONDS:
+                self._seen_at.popitem(last=False)
+            return len(self._seen_at)
 
 
 class Routes:
     def __init__(self, server: Server, logins: Logins, shared: Shared, is_healthy: Callable[[], bool]) -> None:
         self._server, self._logins, self._shared, self._is_healthy = server, logins, shared, is_healthy
+        self._uploaders = _Recent()
         self._for_strangers: dict[str, Callable[[Caller, Request], None]] = {
             "GET health": self._health,
             "HEAD health": self._health,
@@ -120,8 +141,9 @@ class Routes:
         request.answer()
 
     def _publish(self, login: Login, request: Request) -> None:
-        offset = request.number("offset")
-        piece = self._shared.spool.hold(login.party, request.body_size(MAX_REQUEST_BYTES))
+        offset, size = request.number("offset"), request.body_size(MAX_REQUEST_BYTES)
+        uploaders = self._uploaders.count(login.name if size > _SHORT_BYTES else None)
+        piece = self._shared.spool.hold(login.party, size)
         try:
             for part in request.body(MAX_REQUEST_BYTES):
                 piece.write(part)
@@ -129,9 +151,7 @@ class Routes:
             piece.close()
             raise
         offset = login.intake.add(offset, piece)
-        # It falls as the relay fills up, so that hundreds of sites can upload at once.
-        spare = (_CROWDED - len(self._server.members)) // 16
-        pieces = max(1, min(MOST_PIECES, spare, MOST_LOGINS // self._logins.count_of(login.party)))
+        pieces = max(1, min(MOST_PIECES, _PIECES_FOR_ALL // max(1, uploaders)))
         request.answer(msgspec.msgpack.encode(Confirm(offset, pieces, list(login.dropped))))
 
     def _subscribe(self, login: Login, request: Request) -> None:

@@ -17,7 +17,7 @@ class Pool:
         self._idle: list[tuple[Connection, float]] = []
         """Each with the time since when, the newest last."""
         self._busy: set[Connection] = set()
-        self.most_kept = 1
+        self.most_kept = 2
 
     def ask(self, target: str, body: Sequence[bytes | memoryview] = (), *, seconds: float) -> bytes:
         with self._lock:

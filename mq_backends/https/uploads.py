@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from mq_backends.https.protocol import MOST_PIECES, UPLOAD_HEAD, Confirm
 _MOST_UNCONFIRMED_BYTES = 64 << 20
 _MOST_SHORT_PIECES = 4
 """Beyond these, small messages wait to share a request."""
-_ANSWER_SECONDS = 120
+_FIRST_PIECES, _CURRENT_SECONDS, _ANSWER_SECONDS = 2, 2, 120
 _decode = msgspec.msgpack.Decoder(Confirm).decode
 
 log = logging.getLogger("federation")
@@ -36,7 +37,7 @@ class Uploads:
         self._message_ends: deque[tuple[int, int]] = deque()
         """Of the unconfirmed ones, each with its number."""
         self._piece_ends: deque[int] = deque()
-        self._most_pieces = _MOST_SHORT_PIECES
+        self._most_pieces, self._was_full_at = _FIRST_PIECES, -math.inf
         self._threads = self._busy_threads = 0
         self._is_closed = False
         self._dropped: set[str] = set()
@@ -93,6 +94,10 @@ class Uploads:
                 room -= len(parts[-1])
             self._sent += self._piece_bytes - room
             self._piece_ends.append(self._sent)
+            if not room:
+                if time.monotonic() - self._was_full_at > _CURRENT_SECONDS:  # Many may be starting at this moment.
+                    self._most_pieces = min(self._most_pieces, _FIRST_PIECES)
+                self._was_full_at = time.monotonic()
             self._busy_threads += 1
             if self._threads == self._busy_threads < MOST_PIECES:
                 with suppress(RuntimeError):  # The interpreter is ending, and those that there are will do.
@@ -109,8 +114,8 @@ class Uploads:
         with self._lock:
             self._busy_threads -= 1
             self._confirmed = max(self._confirmed, min(confirm.offset, self._sent))
-            self._pool.most_kept = self._most_pieces = min(max(1, confirm.pieces), MOST_PIECES)
-            number = 0
+            self._most_pieces, number = min(max(1, confirm.pieces), MOST_PIECES), 0
+            self._pool.most_kept = self._most_pieces + 1  # One is for reports.
             while self._piece_ends and self._piece_ends[0] <= self._confirmed:
                 self._piece_ends.popleft()
             while self._message_ends and self._message_ends[0][0] <= self._confirmed:

@@ -10,7 +10,7 @@ from testbed.certificates import Authority
 from testbed.rabbitmq import TlsRabbitNode
 from testbed.servers import free_port
 from tests.backends.test_rabbitmq import RIGHTS
-from tests.cli.helpers import assert_fails, fedbus, party_file
+from tests.cli.helpers import assert_fails, fedbus, finish, party_file
 from tests.deployments import Deployment, on
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
 
@@ -43,6 +43,12 @@ def test_a_running_job_is_found_healthy_and_loses_nothing(job):
     guest.destroy()
     host.destroy()
     assert job.deployment.topics(job.session) == []
+
+
+def test_two_doctors_that_run_at_once_see_each_other(job, start):
+    other = start("doctor", party_file(job, HOST), "--wait", 90)
+    assert doctor(job, wait=90)[f"peer {HOST}"].startswith("ok: it is online, and its keys and settings agree")
+    assert f"ok       peer {GUEST}: it is online" in finish(other).stdout
 
 
 @on("local", "rabbitmq_replicated")
