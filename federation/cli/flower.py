@@ -10,6 +10,7 @@ from federation.arguments import as_parties
 from federation.cli.failures import Failure
 from federation.cli.options import load_party_file, session_option
 from federation.config.schema import Serialization
+from federation.runtime import heap
 
 
 @click.command()
@@ -49,6 +50,7 @@ def flower(
     config = replace(load_party_file(party_file, session), serialization=Serialization())
     (party,) = as_parties(server, dict.fromkeys(config.everyone))
     app, overrides, own = App(app_dir), parse_settings(run_config), parse_settings(node_config)
+    heap.keep_freed(1 << 30)  # Flower copies the model several times in each round, into blocks of the same sizes.
     if party == config.party:
         serve(config, app, overrides, wait, fresh=fresh)
     else:

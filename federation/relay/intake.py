@@ -39,8 +39,8 @@ class Intake:
                 self._early[offset] = piece
                 while due := self._early.pop(self._offset, None):
                     with closing(due):
-                        for part in due.pieces():
-                            self._parser.send(memoryview(part))
+                        for part in due.parts():
+                            self._parser.send(part)
                     self._offset += due.size
                 self._flush()
                 return self._offset
@@ -76,7 +76,8 @@ class Intake:
     def _copy(self, size: int, write: Callable[[memoryview], None]) -> Generator[None, memoryview, None]:
         while size:
             if not self._rest:
+                self._rest = memoryview(b"")  # Even an empty view would keep its whole piece in memory.
                 self._rest = yield
-            part, self._rest = self._rest[:size], self._rest[size:]
-            write(part)
-            size -= len(part)
+            taken = min(size, len(self._rest))
+            write(self._rest[:taken])
+            size, self._rest = size - taken, self._rest[taken:]

@@ -1,6 +1,5 @@
 """Fits a process that runs nothing but a relay to its thousand threads and sockets, and sets up its log."""
 
-import ctypes
 import logging
 import math
 import resource
@@ -9,9 +8,9 @@ import threading
 from contextlib import suppress
 
 from federation.relay import log
+from federation.runtime import heap
 
 _MOST_FILES, _REPEAT_SECONDS, _REMEMBERED_LINES = 1 << 16, 60, 1000
-_M_ARENA_MAX = -8
 
 
 def prepare_process() -> None:
@@ -19,8 +18,8 @@ def prepare_process() -> None:
     wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
     with suppress(ValueError, OSError):  # The usual 1,024 would be used up by a hundred sites.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    with suppress(AttributeError):  # glibc would keep eight heaps for each core, each as large as it ever was.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+    heap.limit_heaps(2)
+    heap.keep_freed(8 << 20)
     # Each thread that waits for the interpreter wakes this often, and hundreds may. All let go of it for I/O anyway.
     sys.setswitchinterval(0.25)
     (handler := logging.StreamHandler()).setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

@@ -2,9 +2,9 @@
 
 import select
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from http import HTTPStatus
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 from urllib.parse import parse_qs
 
 import httptools
@@ -14,12 +14,15 @@ from mq_backends.https.protocol import PROOF_HEADER, VERSION, VERSION_HEADER
 
 MAX_HEAD_BYTES = 16 << 10
 
-_HEAD_READ_BYTES, _READ_BYTES, _WRITE_BYTES = 2 << 10, 16 << 10, 32 << 10
+_HEAD_READ_BYTES, _READ_BYTES, _LEAST_WRITE_BYTES = 2 << 10, 16 << 10, 32 << 10
 """A connection holds this much while it waits, and there may be thousands."""
+_SHARED_WRITE_BYTES = 2 << 20
 _HEADERS = f"{VERSION_HEADER}: {VERSION}\r\nCache-Control: no-store, no-transform\r\n"
 _USED_HEADERS = {name.lower().encode(): name for name in ("Authorization", "Content-Length", PROOF_HEADER)}
 """Keeping thousands of tiny others would take many times their size."""
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLIN)
+
+_writing: set["Request"] = set()
 
 
 class BadRequestError(Exception):
@@ -67,19 +70,28 @@ class Request:
             raise _too_large(limit)
         return size
 
-    def body(self, limit: int) -> Iterator[bytes]:
+    def read_body(self, limit: int, buffer: memoryview) -> Iterator[memoryview]:
+        """Fills the buffer again and again, and yields what it holds each time."""
         left = self.body_size(limit)
-        unread = left + MAX_HEAD_BYTES  # The parser keeps a chunked body's trailer in memory, however long it is.
-        while True:
-            pieces, self._pieces = self._pieces, []
-            for piece in pieces:
-                if (left := left - len(piece)) < 0:
-                    raise _too_large(limit)
-                yield piece
-            if self.is_whole:
-                return
-            if (unread := unread - self._read(_READ_BYTES)) < 0:
-                raise _too_large(limit)
+        if "Content-Length" not in self.headers:
+            yield from map(memoryview, self._chunks(left))
+            return
+        early, self._pieces = memoryview(b"".join(self._pieces)), []
+        while left:  # The parser would only copy it, 16 KiB at a time.
+            part = buffer[:left]
+            filled = min(len(part), len(early))
+            part[:filled], early = early[:filled], early[filled:]
+            while filled < len(part):
+                filled += self._socket.recv_into(part[filled:]) or _hang_up()
+            left -= filled
+            yield part
+        self.is_whole = True
+
+    def body(self, limit: int) -> bytes:
+        content = bytearray()
+        for part in self.read_body(limit, memoryview(bytearray(min(limit, _READ_BYTES)))):
+            content += part
+        return bytes(content)
 
     def answer(self, content: bytes = b"", status: int = HTTPStatus.OK, kind: str = "application/octet-stream") -> None:
         head = self._head(status, f"Content-Type: {kind}\r\nContent-Length: {len(content)}\r\n")
@@ -94,18 +106,19 @@ class Request:
         )
 
     def stream(self, head: bytes, rest: BinaryIO | None = None, size: int = 0) -> None:
-        """In small pieces, so that a reader that is stuck holds little memory."""
         before, after = (b"%x\r\n" % (len(head) + size), b"\r\n") if self._has_chunks else (b"", b"")
-        read: Callable[[int], bytes] = rest.read if rest else bytes
-        piece = before + head + read(min(size, _WRITE_BYTES - len(before + head)))
-        size -= len(piece) - len(before + head)
-        with corked(self._socket, size):
-            while size:
-                self._socket.sendall(piece)
-                if not (piece := read(min(size, _WRITE_BYTES))):
-                    raise OSError("a message was cut short")
-                size -= len(piece)
-            self._socket.sendall(piece + after)
+        if rest is None or size <= _LEAST_WRITE_BYTES:
+            return self._socket.sendall(before + head + (rest.read() if rest else b"") + after)
+        _writing.add(self)
+        try:
+            with corked(self._socket, size):
+                self._socket.sendall(before + head)
+                # A reader that is stuck holds its piece in memory, so the more are written to, the smaller it is.
+                while piece := rest.read(max(_LEAST_WRITE_BYTES, _SHARED_WRITE_BYTES // (len(_writing) + 4))):
+                    self._socket.sendall(piece)
+                self._socket.sendall(after)
+        finally:
+            _writing.discard(self)
 
     def end_stream(self) -> None:
         if self._has_chunks:
@@ -140,10 +153,20 @@ class Request:
     def on_message_complete(self) -> None:
         self.is_whole = True
 
+    def _chunks(self, limit: int) -> Iterator[bytes]:
+        left, unread = limit, limit + MAX_HEAD_BYTES  # The parser keeps a trailer in memory, however long it is.
+        while True:
+            piece, self._pieces = b"".join(self._pieces), []
+            if (left := left - len(piece)) < 0 or unread < 0:
+                raise _too_large(limit)
+            yield piece
+            if self.is_whole:
+                return
+            unread -= self._read(_READ_BYTES)
+
     def _read(self, most: int) -> int:
         assert self._parser
-        if not (data := self._socket.recv(most)):
-            raise ConnectionError("the other side has closed the connection")
+        data = self._socket.recv(most) or _hang_up()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -169,6 +192,10 @@ def as_number(text: str) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) < 20):
         raise BadRequestError("expected a number")
     return int(text)
+
+
+def _hang_up() -> NoReturn:
+    raise ConnectionError("the other side has closed the connection")
 
 
 def _too_large(limit: int) -> BadRequestError:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
 
 import msgspec
@@ -94,7 +95,7 @@ class Routes:
         try:
             login.check()
             if route != "POST publish":
-                _skip_body(request)
+                request.body(0)
             self._for_members[route](login, request)
         except (BackendError, BadRequestError) as error:
             if not (isinstance(error, TopicBusyError) or login.fault):
@@ -123,15 +124,12 @@ class Routes:
         request.answer(self._shared.metrics.page(gauges).encode(), kind="text/plain; version=0.0.4")
 
     def _challenge(self, caller: Caller, request: Request) -> None:
-        _skip_body(request)
+        request.body(0)
         request.answer(msgspec.msgpack.encode(self._logins.challenge()))
 
     def _login(self, caller: Caller, request: Request) -> None:
-        content = bytearray()
-        for piece in request.body(MAX_LOGIN_BYTES):
-            content += piece
         try:
-            signed = msgspec.msgpack.decode(content, type=SignedClaim)
+            signed = msgspec.msgpack.decode(request.body(MAX_LOGIN_BYTES), type=SignedClaim)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise BadRequestError("this is not a login") from None
         party, key = self._logins.identify(signed)
@@ -145,8 +143,7 @@ class Routes:
         uploaders = self._uploaders.count(login.name if size > _SHORT_BYTES else None)
         piece = self._shared.spool.hold(login.party, size)
         try:
-            for part in request.body(MAX_REQUEST_BYTES):
-                piece.write(part)
+            piece.fill(partial(request.read_body, MAX_REQUEST_BYTES))
         except BaseException:
             piece.close()
             raise
@@ -187,8 +184,3 @@ def _take_report(login: Login, request: Request) -> None:
     arguments = request.arguments()
     streaming = list(map(as_number, arguments.pop("streams", [])))
     login.report({as_number(reader): as_number(taken[0]) for reader, taken in arguments.items()}, streaming)
-
-
-def _skip_body(request: Request) -> None:
-    for _ in request.body(0):
-        pass

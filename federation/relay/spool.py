@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import IO
 
@@ -36,7 +37,7 @@ class Spool:
             self._free -= reserved
         release = partial(self._release, party, charge, reserved)
         if reserved == size:
-            return Held(None, nullcontext(), release)
+            return Held(BytesIO(bytes(size)), nullcontext(), release)
         try:
             with _translated():
                 return Held(tempfile.TemporaryFile(dir=self._folder, buffering=0), self._loading, release)
@@ -51,49 +52,47 @@ class Spool:
 
 
 class Held:
-    """Written once, and then read once."""
+    """Written once, and then read once. In memory, it has all its room from the start."""
 
-    def __init__(
-        self, file: IO[bytes] | None, loading: AbstractContextManager[object], release: Callable[[], None]
-    ) -> None:
+    def __init__(self, file: IO[bytes], loading: AbstractContextManager[object], release: Callable[[], None]) -> None:
         self._file, self._loading, self._releases = file, loading, [release]
-        self._pieces: list[bytes | memoryview] = []
         self.size = 0
 
-    def write(self, piece: bytes | memoryview) -> None:
-        self.size += len(piece)
-        if self._file:
-            with _translated():
-                if self._file.write(piece) != len(piece):
-                    raise OSError(0, "the disk is full")
-        elif len(piece) >= 1024 or not self._pieces or len(self._pieces[-1]) >= 1024:
-            self._pieces.append(piece)
-        else:  # Each piece costs memory of its own, and a caller can make them tiny.
-            self._pieces[-1] = b"".join((self._pieces[-1], piece))
+    def write(self, part: bytes | memoryview) -> None:
+        self.size += len(part)
+        with _translated():
+            if self._file.write(part) != len(part):
+                raise OSError(0, "the disk is full")
 
-    def pieces(self) -> Iterator[bytes | memoryview]:
-        yield from self._pieces
-        if file := self._file:
+    def fill(self, read: Callable[[memoryview], Iterator[memoryview]]) -> None:
+        """`read` is given a buffer, and yields the content in parts, for which it may use that."""
+        room = self._file.getbuffer() if isinstance(self._file, BytesIO) else None
+        for part in read(memoryview(bytearray(_READ_BYTES)) if room is None else room):
+            if room is not None and part.obj is room.obj:
+                self.size += len(part)
+            else:
+                self.write(part)
+
+    def parts(self) -> Iterator[memoryview]:
+        if isinstance(self._file, BytesIO):
+            yield self._file.getbuffer()[: self.size]
+        else:
             with _translated():
-                file.seek(0)
-                yield from iter(lambda: file.read(_READ_BYTES), b"")
+                self._file.seek(0)
+                yield from map(memoryview, iter(partial(self._file.read, _READ_BYTES), b""))
 
     @contextmanager
     def whole(self) -> Iterator[bytes]:
         with self._loading:
-            content, self._pieces = self._read_file(self._file) if self._file else b"".join(self._pieces), []
+            with _translated():
+                self._file.seek(0)
+                content = self._file.read()
             yield content
 
-    def _read_file(self, file: IO[bytes]) -> bytes:
-        with _translated():
-            file.seek(0)
-            return file.read()
-
     def close(self) -> None:
-        self._pieces = []
         while self._releases:
             self._releases.pop()()
-        if self._file:
+        if not isinstance(self._file, BytesIO):  # That refuses while a view of it is about, and needs no closing.
             self._file.close()
 
 

@@ -26,7 +26,10 @@ _ALIKE = 0.4
 """Two blocks count as the same tensor if, at one place in their words, this share more are equal than by chance."""
 _PRINT_BITS = 32
 _PRINT_BYTES = WIDTH * _PRINT_BITS
-_SEARCHED_BLOCKS, _SEARCHES, _GUESSES, _LONGEST_REST = 4, 3, 3, 4
+_SEARCHED_BLOCKS, _SEARCHES, _GUESSES = 4, 3, 3
+_COMPARING_BYTES_PER_SECOND, _SEARCHING_BYTES_PER_SECOND = 700e6, 25e6
+"""On one core."""
+_CREDIT_SECONDS = 0.03
 _SAMPLED_WORDS = 64
 _MOST_PLACES = 4096
 """It bounds the time for which taking the fingerprints holds up other messages, and their memory."""
@@ -68,39 +71,43 @@ def blocks_of(data: Buffer) -> Blocks:
 
 
 class Matcher:
-    """For one base. It remembers how far things had moved."""
+    """For one base. It remembers how far things had moved.
+
+    A base that has nothing to do with the value would slow every slice. So all its work is paid from a credit. It
+    searches only while that lasts, and it compares until it is as deep in debt.
+    """
 
     def __init__(self, base: Base) -> None:
-        self._base, self._shift = base, 0
+        self._base, self._shift, self._credit = base, 0, _CREDIT_SECONDS
         self._spacing = _BLOCK_BYTES * max(1, -(-base.size // (_BLOCK_BYTES * _MOST_PLACES)))
-        self._failures = self._rest = 0
 
-    def match(self, blocks: Blocks, offset: int, size: int) -> Match:
-        """`offset` and `size` are those of the slice."""
+    def earn(self, seconds: float) -> None:
+        self._credit = min(_CREDIT_SECONDS, self._credit + seconds)
+
+    def match(self, blocks: Blocks, offset: int, size: int) -> Match | None:
+        """`offset` and `size` are those of the slice. None if it has no credit to look."""
+        if self._credit < -_CREDIT_SECONDS:
+            return None
         match = Match.of_nothing(blocks, self._base.attempt)
         for shift in dict.fromkeys([self._shift, 0]):
             self._try(shift, blocks, offset, size, match)
-        self._rest = 0 if match.is_found.any() else self._rest
-        if self._rest:  # Searching a base that has nothing to do with the value would slow every slice.
-            self._rest -= 1
-            return match
         first = 0
         for _ in range(_SEARCHES):
-            if not len(missing := first + np.flatnonzero(~match.is_found[first:])):
+            if self._credit < 0 or not len(missing := first + np.flatnonzero(~match.is_found[first:])):
                 break
             first = int(missing[0])
             window = blocks[first:].reshape(-1)[: _SEARCHED_BLOCKS * self._spacing]
+            self._credit -= len(window) / _SEARCHING_BYTES_PER_SECOND
             guesses = self._guesses(window, offset + first * blocks.shape[1])
             is_placed = any(self._try(shift, blocks, offset, size, match) for shift in guesses)
             first += 1 if is_placed else max(_SEARCHED_BLOCKS, len(blocks) // _SEARCHES)
-        self._failures = 0 if match.is_found.any() else self._failures + 1
-        self._rest = min(_LONGEST_REST, self._failures // 8)
         return match
 
     def _try(self, shift: int, blocks: Blocks, offset: int, size: int, match: Match) -> bool:
         """Whether that places any more blocks."""
         if match.is_found.all():
             return False
+        self._credit -= size / _COMPARING_BYTES_PER_SECOND
         xored = blocks.copy()
         xored.reshape(-1)[:size] ^= self._base.read(offset + shift, size)
         step = -(-blocks.shape[1] // WIDTH // _SAMPLED_WORDS)

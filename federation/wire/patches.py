@@ -22,6 +22,8 @@ from federation.wire.matching import WIDTH, Base, Blocks, Match, Matcher, blocks
 _PLANES_BYTES_PER_SECOND = 120e6
 """How fast one core makes planes and takes them apart again. They must save more time on the line than that."""
 _SAMPLED_BLOCKS = 4
+_LOOKING_SHARE = 0.05
+"""Of a slice's time on the line, how much may go into looking at a base in vain."""
 
 
 class _Kind(IntEnum):
@@ -58,8 +60,14 @@ _decoder = msgspec.msgpack.Decoder(_Patch)
 def make_patch(data: Buffer, offset: int, matchers: Sequence[Matcher], line_rate: float) -> Patched | None:
     """None if it would save no time on a line of that many bytes a second. `offset` is the slice's in its stream."""
     blocks = blocks_of(data)
-    matches = [matcher.match(blocks, offset, len(data)) for matcher in matchers]
-    match = max(matches, key=lambda each: each.likeness.sum(), default=None) or Match.of_nothing(blocks)
+    for matcher in matchers:
+        matcher.earn(_LOOKING_SHARE * len(data) / line_rate)
+    matches = {matcher: found for matcher in matchers if (found := matcher.match(blocks, offset, len(data)))}
+    useful = [matcher for matcher, found in matches.items() if found.is_found.any()]
+    best = max(useful, key=lambda matcher: matches[matcher].likeness.sum(), default=None)
+    if best is None and not _repays(blocks, line_rate):
+        return None
+    match = matches[best] if best else Match.of_nothing(blocks)
     kinds = np.where(match.is_found, np.where(match.xored.any(axis=1), _Kind.XORED, _Kind.COPIED), _Kind.GIVEN)
     if not _repays(match.xored[kinds == _Kind.XORED], line_rate):
         kinds[kinds == _Kind.XORED] = _Kind.GIVEN
@@ -73,7 +81,10 @@ def make_patch(data: Buffer, offset: int, matchers: Sequence[Matcher], line_rate
         _split(given) if is_split else _Planes(b"", [bytes(compress(given.reshape(-1).data))]),
         _split(match.xored[kinds == _Kind.XORED]),
     )
-    return Patched(msgspec.msgpack.encode(patch), match.base if patch.sources else None)
+    payload = msgspec.msgpack.encode(patch)
+    if best and patch.sources:
+        best.earn(max(0, len(data) - len(payload)) / line_rate)
+    return Patched(payload, match.base if patch.sources else None)
 
 
 def apply_patch(payload: Buffer, size: int, base: Base | None) -> memoryview:

@@ -1,5 +1,6 @@
 """The connections for a login's short requests. There are as many as are needed at once."""
 
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ class Pool:
         """Each with the time since when, the newest last."""
         self._busy: set[Connection] = set()
         self.most_kept = 2
+        self.round_trip = math.inf
+        """The shortest so far."""
 
     def ask(self, target: str, body: Sequence[bytes | memoryview] = (), *, seconds: float) -> bytes:
         with self._lock:
@@ -26,7 +29,9 @@ class Pool:
             self._tidy()
             self._busy.add(connection := self._idle.pop()[0] if self._idle else Connection(self._address))
         try:
-            return connection.ask(target, body, seconds=seconds)
+            began, answer = time.monotonic(), connection.ask(target, body, seconds=seconds)
+            self.round_trip = min(self.round_trip, time.monotonic() - began)
+            return answer
         finally:
             with self._lock:
                 self._busy.remove(connection)

@@ -17,7 +17,9 @@ from mq_backends.https.connection import as_fault
 from mq_backends.https.pool import Pool
 from mq_backends.https.protocol import MOST_PIECES, UPLOAD_HEAD, Confirm
 
-_MOST_UNCONFIRMED_BYTES = 64 << 20
+_TOP_BYTES_PER_SECOND = 600e6
+"""More pieces than would fill the line at this speed only get in each other's way."""
+_QUEUED_BYTES = 2 << 20
 _MOST_SHORT_PIECES = 4
 """Beyond these, small messages wait to share a request."""
 _FIRST_PIECES, _CURRENT_SECONDS, _ANSWER_SECONDS = 2, 2, 120
@@ -46,7 +48,7 @@ class Uploads:
         self._add_thread()
 
     def has_room(self) -> bool:
-        return self._added - self._confirmed < _MOST_UNCONFIRMED_BYTES
+        return self._added - self._confirmed < self._most_pieces * self._piece_bytes + _QUEUED_BYTES
 
     def add(self, names: Sequence[str], message: bytes, keep: bool, check: Callable[[], None]) -> None:
         while not self.has_room():
@@ -114,7 +116,8 @@ class Uploads:
         with self._lock:
             self._busy_threads -= 1
             self._confirmed = max(self._confirmed, min(confirm.offset, self._sent))
-            self._most_pieces, number = min(max(1, confirm.pieces), MOST_PIECES), 0
+            useful = _FIRST_PIECES + math.ceil(self._pool.round_trip * _TOP_BYTES_PER_SECOND / self._piece_bytes)
+            self._most_pieces, number = min(max(1, confirm.pieces), useful, MOST_PIECES), 0
             self._pool.most_kept = self._most_pieces + 1  # One is for reports.
             while self._piece_ends and self._piece_ends[0] <= self._confirmed:
                 self._piece_ends.popleft()
