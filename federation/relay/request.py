@@ -74,7 +74,7 @@ class Request:
         """Fills the buffer again and again, and yields what it holds each time."""
         left = self.body_size(limit)
         if "Content-Length" not in self.headers:
-            yield from map(memoryview, self._chunks(left))
+            yield from (memoryview(piece) for piece in self._chunks(left))
             return
         early, self._pieces = memoryview(b"".join(self._pieces)), []
         while left:  # The parser would only copy it, 16 KiB at a time.

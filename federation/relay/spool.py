@@ -79,7 +79,8 @@ class Held:
         else:
             with _translated():
                 self._file.seek(0)
-                yield from map(memoryview, iter(partial(self._file.read, _READ_BYTES), b""))
+                while part := self._file.read(_READ_BYTES):
+                    yield memoryview(part)
 
     @contextmanager
     def whole(self) -> Iterator[bytes]:

@@ -22,8 +22,8 @@ from federation.wire.matching import WIDTH, Base, Blocks, Match, Matcher, blocks
 _PLANES_BYTES_PER_SECOND = 120e6
 """How fast one core makes planes and takes them apart again. They must save more time on the line than that."""
 _SAMPLED_BLOCKS = 4
-_LOOKING_SHARE = 0.05
-"""Of a slice's time on the line, how much may go into looking at a base in vain."""
+_LOOKING_SHARE, _FASTEST_BYTES_PER_SECOND = 0.05, 180e6
+"""Looking at a base in vain may take this share of the time that the line adds to what a transfer takes anyway."""
 
 
 class _Kind(IntEnum):
@@ -61,7 +61,7 @@ def make_patch(data: Buffer, offset: int, matchers: Sequence[Matcher], line_rate
     """None if it would save no time on a line of that many bytes a second. `offset` is the slice's in its stream."""
     blocks = blocks_of(data)
     for matcher in matchers:
-        matcher.earn(_LOOKING_SHARE * len(data) / line_rate)
+        matcher.earn(_LOOKING_SHARE * len(data) * max(0, 1 / line_rate - 1 / _FASTEST_BYTES_PER_SECOND))
     matches = {matcher: found for matcher in matchers if (found := matcher.match(blocks, offset, len(data)))}
     useful = [matcher for matcher, found in matches.items() if found.is_found.any()]
     best = max(useful, key=lambda matcher: matches[matcher].likeness.sum(), default=None)

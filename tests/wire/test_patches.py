@@ -113,3 +113,12 @@ def test_a_wrong_base_or_a_damaged_patch_is_noticed(data):
     except CorruptDataError:
         return
     assert restored == new
+
+
+def test_an_unrelated_base_costs_a_fast_line_little_and_is_still_found_where_it_fits(monkeypatch):
+    looks, guesses, count = [], Matcher._guesses, 64 << 18
+    monkeypatch.setattr(Matcher, "_guesses", lambda *arguments: looks.append(1) or guesses(*arguments))
+    old, new = weights(2 * count), weights(2 * count, seed=1)
+    new[count:] = old[count:]
+    assert share_sent(new.tobytes(), old.tobytes(), rate=100e6, stride=1 << 20) < 0.56
+    assert len(looks) < 12
