@@ -26,7 +26,13 @@ _FURTHER = {
     "relay": ["flower", "relay-costs"],
 }
 """By setup. Others run them only if they are asked for by name."""
-_COMPARED = {"relay": "rabbitmq", "relay-50ms": "relay"}
+_COMPARED = [
+    ("relay", "ping", "rabbitmq"),
+    ("relay", "array", "rabbitmq"),
+    ("relay-50ms", "array", "relay"),
+    ("relay-50ms-up", "array", "relay"),
+]
+"""A setup, a workload, and the earlier setup whose speed it is given as a share of."""
 _REPORTS = sites.WORKLOADS | apps.WORKLOADS | relay.WORKLOADS
 _CAN_RUN = {
     "fedbus": WORKLOADS,
@@ -49,7 +55,7 @@ Results = dict[tuple[str, str], list[dict[str, float]]]
 def main(
     setups: list[str], named: list[str], contenders: list[str], runs: int, chart: Path | None, weights: int
 ) -> None:
-    ours: dict[str, dict[str, float]] = {}
+    ours: dict[tuple[str, str], float] = {}
     for setup in setups:
         results: Results = defaultdict(list)
         chosen = named or REFERENCE + _FURTHER.get(setup, [])
@@ -63,11 +69,11 @@ def main(
                         click.echo(f"{setup} {workload} {contender} {results[workload, contender][-1]}", err=True)
             medians = {workload: _medians(workload, results) for workload in workloads}
             _report(setup, medians, results)
-            ours[setup] = {workload: each["fedbus"] for workload, each in medians.items() if "fedbus" in each}
-            other = _COMPARED.get(setup, "")
-            for workload in [name for name in ours[setup] if name in ours.get(other, ())]:
-                share = ours[other][workload] / ours[setup][workload]
-                click.echo(f"`{workload}` has {share:.0%} of its speed on {other}.")
+            ours |= {(setup, workload): each["fedbus"] for workload, each in medians.items() if "fedbus" in each}
+            for name, workload, other in _COMPARED:
+                if name == setup and {(name, workload), (other, workload)} <= ours.keys():
+                    share = ours[other, workload] / ours[name, workload]
+                    click.echo(f"`{workload}` has {share:.0%} of its speed on {other}.")
             for name in [name for name in chosen if name in _REPORTS]:
                 for line in _REPORTS[name](brokers["guest"]["broker"], runs):
                     click.echo(line)

@@ -47,12 +47,12 @@ def list_at_relay(broker: Mapping[str, Any], members: Iterable[Member]) -> None:
         admit(Path(broker["options"]["file"]), members)
 
 
-def _distant(setup: Callable[[Path, ExitStack], Brokers], folder: Path, stack: ExitStack) -> Brokers:
-    """The broker is beside the guest, and the host is a round trip of 50 ms away."""
+def _distant(role: str, setup: Callable[[Path, ExitStack], Brokers], folder: Path, stack: ExitStack) -> Brokers:
+    """That role is a round trip of 50 ms away from the broker. The guest sends, and the host receives."""
     brokers = setup(folder, stack)
-    near = brokers["host"]["broker"]
+    near = brokers[role]["broker"]
     proxy = stack.enter_context(closing(Proxy(near["url"], delay=0.025)))
-    brokers["host"]["broker"] = near | {"url": proxy.url}
+    brokers[role]["broker"] = near | {"url": proxy.url}
     return brokers
 
 
@@ -90,10 +90,11 @@ _rabbit, _pulsar = partial(RabbitNode, frugal=False), partial(PulsarNode, frugal
 SETUPS: dict[str, Callable[[Path, ExitStack], Brokers]] = {
     "rabbitmq": partial(_shared, _rabbit),
     "rabbitmq-replicated": partial(_replicated, _rabbit),
-    "rabbitmq-50ms": partial(_distant, partial(_shared, _rabbit)),
+    "rabbitmq-50ms": partial(_distant, "host", partial(_shared, _rabbit)),
     "pulsar": partial(_shared, _pulsar),
     "pulsar-replicated": partial(_replicated, _pulsar),
     "embedded": _embedded,
     "relay": _relayed,
-    "relay-50ms": partial(_distant, _relayed),
+    "relay-50ms": partial(_distant, "host", _relayed),
+    "relay-50ms-up": partial(_distant, "guest", _relayed),
 }

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from testbed.servers import free_port
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -30,19 +32,20 @@ def run(command, folder):
 def test_the_tutorial(tmp_path):
     (_installing, *commands), (program,) = blocks("tutorial.md", "sh"), blocks("tutorial.md", "python")
     (tmp_path / "train.py").write_text(program)
-    output = run(["bash", "-ec", "".join(commands)], tmp_path)
+    output = run(["bash", "-ec", "".join(commands).replace("8443", str(free_port()))], tmp_path)
+    assert "ok       login: the relay lists our key" in output
     assert "South has crashed." in output
     assert "logs agree" in output
     runs = {}
     for site, run_id, number, result in re.findall(r"(north|south), run (\S+), round (\d+): (.*?bias [-.\d]+)", output):
         runs.setdefault(run_id, {}).setdefault(site, []).append((int(number), result))
-    resumed, second, abandoned, fresh = runs.values()
+    resumed, second, abandoned, fresh, relayed = runs.values()
     assert len(abandoned["south"]) == 4
-    for each in resumed, second, fresh:
+    for each in resumed, second, fresh, relayed:
         assert each["north"] == each["south"]
         assert [number for number, _ in each["south"]] == list(range(1, 11))
         assert float(each["south"][-1][1].partition("%")[0]) > 90
-    assert len({each["south"][0] for each in runs.values()}) == 4
+    assert len({each["south"][0] for each in runs.values()}) == 5
 
 
 def test_the_loops_of_training_rounds(tmp_path):
