@@ -2,7 +2,7 @@
 
 import select
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from http import HTTPStatus
 from typing import BinaryIO, NoReturn
 from urllib.parse import parse_qs
@@ -40,7 +40,7 @@ class Request:
         """The action is the path's last step, since a proxy in front may leave its own path there."""
         self.headers: dict[str, str] = {}
         self.is_answered = self.is_whole = self.may_go_on = False
-        self._url, self._pieces, self._has_head, self._has_chunks = b"", list[bytes](), False, False
+        self._url, self._body, self._has_head, self._has_chunks = b"", bytearray(), False, False
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
 
     def read_head(self) -> None:
@@ -64,34 +64,35 @@ class Request:
     def number(self, name: str) -> int:
         return as_number(self.text(name))
 
-    def body_size(self, limit: int) -> int:
-        """The most that it can be."""
-        if (size := as_number(self.headers.get("Content-Length", str(limit)))) > limit:
+    def open_body(self, limit: int) -> int:
+        """Returns the most that it can hold."""
+        self._limit, self._left = limit, as_number(self.headers.get("Content-Length", str(limit)))
+        self._unparsed = limit + MAX_HEAD_BYTES
+        if self._left > limit:
             raise _too_large(limit)
-        return size
+        return self._left
 
-    def read_body(self, limit: int, buffer: memoryview) -> Iterator[memoryview]:
-        """Fills the buffer again and again, and yields what it holds each time."""
-        left = self.body_size(limit)
-        if "Content-Length" not in self.headers:
-            yield from (memoryview(piece) for piece in self._chunks(left))
-            return
-        early, self._pieces = memoryview(b"".join(self._pieces)), []
-        while left:  # The parser would only copy it, 16 KiB at a time.
-            part = buffer[:left]
-            filled = min(len(part), len(early))
-            part[:filled], early = early[:filled], early[filled:]
-            while filled < len(part):
-                filled += self._socket.recv_into(part[filled:]) or _hang_up()
-            left -= filled
-            yield part
-        self.is_whole = True
+    def read_into(self, buffer: memoryview) -> int:
+        """Returns how much of the body that was, which is 0 at its end."""
+        has_length = "Content-Length" in self.headers
+        while not (has_length or self._body or self.is_whole or self._unparsed < 0):
+            self._unparsed -= self._read(_READ_BYTES)  # The parser keeps a trailer in memory, however long it is.
+        if len(self._body) > self._left or self._unparsed < 0:
+            raise _too_large(self._limit)
+        filled = min(len(self._body), wanted := min(len(buffer), self._left))
+        buffer[:filled] = self._body[:filled]
+        del self._body[:filled]
+        while has_length and filled < wanted:  # The parser would only copy it, 16 KiB at a time.
+            filled += self._socket.recv_into(buffer[filled:wanted]) or _hang_up()
+        self._left -= filled
+        self.is_whole |= has_length and not self._left
+        return filled
 
     def body(self, limit: int) -> bytes:
-        content = bytearray()
-        for part in self.read_body(limit, memoryview(bytearray(min(limit, _READ_BYTES)))):
-            content += part
-        return bytes(content)
+        content, size = memoryview(bytearray(self.open_body(limit))), 0
+        while count := self.read_into(content[size:]):
+            size += count
+        return bytes(content[:size])
 
     def answer(self, content: bytes = b"", status: int = HTTPStatus.OK, kind: str = "application/octet-stream") -> None:
         head = self._head(status, f"Content-Type: {kind}\r\nContent-Length: {len(content)}\r\n")
@@ -148,21 +149,10 @@ class Request:
         self.method, self.may_go_on = self._parser.get_method().decode(), self._parser.should_keep_alive()
 
     def on_body(self, piece: bytes) -> None:
-        self._pieces.append(piece)
+        self._body += piece
 
     def on_message_complete(self) -> None:
         self.is_whole = True
-
-    def _chunks(self, limit: int) -> Iterator[bytes]:
-        left, unread = limit, limit + MAX_HEAD_BYTES  # The parser keeps a trailer in memory, however long it is.
-        while True:
-            piece, self._pieces = b"".join(self._pieces), []
-            if (left := left - len(piece)) < 0 or unread < 0:
-                raise _too_large(limit)
-            yield piece
-            if self.is_whole:
-                return
-            unread -= self._read(_READ_BYTES)
 
     def _read(self, most: int) -> int:
         assert self._parser

@@ -5,7 +5,6 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
 from http import HTTPStatus
 
 import msgspec
@@ -139,11 +138,11 @@ class Routes:
         request.answer()
 
     def _publish(self, login: Login, request: Request) -> None:
-        offset, size = request.number("offset"), request.body_size(MAX_REQUEST_BYTES)
+        offset, size = request.number("offset"), request.open_body(MAX_REQUEST_BYTES)
         uploaders = self._uploaders.count(login.name if size > _SHORT_BYTES else None)
         piece = self._shared.spool.hold(login.party, size)
         try:
-            piece.fill(partial(request.read_body, MAX_REQUEST_BYTES))
+            piece.fill(request.read_into)
         except BaseException:
             piece.close()
             raise

@@ -64,14 +64,15 @@ class Held:
             if self._file.write(part) != len(part):
                 raise OSError(0, "the disk is full")
 
-    def fill(self, read: Callable[[memoryview], Iterator[memoryview]]) -> None:
-        """`read` is given a buffer, and yields the content in parts, for which it may use that."""
-        room = self._file.getbuffer() if isinstance(self._file, BytesIO) else None
-        for part in read(memoryview(bytearray(_READ_BYTES)) if room is None else room):
-            if room is not None and part.obj is room.obj:
-                self.size += len(part)
-            else:
-                self.write(part)
+    def fill(self, read_into: Callable[[memoryview], int]) -> None:
+        if isinstance(self._file, BytesIO):
+            room = self._file.getbuffer()
+            while count := read_into(room[self.size :]):
+                self.size += count
+        else:
+            buffer = memoryview(bytearray(_READ_BYTES))
+            while count := read_into(buffer):
+                self.write(buffer[:count])
 
     def parts(self) -> Iterator[memoryview]:
         if isinstance(self._file, BytesIO):

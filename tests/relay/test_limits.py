@@ -3,7 +3,7 @@
 import random
 import socket
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from federation.relay import server
 from federation.relay.intake import Intake
 from federation.relay.logins import MOST_LOGINS
+from federation.relay.request import BadRequestError, Request
 from federation.relay.server import Crowd, Server
 from federation.relay.spool import Spool
 from federation.wire.frames import Lane
@@ -125,6 +126,23 @@ def test_a_party_has_a_limit_on_its_logins_and_its_requests(job_at, start_relay)
     assert job.log_in(GUEST)
     with pytest.raises(RefusedError, match="may hold 1,000,000 bytes at most"):
         Connection(second._address).ask("publish?offset=0", [bytes(1_000_001)], seconds=60)
+
+
+@pytest.mark.parametrize("memory", [0, MIB])
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize("size", [0, 10, 70_000, 70_001])
+def test_a_body_is_the_same_however_a_proxy_frames_it_and_wherever_it_is_held(tmp_path, memory, is_chunked, size):
+    body = random.Random(0).randbytes(size)
+    chunks = [body[start : start + 999] for start in range(0, size, 999)]
+    chunked = b"Transfer-Encoding: chunked\r\n\r\n" + b"".join(
+        b"%x\r\n%s\r\n" % (len(each), each) for each in [*chunks, b""]
+    )
+    ours, theirs = socket.socketpair()
+    with ours, theirs, pytest.raises(BadRequestError, match="70,000 bytes") if size > 70_000 else nullcontext():
+        theirs.sendall(POST + (chunked if is_chunked else b"Content-Length: %d\r\n\r\n%s" % (size, body)))
+        (request := Request(ours)).read_head()
+        (held := Spool(tmp_path, memory).hold("a:1", request.open_body(70_000))).fill(request.read_into)
+        assert (b"".join(held.parts()), held.size, request.is_whole) == (body, size, True)
 
 
 def stream_of(messages):
