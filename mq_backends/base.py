@@ -2,8 +2,7 @@
 
 A `Backend` is one connection. It does not recover: after its first fault `check` raises, and the caller
 opens another. A backend may lose or repeat messages around a fault, since the layer above repairs that.
-Without a fault, messages from one connection to one topic arrive once and in order, unless the broker's operator has
-cut that topic's reader off.
+Without a fault, messages from one connection to one topic arrive once and in order.
 
 Threads: one thread at a time calls `publish`. Any thread may call the other methods meanwhile.
 """
@@ -94,6 +93,8 @@ class Backend(ABC):
     def __init__(self, settings: Settings) -> None:
         """Connect, or raise `BackendError` within seconds."""
         self.settings, self.keeper = settings, Keeper()
+        self.on_unlisted: Callable[[str, bool], None] = lambda name, was_listed: None
+        """Hears, ahead of its confirm, of a kept message that was dropped since the broker serves no such reader."""
         self._fault: BackendError | None = None
 
     @abstractmethod

@@ -71,7 +71,6 @@ class Settings:
     tls: Tls = Tls()
     replication: Replication | None = None
     identity: Identity | None = None
-    largest_message: int = 1 << 20
     sync: bool = False
     """Whether the embedded bus confirms a kept message only once it would outlast a power cut."""
     prefetch: int = 32

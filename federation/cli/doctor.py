@@ -53,7 +53,10 @@ def _examine(party_file: Path, session: str | None, wait: float) -> Iterator[Che
     try:
         config = load_party_file(party_file, session)
     except ConfigError as error:
-        yield Check("file", Outcome.FAILED, str(error), "correct the file; docs/party-file.md lists every key")
+        advice = "correct the file; docs/party-file.md lists every key"
+        if str(error).endswith("relay.pem"):
+            advice = "get relay.pem from whoever ran `fedbus init`, and put it beside the party file"
+        yield Check("file", Outcome.FAILED, str(error), advice)
         return
     yield Check("file", Outcome.OK, f"{config.party} of {len(config.parties)} parties, in session {config.session}")
     can_ask_peers = True
@@ -68,7 +71,7 @@ def _examine(party_file: Path, session: str | None, wait: float) -> Iterator[Che
     if config.broker.is_relay:
         from federation.cli.checks.relay import follow_ways
 
-        checks, is_open = follow_ways(config)
+        checks, is_open = follow_ways(config, has_key=can_ask_peers)
         yield from checks
         if not is_open:
             yield from (Check(name, Outcome.SKIPPED, "needs a login") for name in ("size", "peers"))

@@ -97,7 +97,7 @@ def url(node: Node) -> str:
     except ValueError:
         pass
     raise node.error(
-        "expected a URL such as amqp://user:${PASSWORD}@host:5672; "
+        "expected a URL such as https://relay.example.org or amqp://user:${PASSWORD}@host:5672; "
         "a password with / ? or # must be percent-encoded or come from a variable"
     )
 

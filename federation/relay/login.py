@@ -22,10 +22,10 @@ from federation.relay.store import behind_the_relay, flush
 from federation.wire.keys import PublicKey
 from mq_backends import Backend, BackendError, RefusedError, Topic, TopicBusyError
 from mq_backends.https.proofs import Secret
-from mq_backends.https.protocol import HOLD_SECONDS, WINDOW
+from mq_backends.https.protocol import HOLD_SECONDS, UNLISTED, WINDOW
 
 _LATE_SECONDS, _EXPLAINING_SECONDS, _UNSEEN_SECONDS = 10, 5, 2
-_REMEMBERED_NUMBERS = 1 << 14
+_REMEMBERED_NUMBERS, _MOST_UNLISTED = 1 << 14, 1024
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Login:
         self._numbers = count(1)
         self._known: dict[str, tuple[Party, Topic]] = {}
         self._unflushed: list[tuple[str, ...]] = []
-        self.dropped: dict[str, None] = {}
+        self.unlisted: dict[str, bool] = {}
 
     def deadline(self) -> float:
         """One that has ended stays a moment, to say why."""
@@ -159,7 +159,7 @@ class Login:
     def diagnose(self, name: str) -> str | None:
         found = self._find(name)
         if found is None or found[0] not in self._shared.members.keys:
-            return "the relay's file does not list it"
+            return UNLISTED
         return self._backend.diagnose(found[1])
 
     def end(self, fault: BackendError) -> None:
@@ -194,19 +194,19 @@ class Login:
         return found[1]
 
     def _receivers(self, names: list[str], keep: bool) -> list[Topic]:
-        """A job must outlive the removal of one party, and must not take a party that never was listed for served."""
+        """One party that is not listed must not end a job with the others, so its sender is only told."""
         members, topics = self._shared.members, []
         for name in dict.fromkeys(names):
             found = self._find(name)
-            if keep and not (found and found[0] in members.keys) and name not in self.dropped:
+            if keep and not (found and found[0] in members.keys) and name not in self.unlisted:
                 members.follow()  # It may have been added just now.
                 found = self._find(name)
             if found and found[0] in members.keys:
                 topics.append(found[1])
-            elif keep and found:
-                self.dropped[name] = None
+            elif keep and len(self.unlisted) < _MOST_UNLISTED:
+                self.unlisted[name[:100]] = found is not None
             elif keep:
-                raise RefusedError(f"the relay's file lists no party that reads {name:.100}; its operator must add it")
+                raise RefusedError("the relay's file lists too few of this party's peers")
         return topics
 
     def _store(self, names: list[str], message: Held, keep: bool) -> None:

@@ -53,7 +53,7 @@ class Logins:
 
     def identify(self, signed: SignedClaim) -> tuple[Party, PublicKey]:
         """The answer is the same whether or not the party is listed."""
-        members = self._shared.members
+        members, key = self._shared.members, None
         for is_last_try in False, True:
             with suppress(ConfigError):
                 key = members.keys.get(party := as_party(signed.claim.party))
@@ -62,6 +62,8 @@ class Logins:
                     return party, key
             if not is_last_try:
                 members.follow()  # It may have been added just now.
+        if key:
+            log.warning("refused a login as %s, which was not signed with its listed key", party)
         raise RefusedError("the login was refused: the relay's file does not list this party with this key")
 
     def admit(self, claim: Claim, party: Party, key: PublicKey) -> None:

@@ -136,13 +136,13 @@ class Quota:
         return counts.published - counts.taken
 
     def _complaint(self, party: str) -> str:
-        account, advice = self._accounts[party], "their receivers must take them first, or run `fedbus clean`"
+        account, advice = self._accounts[party], "their receivers must take them, or drop them with `fedbus clean`"
         if account.messages >= MOST_MESSAGES:
             return f"{party} has {MOST_MESSAGES:,} messages waiting at the relay, which is the most; {advice}"
         if account.places >= MOST_PLACES:
             return f"{party} has messages waiting in too many topics of the relay; {advice}"
         limit = min(self._limit, self._free_bytes)
-        cause = "its quota there is" if limit == self._limit else "the relay's disk has room for only"
+        cause = "its --quota is" if limit == self._limit else "the relay's disk has room for only"
         return f"{party} has messages of {account.size:,} bytes waiting at the relay, and {cause} {limit:,}; {advice}"
 
     def _try_to_charge(self, party: str, names: tuple[str, ...], size: int) -> bool:

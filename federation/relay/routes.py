@@ -148,7 +148,7 @@ class Routes:
             raise
         offset = login.intake.add(offset, piece)
         pieces = max(1, min(MOST_PIECES, _PIECES_FOR_ALL // max(1, uploaders)))
-        request.answer(msgspec.msgpack.encode(Confirm(offset, pieces, list(login.dropped))))
+        request.answer(msgspec.msgpack.encode(Confirm(offset, pieces, dict(login.unlisted))))
 
     def _subscribe(self, login: Login, request: Request) -> None:
         self._logins.end_dead_reader(name := request.text("topic"))

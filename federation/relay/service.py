@@ -29,6 +29,7 @@ from mq_backends.proxies import address_of
 from mq_backends.settings import redact
 
 _RECOUNT_SECONDS, _STOP_SECONDS = 60, 5
+_LOW_PORT = "a port below 1024 needs the capability CAP_NET_BIND_SERVICE; or forward it to a higher one"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,12 +54,15 @@ class Relay:
             try:
                 self._server = Server(plan.host, plan.port, (lambda: certificate.context) if certificate else None)
             except (OSError, UnicodeError) as error:
-                cause = getattr(error, "strerror", error)
+                cause = _LOW_PORT if isinstance(error, PermissionError) else getattr(error, "strerror", error)
                 raise ConfigError(f"cannot listen on {address_of(plan.host, plan.port)}: {cause}") from None
             undo.callback(self._server.close)
             self.port = self._server.port
-            plan.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (self._ledger_path, self._ledger_lock), self._saved = claim_ledger(plan.state_dir), b""
+            try:
+                plan.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (self._ledger_path, self._ledger_lock), self._saved = claim_ledger(plan.state_dir), b""
+            except OSError as error:
+                raise ConfigError(f"cannot write in {plan.state_dir}: {error.strerror}; give --state-dir") from None
             undo.callback(self._ledger_lock.release)
             ledger = read_ledger(self._ledger_path)
             self.members.ever_listed |= set(map(as_party, ledger.ever_listed))

@@ -41,7 +41,6 @@ def nodes_of(config: Config) -> list[Settings]:
         url="",
         replication=_replication_of(config) if broker.mode == "replication" else None,
         identity=Identity(session=config.session, party=str(config.party), sign=sign) if sign else None,
-        largest_message=config.max_message_size,
         prefetch=min(256, max(4, _PREFETCH_BYTES // config.max_message_size)),
         heartbeat=min(30, config.timeouts.broker / 8),
         exchange="" if broker.manage_queues else exchange_of(config.session),

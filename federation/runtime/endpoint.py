@@ -10,7 +10,7 @@ from federation.audit.log import AuditLog
 from federation.config import Config
 from federation.config.key_file import load_keys
 from federation.engines import spark
-from federation.errors import KEYS_ADVICE, ConfigError, FederationError
+from federation.errors import KEYS_ADVICE, BrokerError, ConfigError, FederationError
 from federation.party import Party
 from federation.progress import Stats
 from federation.protocol import notes
@@ -161,6 +161,7 @@ class Endpoint:
             self._take_leave(None, may_return=True, ends_run=ends_run)
             if not ends_run:
                 self._raise_failure(None, True)
+                self._check_handed_over()
 
     def abort(self, reason: str | None) -> None:
         """Without a reason it leaves as promptly, but says goodbye."""
@@ -235,6 +236,17 @@ class Endpoint:
     def _stop_engine(self, seconds: float) -> None:
         if receiving := self.downloads.receiving:
             receiving.stop(seconds)
+
+    def _check_handed_over(self) -> None:
+        """A party that was removed is meant to get nothing. One that was never listed is a mistake."""
+        if never_listed := [party for party, was_listed in dict(self.link.unlisted).items() if not was_listed]:
+            for peer in self.driver.apply(self._core.view).peers:
+                if peer.backlog and peer.party in never_listed:
+                    raise BrokerError(
+                        "the relay holds nothing for the peer, since its file did not list it; connect again once its "
+                        "operator has added it, or remove it with `fedbus member remove`. Other peers are not affected",
+                        peer.party,
+                    )
 
     def _raise_failure(self, parties: list[Party] | None, is_last_call: bool) -> None:
         if error := self.driver.apply(self._core.take_failure, parties, is_last_call):

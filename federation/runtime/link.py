@@ -30,6 +30,8 @@ class Link:
         self.backend: Backend | None = None
         self.fault: BackendError | None = None
         """One that another thread has met, for the thread that reconnects."""
+        self.unlisted: dict[Party, bool] = {}
+        """Those for which a relay has dropped what it should have kept, each with whether it ever listed them."""
         self.data_prefetch: int | None = None
         self._nodes = nodes_of(config)
         self._wants_data = self._has_data = True
@@ -53,7 +55,8 @@ class Link:
             except BackendError as error:
                 problem, left = f"cannot use the broker at {self.address}", began + limit - self._system.now()
                 if isinstance(error, RefusedError) or not limit:
-                    raise BrokerError(f"{problem}: {error}") from None
+                    hint = "; `fedbus doctor` says how to mend it" * self._config.broker.is_relay
+                    raise BrokerError(f"{problem}: {error}{hint}") from None
                 if left <= 0:
                     raise BrokerError(f"{problem} (timeouts.connect is {limit:g} s): {error}") from None
                 if not has_warned:
@@ -84,7 +87,7 @@ class Link:
 
     def connect(self) -> None:
         backend = self._newest = open_any(self._nodes, self._system.open_backend)
-        backend.keeper = self._keeper
+        backend.keeper, backend.on_unlisted = self._keeper, self._on_unlisted
         # We come back here only after a fault, and a node that has gone silent takes long to rule out.
         self._nodes.sort(key=lambda node: node is backend.settings)
         with self._subscribing:
@@ -138,6 +141,12 @@ class Link:
     def close(self) -> None:
         self._is_closed = True
         self.disconnect()
+
+    def _on_unlisted(self, name: str, was_listed: bool) -> None:
+        for party in [party for (party, _), topic in list(self.topics.items()) if topic.name == name]:
+            if party not in self.unlisted:
+                log.warning("the relay's file does not list %s, so what we send it stays in our state_dir", party)
+            self.unlisted[party] = was_listed
 
     def _pause(self, seconds: float) -> None:
         self._system.signal().sleep(self._system.jittered(seconds))

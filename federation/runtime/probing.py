@@ -19,7 +19,7 @@ from mq_backends import Backend, BackendError, Settings, Topic, TopicBusyError
 from mq_backends.base import Risk
 
 _ASKING_SECONDS = 0.5
-_ECHO_SECONDS = 15.0
+_ECHO_SECONDS, _TRIAL_BYTES = 15.0, 64 << 10
 
 
 @dataclass
@@ -85,7 +85,9 @@ class _Prober:
             except BackendError as error:
                 findings.review_problem = str(error)
             try:
-                self._echo(message_capacity(self._config.max_message_size))
+                largest = message_capacity(self._config.max_message_size)
+                trial = min(largest, _TRIAL_BYTES)  # It shows how long a slow line needs.
+                self._echo(largest, _ECHO_SECONDS + 3 * self._echo(trial) * largest / trial)
             except BackendError as error:
                 findings.size_problem = str(error)
             return findings
@@ -97,13 +99,14 @@ class _Prober:
         self._received.put(message)
         return True
 
-    def _echo(self, size: int) -> float:
+    def _echo(self, size: int, seconds: float = _ECHO_SECONDS) -> float:
         message, began = secrets.token_bytes(size), time.monotonic()
         self._backend.publish(self._own, message, keep=True)
-        while time.monotonic() - began < _ECHO_SECONDS:
+        while time.monotonic() - began < seconds:
             if message in self._arrivals():
                 return time.monotonic() - began
-        raise BackendError(self._backend.diagnose(self._own) or f"a message of {size:,} bytes did not come back")
+        problem = f"a message of {size:,} bytes did not come back in {seconds:.0f} s"
+        raise BackendError(self._backend.diagnose(self._own) or problem)
 
     def _ask_peers(self, seconds: float) -> dict[Party, PeerFinding]:
         peers = [party for party in self._config.everyone if party != self._config.party]

@@ -15,7 +15,7 @@ from mq_backends.https.connection import CONNECT_SECONDS, Address, Connection, a
 from mq_backends.https.downloads import Download
 from mq_backends.https.pool import Pool
 from mq_backends.https.proofs import Challenge, Claim, Secret, SignedClaim
-from mq_backends.https.protocol import HOLD_SECONDS, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, MOST_RECEIVERS
+from mq_backends.https.protocol import HOLD_SECONDS, MAX_MESSAGE_BYTES, MOST_RECEIVERS
 from mq_backends.https.uploads import Uploads
 from mq_backends.settings import Settings, Topic
 
@@ -33,7 +33,7 @@ class RelayBackend(Backend):
         self._downloads: dict[Topic, Download] = {}
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
         self._has_left = False
-        self._uploads = Uploads(self._pool, min(MAX_REQUEST_BYTES, settings.largest_message), self._fail)
+        self._uploads = Uploads(self._pool, self._fail, lambda *about: self.on_unlisted(*about))
         try:
             self._log_in()
             threading.Thread(target=as_fault(self._fail, self._keep_up), name="fedbus-relay", daemon=True).start()

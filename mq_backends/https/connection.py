@@ -26,6 +26,10 @@ _GATHERED_BYTES, _ANSWER_BYTES, _REASON_BYTES = 16 << 10, 1 << 20, 500
 _ERRORS = {status: kind for kind, status in STATUSES.items()}
 
 
+class TooLargeError(RefusedError):
+    pass
+
+
 class Address:
     """What all connections of one login share."""
 
@@ -139,7 +143,9 @@ class Connection(http.client.HTTPConnection):
 def translated() -> Iterator[None]:
     try:
         yield
-    except (ssl.SSLCertVerificationError, UnicodeError) as error:
+    except ssl.SSLCertVerificationError as error:
+        raise RefusedError(f"certificate verify failed: {error.verify_message}") from None
+    except UnicodeError as error:
         raise RefusedError(str(error)) from None
     except (ssl.SSLEOFError, http.client.IncompleteRead, http.client.RemoteDisconnected):
         raise BackendError(CUT_SHORT) from None
@@ -168,7 +174,7 @@ def _check(response: http.client.HTTPResponse, *, has_worked: bool) -> None:
     status, version = response.status, response.getheader(VERSION_HEADER, "")
     if not version.isdecimal():
         if status == http.client.REQUEST_ENTITY_TOO_LARGE:
-            raise RefusedError("a proxy on the way refuses requests of this size (413); lower max_message_size")
+            raise TooLargeError("a proxy on the way refuses even small requests as too large (413)")
         if has_worked or status >= 500 or status in (http.client.REQUEST_TIMEOUT, http.client.TOO_MANY_REQUESTS):
             raise BackendError(f"a proxy on the way could not pass a request on to the relay ({status})")
         raise RefusedError(

@@ -42,6 +42,9 @@ UPLOAD_HEAD = struct.Struct(">?II")
 DOWNLOAD_HEAD = struct.Struct(">I")
 TRIAL = b"\xff" * DOWNLOAD_HEAD.size
 
+UNLISTED = "the relay's file does not list it"
+"""An answer to `diagnose`."""
+
 STATUSES: dict[type[BackendError], int] = {
     RefusedError: HTTPStatus.FORBIDDEN,
     TopicBusyError: HTTPStatus.CONFLICT,
@@ -55,5 +58,5 @@ class Confirm(msgspec.Struct):
     """The messages that end at or before it are stored."""
     pieces: int
     """How many may be unconfirmed from now on. A crowded relay allows fewer, since each takes a connection."""
-    dropped: list[str] = []
-    """Topics whose kept messages were not stored, because their party has been removed."""
+    unlisted: dict[str, bool] = {}
+    """Topics whose kept messages were dropped since their party is not listed, each with whether it ever was."""

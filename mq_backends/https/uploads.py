@@ -1,6 +1,5 @@
 """Sends what is published as one stream of bytes, in pieces of which several are under way at once."""
 
-import logging
 import math
 import threading
 import time
@@ -13,24 +12,25 @@ import msgspec
 
 from mq_backends.base import BackendError
 from mq_backends.confirms import Confirms
-from mq_backends.https.connection import as_fault
+from mq_backends.https.connection import TooLargeError, as_fault
 from mq_backends.https.pool import Pool
-from mq_backends.https.protocol import MOST_PIECES, UPLOAD_HEAD, Confirm
+from mq_backends.https.protocol import MAX_REQUEST_BYTES, MOST_PIECES, UPLOAD_HEAD, Confirm
 
 _TOP_BYTES_PER_SECOND = 600e6
 """More pieces than would fill the line at this speed only get in each other's way."""
-_QUEUED_BYTES = 2 << 20
+_QUEUED_BYTES, _LEAST_PIECE_BYTES = 2 << 20, 8 << 10
 _MOST_SHORT_PIECES = 4
 """Beyond these, small messages wait to share a request."""
 _FIRST_PIECES, _CURRENT_SECONDS, _ANSWER_SECONDS = 2, 2, 120
 _decode = msgspec.msgpack.Decoder(Confirm).decode
 
-log = logging.getLogger("federation")
-
 
 class Uploads:
-    def __init__(self, pool: Pool, piece_bytes: int, fail: Callable[[BackendError], None]) -> None:
-        self._pool, self._piece_bytes, self._fail = pool, piece_bytes, fail
+    def __init__(
+        self, pool: Pool, fail: Callable[[BackendError], None], on_unlisted: Callable[[str, bool], None]
+    ) -> None:
+        self._pool, self._fail, self._on_unlisted = pool, fail, on_unlisted
+        self._piece_bytes = MAX_REQUEST_BYTES
         self.confirms = Confirms()
         self._lock = threading.Lock()
         self._unsent: deque[memoryview] = deque()
@@ -42,7 +42,6 @@ class Uploads:
         self._most_pieces, self._was_full_at = _FIRST_PIECES, -math.inf
         self._threads = self._busy_threads = 0
         self._is_closed = False
-        self._dropped: set[str] = set()
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
         """Unlike an event, it has no lock that Ctrl-C could leave held."""
         self._add_thread()
@@ -76,6 +75,8 @@ class Uploads:
             self._wake_ups.get()
             while piece := self._take():
                 self._send(*piece)
+                with self._lock:
+                    self._busy_threads -= 1
         self._wake_ups.put(None)
 
     def _is_due(self) -> bool:
@@ -113,8 +114,13 @@ class Uploads:
             confirm = _decode(self._pool.ask(f"publish?offset={offset}", parts, seconds=_ANSWER_SECONDS))
         except msgspec.DecodeError:
             raise BackendError("an answer of the relay was damaged") from None
+        except TooLargeError:
+            if len(whole := memoryview(b"".join(parts))) < 2 * _LEAST_PIECE_BYTES:
+                raise
+            return self._send_smaller(offset, whole)
+        for name, was_listed in confirm.unlisted.items():
+            self._on_unlisted(name, was_listed)
         with self._lock:
-            self._busy_threads -= 1
             self._confirmed = max(self._confirmed, min(confirm.offset, self._sent))
             useful = _FIRST_PIECES + math.ceil(self._pool.round_trip * _TOP_BYTES_PER_SECOND / self._piece_bytes)
             self._most_pieces, number = min(max(1, confirm.pieces), useful, MOST_PIECES), 0
@@ -123,8 +129,16 @@ class Uploads:
                 self._piece_ends.popleft()
             while self._message_ends and self._message_ends[0][0] <= self._confirmed:
                 _, number = self._message_ends.popleft()
-        for name in set(confirm.dropped) - self._dropped:
-            self._dropped.add(name)
-            log.warning("the relay no longer lists the party that reads %.100r, and drops what we send it", name)
         if number:
             self.confirms.settle(number, and_earlier=True)
+
+    def _send_smaller(self, offset: int, piece: memoryview) -> None:
+        """For a proxy with a lower limit. It waits for its turn, since the relay holds only so many early pieces."""
+        with self._lock:
+            self._piece_bytes = min(self._piece_bytes, len(piece) // 2)
+        while self._confirmed < offset and not self._is_closed:
+            time.sleep(0.01)
+        while piece:
+            part, piece = piece[: (size := self._piece_bytes)], piece[size:]
+            self._send(offset, [part])
+            offset += len(part)

@@ -24,6 +24,7 @@ from mq_backends.https.protocol import VERSION, VERSION_HEADER
 from testbed.relay import write_members
 from testbed.servers import wait_until
 from tests.backends.test_conformance import read, send
+from tests.cli.test_doctor import assert_only_failure, doctor
 from tests.jobs import GUEST, HOST, HOST2
 from tests.relay.helpers import ask_raw, metrics, topic_of, waiting
 
@@ -37,7 +38,7 @@ def job(job_at, relay_node):
 def test_an_unlisted_key_is_told_at_once_and_learns_nothing_of_the_list(job, party):
     parties = [job.member(party, key_owner="spy"), job.member(HOST)]
     settings = {"parties": parties, "private_key": job.key_file("spy"), "timeouts": {"connect": 3600}}
-    with pytest.raises(BrokerError, match="the relay's file does not list this party with this key$"):
+    with pytest.raises(BrokerError, match="the relay's file does not list this party with this key; `fedbus doctor`"):
         job.connect(party, **settings)
     assert job.deployment.topics(job.session) == []
 
@@ -60,8 +61,10 @@ def test_a_party_writes_only_to_listed_parties(job, name):
     before = metrics(job.node)["stored_messages_total"]
     send(guest, topic, b"dropped", keep=False)
     assert guest.diagnose(topic) == "the relay's file does not list it"
-    with pytest.raises(RefusedError, match="lists no party that reads .* must add it"):
-        send(guest, topic, b"refused")
+    told = {}
+    guest.on_unlisted = told.__setitem__
+    send(guest, topic, b"dropped, with a word")
+    assert told == {topic.name: False}
     assert metrics(job.node)["stored_messages_total"] == before
 
 
@@ -127,8 +130,25 @@ def test_the_others_go_on_when_a_party_is_removed(job_at, start_relay, caplog):
         send(removed, topic_of(job, GUEST, Lane.PROBE), b"too late")
     guest.remote("model", "model", 0, [HOST, HOST2])
     assert host.get("model", 0, GUEST) == ["model"]
-    wait_until(lambda: "no longer lists the party" in caplog.text, "the sender's warning")
+    wait_until(lambda: f"does not list {HOST2}" in caplog.text, "the sender's warning")
+    guest.close()
     assert waiting(job.node, topic_of(job, HOST2)) == waiting(job.node, topic_of(job, GUEST, Lane.PROBE)) == 0
+
+
+def test_a_party_that_the_relay_never_listed_holds_up_no_other_and_loses_nothing(job_at, start_relay):
+    job = job_at(start_relay())
+    listed = {"parties": [job.member(GUEST), job.member(HOST), job.member(HOST2, key_owner=HOST2)]}
+    guest, host = job.connect(GUEST, **listed), job.connect(HOST, **listed)
+    for party in HOST2, HOST:
+        guest.remote(party, "value", 0, party)
+    assert host.get("value", 0, GUEST) == [HOST]
+    with pytest.raises(BrokerError, match=f"its file did not list it.*peer {HOST2}"):
+        guest.close()
+    assert_only_failure(doctor(job, **listed), f"peer {HOST2}", "the relay's file does not list it")
+    job.member(HOST2)
+    guest = job.connect(GUEST, **listed)
+    assert job.connect(HOST2, **listed).get("value", 0, GUEST) == [HOST2]
+    guest.close()
 
 
 def test_a_rotated_key_logs_in_until_the_file_replaces_it_and_the_old_one_no_longer(job_at, start_relay):
@@ -146,6 +166,7 @@ def test_a_rotated_key_logs_in_until_the_file_replaces_it_and_the_old_one_no_lon
         thief.subscribe(topic_of(job, GUEST), bool)
     with pytest.raises(RefusedError, match="does not list this party with this key"):
         job.log_in(False)
+    assert f"refused a login as {GUEST}" in job.node.log()
     job.log_in(True).subscribe(topic_of(job, GUEST), bool)
 
 

@@ -76,6 +76,7 @@ def folder(tmp_path_factory):
             "relay federation.yaml --listen localhost:0 --broker amqp://a:s3cret@localhost:{free}",
             "cannot use the broker",
         ),
+        ("relay federation.yaml --listen localhost:0 --state-dir one.pem/state", "cannot write in .*give --state-dir"),
         ("relay keyless.yaml", "a:1 has none"),
         ("relay absent.yaml", "cannot be read"),
         ("init new --parties a:1 --relay 0.0.0.0", "by which the parties reach it"),

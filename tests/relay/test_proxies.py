@@ -1,5 +1,7 @@
 """Jobs and `doctor` on the ways that hospitals have: real squid, and real nginx."""
 
+from federation.config import load_config
+from federation.runtime import probing
 from testbed.servers import free_port, wait_until
 from testbed.squid import Squid
 from tests.cli.test_doctor import assert_only_failure, doctor
@@ -95,9 +97,28 @@ def test_doctor_names_the_step_that_fails(job, start_server, behind_nginx, monke
     monkeypatch.setenv("NO_PROXY", "localhost")
     assert doctor(job)["proxy"].startswith("skipped")
 
-    job.deployment, nginx = behind_nginx("client_max_body_size 100k;")
+    job.deployment, nginx = behind_nginx("client_max_body_size 4k;")
     assert_only_failure(
         doctor(job, broker={"url": f"https://localhost:{nginx.port}/other"}), "relay", "not a fedbus relay"
     )
-    assert_only_failure(doctor(job), "size", r"refuses requests of this size \(413\).*lower max_message_size")
-    assert doctor(job, max_message_size="100KiB")["size"].startswith("ok")
+    assert_only_failure(doctor(job), "size", r"\(413\).*raise its limit")
+
+
+@on("relay")
+def test_requests_shrink_to_what_a_proxy_takes(job, behind_nginx, caplog):
+    job.deployment, nginx = behind_nginx("client_max_body_size 20k;")
+    guest, host = job.connect(GUEST), job.connect(HOST)
+    for tag, size in enumerate([30_000, 100_000, 5 * MIB]):
+        guest.remote(noise(size), "value", tag, HOST)
+    assert all((host.get("value", tag, GUEST)[0] == noise(size)).all() for tag, size in [(0, 30_000), (2, 5 * MIB)])
+    assert "lost the broker" not in caplog.text
+    assert 0 < sum('" 413 ' in line for line in nginx.requests()) < 20
+
+
+@on("relay")
+def test_doctor_gives_a_slow_line_its_time(job, proxy_to, monkeypatch):
+    """The largest message needs more than twice the time that a small one is given."""
+    monkeypatch.setattr(probing, "_ECHO_SECONDS", 1.0)
+    monkeypatch.setattr(probing._Prober._echo, "__defaults__", (60,))
+    slow = {"url": proxy_to(job.deployment.url, 800_000).url}
+    assert probing.probe(load_config(job.config(GUEST, broker=slow)), 0).size_problem is None

@@ -17,7 +17,7 @@ from tests.deployments import on
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
 from tests.relay.helpers import topic_of
 
-OVER = "guest:9999 has messages of .* bytes waiting at the relay, and its quota there is 4,194,304"
+OVER = "guest:9999 has messages of .* bytes waiting at the relay, and its --quota is 4,194,304"
 
 
 @on("local", "rabbitmq", "pulsar")

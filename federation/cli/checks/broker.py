@@ -48,8 +48,8 @@ _STEPS = "broker", "login", "permissions", "tls", "size", "policies", "links", "
 
 
 def explain_failure(config: Config, error: FederationError) -> Iterator[Check]:
-    if config.broker.is_relay:  # The steps before have been checked one by one.
-        yield Check("broker", Outcome.FAILED, str(error), "mend what it says, or tell the relay's operator")
+    if config.broker.is_relay and "another check" not in str(error):  # The steps before have passed.
+        yield Check("broker", Outcome.FAILED, str(error), "try again, and tell the relay's operator if it stays")
         return
     cause = str(error)
     for url in config.broker.url:
@@ -72,6 +72,7 @@ def explain_findings(config: Config, findings: Findings) -> Iterator[Check]:
         yield _check_tls(config)
     if findings.size_problem:
         advice = "have all parties lower max_message_size, or the operator raise the broker's limit"
+        advice = "have the operator of that proxy raise its limit" if "(413)" in findings.size_problem else advice
         yield Check("size", Outcome.FAILED, findings.size_problem, advice)
     else:
         largest = size(message_capacity(config.max_message_size))

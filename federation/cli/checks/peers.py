@@ -7,6 +7,7 @@ from federation.config import Config
 from federation.party import Party
 from federation.protocol.core import shared_settings
 from federation.runtime.probing import PeerFinding
+from mq_backends.https.protocol import UNLISTED
 
 _SAME_FILE = "use the same federation.yaml on both sides"
 
@@ -36,6 +37,8 @@ def check_peer(config: Config, party: Party, found: PeerFinding) -> Check:
     name = f"peer {party}"
     if found.mismatch:
         return Check(name, Outcome.FAILED, f"it is online, but {found.mismatch}", _SAME_FILE)
+    if found.link == UNLISTED:
+        return Check(name, Outcome.FAILED, UNLISTED, "have the relay's operator add it, with `fedbus member add`")
     if found.settings is None:
         advice = f"if it is running, check that it uses session {config.session!r} and lists {config.party}"
         return Check(name, Outcome.WARNING, "it did not answer, so its keys and settings are unchecked", advice)

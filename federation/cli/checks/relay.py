@@ -27,24 +27,35 @@ _ADVICE = [
     (
         "tls",
         "verify failed",
-        "set broker.tls.ca to the relay's certificate or its authority; if a proxy inspects TLS, to the proxy's",
+        "set broker.tls.ca to a current copy of the relay's certificate or its authority; "
+        "if a proxy inspects TLS, to the proxy's authority",
     ),
-    ("tls", "", "check the files in broker.tls, and that this port speaks TLS"),
+    ("tls", "WRONG_VERSION", "that port speaks no TLS; start the relay with its certificate, or check the port"),
+    ("tls", "", "check the files in broker.tls, and the port"),
     ("relay", "upgrade", "use the same release of fedbus at the relay and here"),
-    ("relay", "", "check the scheme and path in broker.url; a proxy that inspects TLS must allow and trust the relay"),
+    (
+        "relay",
+        "could not pass",
+        "a proxy in front of the relay needs it running with --behind-proxy; "
+        "one that inspects TLS must trust the relay's certificate",
+    ),
+    ("relay", "not a fedbus relay", "check the path in broker.url, and that no proxy blocks it"),
+    ("relay", "", "check the port in broker.url; a relay that has a certificate needs https://"),
     (
         "login",
         "does not list",
         "have the relay's operator list what `fedbus keygen --show` prints, with `fedbus member`",
     ),
-    ("login", "private_key", "point private_key at this party's key"),
     ("login", "", "tell the relay's operator"),
 ]
 
 
-def follow_ways(config: Config) -> tuple[list[Check], bool]:
+def follow_ways(config: Config, *, has_key: bool) -> tuple[list[Check], bool]:
     """Also says whether any relay lets us in. If one does, the others' failures are warnings."""
-    ways = {redact(node.url): list(_follow(node)) for node in nodes_of(config)}
+    ways = {
+        redact(node.url): list(_follow(node))
+        for node in nodes_of(config if has_key else replace(config, private_key=None))
+    }
     is_open = any(checks[-1].outcome is Outcome.OK for checks in ways.values())
     return [
         replace(
@@ -104,8 +115,11 @@ def _walk(node: Settings) -> Iterator[tuple[Outcome, str]]:
     with closing(Connection(address)) as connection:
         connection.ask("challenge", seconds=CONNECT_SECONDS)
     yield Outcome.OK, f"{redact(node.url)} is a relay that speaks our version"
-    open_backend(node).close()
-    yield Outcome.OK, "the relay lists our key"
+    if node.identity is None:
+        yield Outcome.SKIPPED, "needs our key"
+    else:
+        open_backend(node).close()
+        yield Outcome.OK, "the relay lists our key"
 
 
 def _issuer(secured: ssl.SSLSocket) -> str:
