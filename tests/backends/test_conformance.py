@@ -9,7 +9,7 @@ import pytest
 from federation.config import load_config
 from federation.runtime.addressing import Topics, nodes_of, open_any
 from federation.wire.frames import Lane
-from mq_backends import BackendError, TopicBusyError
+from mq_backends import BackendError, Topic, TopicBusyError
 from testbed.servers import wait_until
 from tests.deployments import SHARED, on
 from tests.jobs import GUEST
@@ -27,10 +27,15 @@ def open_backend(job):
 
 
 @pytest.fixture
-def new_topic(job):
+def next_topic(job):
     """The first three are ours to read."""
     topics, everyone = Topics(job.session), load_config(job.config(GUEST)).everyone
     return (topics[party, lane] for party in everyone for lane in Lane).__next__
+
+
+def new_topic():
+    """For the tests of one broker. A relay serves only its parties' topics."""
+    return Topic(f"fedbus-conformance-{secrets.token_hex(6)}")
 
 
 def read(backend, topic, take=lambda message: True):
@@ -60,23 +65,23 @@ def send(backend, topic, *messages, keep=True):
 
 
 @pytest.mark.parametrize("keep", [True, False])
-def test_messages_arrive_once_whole_and_in_order(open_backend, new_topic, keep):
-    topic = new_topic()
+def test_messages_arrive_once_whole_and_in_order(open_backend, next_topic, keep):
+    topic = next_topic()
     messages = [b"%d" % number for number in range(500)] + [secrets.token_bytes(4 << 20), b"last"]
     next_message = read(open_backend(), topic)
     send(open_backend(), topic, *messages, keep=keep)
     assert [next_message() for _ in messages] == messages
 
 
-def test_kept_messages_outlast_their_sender(open_backend, new_topic):
-    topic, sender = new_topic(), open_backend()
+def test_kept_messages_outlast_their_sender(open_backend, next_topic):
+    topic, sender = next_topic(), open_backend()
     send(sender, topic, b"early")
     sender.close()
     assert read(open_backend(), topic)() == b"early"
 
 
-def test_only_messages_that_were_not_taken_go_to_the_next_reader(open_backend, new_topic):
-    topic, first = new_topic(), open_backend()
+def test_only_messages_that_were_not_taken_go_to_the_next_reader(open_backend, next_topic):
+    topic, first = next_topic(), open_backend()
     send(open_backend(), topic, b"taken", b"declined", b"later")
     next_message = read(first, topic, take=lambda message: message == b"taken")
     assert [next_message(), next_message()] == [b"taken", b"declined"]
@@ -85,8 +90,8 @@ def test_only_messages_that_were_not_taken_go_to_the_next_reader(open_backend, n
     assert [next_message(), next_message()] == [b"declined", b"later"]
 
 
-def test_a_released_topic_passes_to_another_reader_and_back(open_backend, new_topic):
-    topic, other, owner, helper = new_topic(), new_topic(), open_backend(), open_backend()
+def test_a_released_topic_passes_to_another_reader_and_back(open_backend, next_topic):
+    topic, other, owner, helper = next_topic(), next_topic(), open_backend(), open_backend()
     send(sender := open_backend(), topic, b"taken", b"declined", b"later")
     next_other, next_message = read(owner, other), read(owner, topic, take=lambda message: message == b"taken")
     assert [next_message(), next_message()] == [b"taken", b"declined"]
@@ -100,8 +105,8 @@ def test_a_released_topic_passes_to_another_reader_and_back(open_backend, new_to
     owner.check()
 
 
-def test_a_slow_topic_does_not_hold_up_another(open_backend, new_topic):
-    slow, quick, reader, release = new_topic(), new_topic(), open_backend(), threading.Event()
+def test_a_slow_topic_does_not_hold_up_another(open_backend, next_topic):
+    slow, quick, reader, release = next_topic(), next_topic(), open_backend(), threading.Event()
     next_slow, next_quick = read(reader, slow, take=lambda _: release.wait(60)), read(reader, quick)
     sender = open_backend()
     send(sender, slow, b"slow")
@@ -111,15 +116,15 @@ def test_a_slow_topic_does_not_hold_up_another(open_backend, new_topic):
     assert next_slow() == b"slow"
 
 
-def test_a_topic_has_one_reader(open_backend, new_topic):
-    topic = new_topic()
+def test_a_topic_has_one_reader(open_backend, next_topic):
+    topic = next_topic()
     read(open_backend(), topic)
     with pytest.raises(TopicBusyError):
         open_backend().subscribe(topic, bool)
 
 
-def test_removing_leaves_nothing_even_when_a_peer_speaks_afterwards(open_backend, new_topic, deployment):
-    topic, owner, peer = new_topic(), open_backend(), open_backend()
+def test_removing_leaves_nothing_even_when_a_peer_speaks_afterwards(open_backend, next_topic, deployment):
+    topic, owner, peer = next_topic(), open_backend(), open_backend()
     next_message = read(owner, topic)
     send(peer, topic, b"hello", keep=False)
     assert next_message() == b"hello"
@@ -132,8 +137,8 @@ def test_removing_leaves_nothing_even_when_a_peer_speaks_afterwards(open_backend
     assert deployment.topics(topic.name) == []
 
 
-def test_a_kept_message_is_never_confirmed_into_the_void(open_backend, new_topic):
-    topic, owner, sender = new_topic(), open_backend(), open_backend()
+def test_a_kept_message_is_never_confirmed_into_the_void(open_backend, next_topic):
+    topic, owner, sender = next_topic(), open_backend(), open_backend()
     send(sender, topic, b"before")
     assert read(owner, topic)() == b"before"
     owner.remove([topic])
@@ -145,8 +150,8 @@ def test_a_kept_message_is_never_confirmed_into_the_void(open_backend, new_topic
     assert read(open_backend(), topic)() == b"after"
 
 
-def test_a_shared_message_reaches_each_topic_in_its_place(open_backend, new_topic):
-    topics, absent, sender = [new_topic() for _ in range(3)], new_topic(), open_backend()
+def test_a_shared_message_reaches_each_topic_in_its_place(open_backend, next_topic):
+    topics, absent, sender = [next_topic() for _ in range(3)], next_topic(), open_backend()
     readers, shared = (
         [read(open_backend(), topic) for topic in topics],
         [secrets.token_bytes(300_000) for _ in range(6)],

@@ -1,14 +1,13 @@
 """What a relay needs of the backend behind it."""
 
 import os
-import secrets
 
 import pytest
 
-from mq_backends import Settings, Topic, TopicBusyError, find_backend
+from mq_backends import Settings, TopicBusyError, find_backend
 from mq_backends.local import LocalBackend, mailbox
 from testbed.servers import wait_until
-from tests.backends.test_conformance import read, send
+from tests.backends.test_conformance import new_topic, read, send
 from tests.deployments import on
 
 on_lenders = on("local", "rabbitmq", "pulsar")
@@ -24,7 +23,7 @@ def open_backend(deployment):
 
 @pytest.fixture
 def topic():
-    return Topic(f"fedbus-loan-{secrets.token_hex(6)}")
+    return new_topic()
 
 
 def take(loan, count):
