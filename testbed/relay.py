@@ -42,7 +42,8 @@ class RelayNode:
             "--listen",
             f"127.0.0.1:{self.port}",
         ]
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        folders = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
         (self.folder / "output.log").touch()
         starts = self.log().count("Serving")
         self._server.append(Server([*command, *self._arguments], self.folder / "output.log", environment))

@@ -1,4 +1,4 @@
-"""The codec and the tables under numpy 1.26, pandas 2 and pyarrow 21, with torch."""
+"""The codec, the tables and the relay under our oldest libraries: numpy 1.26, pandas 2 and pyarrow 21, with torch."""
 
 import os
 import subprocess
@@ -38,6 +38,11 @@ def test_the_codec_tests_pass_there():
 def test_the_table_tests_pass_there():
     files = [f"tests/tables/test_{name}.py" for name in ("csv", "datasets", "exact_values", "files")]
     run_there("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not local and not rabbitmq and not pulsar", *files)
+
+
+def test_the_relay_works_with_the_oldest_parser_and_cryptography():
+    chosen = "bad_requests or however_a_proxy_frames or stuck_reading"
+    run_there("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, "tests/relay/test_limits.py")
 
 
 def test_a_frame_crosses_versions_and_comes_back():
