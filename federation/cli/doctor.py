@@ -10,6 +10,7 @@ from federation.cli.checks.broker import explain_failure, explain_findings
 from federation.cli.checks.check import Check, Outcome
 from federation.cli.checks.local import check_allowed, check_key_file, check_staging
 from federation.cli.checks.peers import check_links, check_peer
+from federation.cli.checks.relay import follow_ways
 from federation.cli.failures import Failure
 from federation.cli.options import json_option, load_party_file, party_file_argument, session_option
 from federation.cli.text import say, say_json
@@ -68,16 +69,15 @@ def _examine(party_file: Path, session: str | None, wait: float) -> Iterator[Che
         can_ask_peers = False
     yield from check_allowed(config)
     yield check_staging(config)
+    usable = config if can_ask_peers else replace(config, private_key=None)
     if config.broker.is_relay:
-        from federation.cli.checks.relay import follow_ways
-
-        checks, is_open = follow_ways(config, has_key=can_ask_peers)
+        checks, is_open = follow_ways(usable)
         yield from checks
         if not is_open:
             yield from (Check(name, Outcome.SKIPPED, "needs a login") for name in ("size", "peers"))
             return
     try:
-        findings = probe(config, wait) if can_ask_peers else probe(replace(config, private_key=None), 0)
+        findings = probe(usable, wait if can_ask_peers else 0)
     except FederationError as error:
         yield from explain_failure(config, error)
         return

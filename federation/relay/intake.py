@@ -10,12 +10,12 @@ from mq_backends.https.protocol import MAX_MESSAGE_BYTES, MOST_PIECES, MOST_RECE
 
 _MAX_NAMES_BYTES = 101 * MOST_RECEIVERS
 
-Store = Callable[[list[str], Held, bool], None]
+OnMessage = Callable[[list[str], Held, bool], None]
 """Takes the topics' names, the message, and whether to keep it."""
 
 
 class Intake:
-    def __init__(self, hold: Callable[[int], Held], store: Store, flush: Callable[[], None]) -> None:
+    def __init__(self, hold: Callable[[int], Held], store: OnMessage, flush: Callable[[], None]) -> None:
         self._hold, self._store, self._flush = hold, store, flush
         self._early: dict[int, Held] = {}
         """By offset."""

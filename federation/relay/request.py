@@ -40,7 +40,7 @@ class Request:
         """The action is the path's last step, since a proxy in front may leave its own path there."""
         self.headers: dict[str, str] = {}
         self.is_answered = self.is_whole = self.may_go_on = False
-        self._url, self._body, self._has_head, self._has_chunks = b"", bytearray(), False, False
+        self._url, self._body, self._has_head, self._takes_chunks = b"", bytearray(), False, False
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
 
     def read_head(self) -> None:
@@ -99,15 +99,14 @@ class Request:
         self._socket.sendall(head if self.method == "HEAD" else head + content)
 
     def begin_stream(self) -> None:
-        self.may_go_on &= self._has_chunks
-        framing = "Transfer-Encoding: chunked\r\n" * self._has_chunks
+        framing = "Transfer-Encoding: chunked\r\n" * self._takes_chunks
         # nginx takes this header as leave not to hold the answer back.
         self._socket.sendall(
             self._head(200, f"Content-Type: application/octet-stream\r\nX-Accel-Buffering: no\r\n{framing}")
         )
 
     def stream(self, head: bytes, rest: BinaryIO | None = None, size: int = 0) -> None:
-        before, after = (b"%x\r\n" % (len(head) + size), b"\r\n") if self._has_chunks else (b"", b"")
+        before, after = (b"%x\r\n" % (len(head) + size), b"\r\n") if self._takes_chunks else (b"", b"")
         if rest is None or size <= _LEAST_WRITE_BYTES:
             return self._socket.sendall(before + head + (rest.read() if rest else b"") + after)
         _writing.add(self)
@@ -122,7 +121,7 @@ class Request:
             _writing.discard(self)
 
     def end_stream(self) -> None:
-        if self._has_chunks:
+        if self._takes_chunks:
             self._socket.sendall(b"0\r\n\r\n")
 
     def fileno(self) -> int:
@@ -145,7 +144,7 @@ class Request:
 
     def on_headers_complete(self) -> None:
         assert self._parser
-        self._has_head, self._has_chunks = True, self._parser.get_http_version() == "1.1"
+        self._has_head, self._takes_chunks = True, self._parser.get_http_version() == "1.1"
         self.method, self.may_go_on = self._parser.get_method().decode(), self._parser.should_keep_alive()
 
     def on_body(self, piece: bytes) -> None:
@@ -165,7 +164,7 @@ class Request:
         return len(data)
 
     def _head(self, status: int, headers: str) -> bytes:
-        self.is_answered, self.may_go_on = True, self.may_go_on and self.is_whole and self._has_chunks
+        self.is_answered, self.may_go_on = True, self.may_go_on and self.is_whole and self._takes_chunks
         closing = "" if self.may_go_on else "Connection: close\r\n"
         return f"HTTP/1.1 {status:d} {HTTPStatus(status).phrase}\r\n{_HEADERS}{headers}{closing}\r\n".encode()
 

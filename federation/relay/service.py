@@ -81,7 +81,7 @@ class Relay:
             undo.pop_all()
 
     def run(self) -> None:
-        """Until `stop`, or Ctrl-C."""
+        """Until Ctrl-C."""
         chores: list[tuple[float, Callable[[], object]]] = [
             (1, self.members.follow),
             (0.5, self._logins.tidy),
@@ -107,9 +107,6 @@ class Relay:
             self._save()
             self._store.close()
             self._ledger_lock.release()
-
-    def stop(self) -> None:
-        self._stopped.set()
 
     def _repeat(self, seconds: float, chore: Callable[[], object]) -> None:
         while not self._stopped.is_set():

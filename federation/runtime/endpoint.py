@@ -98,6 +98,7 @@ class Endpoint:
         self.driver.apply(self._core.check_open)
         keyring = load_keys(config)
         self.link.add_links(config)
+        self.link.use_key_file(config.private_key)
         with self._publisher.lock, self.reader.learning:
             before, earlier, has_new_key = self.driver.config, self.driver.keyring, False
             if keyring and earlier:

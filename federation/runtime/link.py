@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from federation.config import Config
 from federation.errors import BrokerError, ConfigError
@@ -75,15 +76,18 @@ class Link:
         )
         is_same = set(config.everyone) == set(known.everyone) and config.broker.routes == known.broker.routes
         if is_same or config.broker.mode != "replication":
-            if config.private_key != known.private_key:  # A relay will ask for it when we next connect.
-                self._config = replace(known, private_key=config.private_key)
-                self._nodes = nodes_of(self._config)
             return
         try:
             open_any(nodes := nodes_of(config), self._system.open_backend).close()
         except BackendError as error:
             raise BrokerError(f"cannot link the new parties to the broker at {self.address}: {error}") from None
         self._config, self._nodes, self.fault = config, nodes, BackendError("its links have changed")
+
+    def use_key_file(self, path: Path | None) -> None:
+        """A relay asks for our key whenever we connect."""
+        if path != self._config.private_key:
+            self._config = replace(self._config, private_key=path)
+            self._nodes = nodes_of(self._config)
 
     def connect(self) -> None:
         backend = self._newest = open_any(self._nodes, self._system.open_backend)

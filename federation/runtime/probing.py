@@ -70,6 +70,7 @@ class _Prober:
         self._own = self._topics[config.party, Lane.PROBE]
         incarnation = secrets.token_bytes(16)
         self._envelopes = Envelopes(config.session, config.party, config.everyone, incarnation, load_keys(config))
+        self._profile = encode_frame(Profile(shared_settings(config)))
         self._received: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def run(self, seconds: float) -> Findings:
@@ -133,7 +134,7 @@ class _Prober:
 
     def _greet(self, party: Party, more: list[Probe]) -> None:
         """For the peer's own doctor, if one runs. It learns our newest key in memory only, so a preamble is safe."""
-        frames = [encode_frame(Profile(shared_settings(self._config))), *map(encode_frame, more)]
+        frames = [self._profile, *map(encode_frame, more)]
         preamble = self._envelopes.preamble(party, Lane.PROBE, time.monotonic(), keep=False)
         for message in [*preamble, self._envelopes.wrap(party, frames)]:
             self._backend.publish(self._topics[party, Lane.PROBE], message, keep=False)

@@ -11,7 +11,7 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from mq_backends.base import Backend, BackendError, Handler, RefusedError
-from mq_backends.https.connection import CONNECT_SECONDS, Address, Connection, as_fault
+from mq_backends.https.connection import CONNECT_SECONDS, Address, Connection, as_fault, as_line
 from mq_backends.https.downloads import Download
 from mq_backends.https.pool import Pool
 from mq_backends.https.proofs import Challenge, Claim, Secret, SignedClaim
@@ -104,8 +104,7 @@ class RelayBackend(Backend):
 
     def diagnose(self, topic: Topic) -> str | None:
         with suppress(BackendError):
-            trouble = self._ask(f"diagnose?{_query([topic])}", seconds=CONNECT_SECONDS).decode(errors="replace")
-            return "".join(filter(str.isprintable, trouble[:200])) or None
+            return as_line(self._ask(f"diagnose?{_query([topic])}", seconds=CONNECT_SECONDS)[:200]) or None
         return None
 
     def _log_in(self) -> None:

@@ -184,8 +184,12 @@ def _check(response: http.client.HTTPResponse, *, has_worked: bool) -> None:
         who = "we must upgrade fedbus" if len(version) > 9 or int(version) > VERSION else "it must upgrade fedbus"
         raise RefusedError(f"the relay speaks version {version:.9}, and we speak {VERSION}, so {who}")
     if status != http.client.OK:
-        reason = response.read(_REASON_BYTES).decode(errors="replace").strip()
-        raise _ERRORS.get(status, RefusedError)("".join(char if char.isprintable() else " " for char in reason))
+        raise _ERRORS.get(status, RefusedError)(as_line(response.read(_REASON_BYTES)))
+
+
+def as_line(answer: bytes) -> str:
+    """The relay's words end up in our errors and logs."""
+    return "".join(char if char.isprintable() else " " for char in answer.decode(errors="replace").strip())
 
 
 def _drop(inherited: socket.socket) -> None:

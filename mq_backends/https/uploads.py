@@ -42,6 +42,7 @@ class Uploads:
         self._most_pieces, self._was_full_at = _FIRST_PIECES, -math.inf
         self._threads = self._busy_threads = 0
         self._is_closed = False
+        self._told: set[tuple[str, bool]] = set()
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
         """Unlike an event, it has no lock that Ctrl-C could leave held."""
         self._add_thread()
@@ -118,8 +119,9 @@ class Uploads:
             if len(whole := memoryview(b"".join(parts))) < 2 * _LEAST_PIECE_BYTES:
                 raise
             return self._send_smaller(offset, whole)
-        for name, was_listed in confirm.unlisted.items():
-            self._on_unlisted(name, was_listed)
+        for news in confirm.unlisted.items() - self._told:  # Each confirm repeats them all.
+            self._on_unlisted(*news)
+            self._told.add(news)
         with self._lock:
             self._confirmed = max(self._confirmed, min(confirm.offset, self._sent))
             useful = _FIRST_PIECES + math.ceil(self._pool.round_trip * _TOP_BYTES_PER_SECOND / self._piece_bytes)

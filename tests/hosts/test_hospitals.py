@@ -12,7 +12,7 @@ from testbed.network import Network
 from testbed.servers import wait_until
 from testbed.squid import Squid
 from tests.cli.helpers import assert_demo_agrees, finish
-from tests.hosts.test_topologies import output_of
+from tests.hosts.test_topologies import built, output_of
 from tests.jobs import MIB, noise
 from tests.relay_deployments import PROXY_LOGIN
 from tests.test_compose import PATH
@@ -27,12 +27,7 @@ SITES = {"north": 0, "north-proxy": 0, "south": 1, "south-proxy": 1, "coordinato
 def network(tmp_path):
     for host in SITES:
         (tmp_path / host).mkdir()
-    network = Network(tmp_path, SITES)
-    try:
-        network.build()
-        yield network
-    finally:
-        network.close()
+    yield from built(Network(tmp_path, SITES))
 
 
 @pytest.fixture

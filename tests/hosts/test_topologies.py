@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from contextlib import closing
 
 import pytest
 
@@ -38,6 +39,12 @@ def start_broker(network, name, service, folder):
         network.serve(name, ["rabbitmq-server"], folder, node.environment)
 
 
+def built(network):
+    with closing(network):
+        network.build()
+        yield network
+
+
 @pytest.fixture(params=[*DEPLOYMENTS, "relay"])
 def profile(request):
     return request.param
@@ -47,12 +54,7 @@ def profile(request):
 def network(profile, tmp_path):
     """The guest and its own broker, if it has one, are at the first site."""
     sites = {name: 0 if "guest" in name or "9999" in name else 1 for name in services(profile)}
-    network = Network(tmp_path, sites)
-    try:
-        network.build()
-        yield network
-    finally:
-        network.close()
+    yield from built(Network(tmp_path, sites))
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+import federation
 from federation import BrokerError, ConfigError
 from federation.config import load_config
 from federation.config.key_file import read_key_file, rotate_key_file
@@ -24,6 +25,7 @@ from mq_backends.https.protocol import VERSION, VERSION_HEADER
 from testbed.relay import write_members
 from testbed.servers import wait_until
 from tests.backends.test_conformance import read, send
+from tests.cli.helpers import party_file
 from tests.cli.test_doctor import assert_only_failure, doctor
 from tests.jobs import GUEST, HOST, HOST2
 from tests.relay.helpers import ask_raw, metrics, topic_of, waiting
@@ -168,6 +170,19 @@ def test_a_rotated_key_logs_in_until_the_file_replaces_it_and_the_old_one_no_lon
         job.log_in(False)
     assert f"refused a login as {GUEST}" in job.node.log()
     job.log_in(True).subscribe(topic_of(job, GUEST), bool)
+
+
+def test_a_job_logs_in_again_with_the_key_file_that_it_has_reloaded(job_at, start_relay):
+    job = job_at(start_relay())
+    host, moved = job.connect(HOST), job.folder / "moved.key"
+    with federation.connect(party_file(job, GUEST)) as guest:
+        party_file(job, GUEST, private_key=moved)
+        job.key_file(GUEST).rename(moved)
+        guest.reload()
+        job.node.kill()
+        job.node.start()
+        guest.remote("again", "value", 0, HOST)
+        assert host.get("value", 0, GUEST) == ["again"]
 
 
 def test_a_file_that_is_broken_or_half_saved_removes_nobody(job, tmp_path, caplog):

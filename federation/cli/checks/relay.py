@@ -50,12 +50,9 @@ _ADVICE = [
 ]
 
 
-def follow_ways(config: Config, *, has_key: bool) -> tuple[list[Check], bool]:
+def follow_ways(config: Config) -> tuple[list[Check], bool]:
     """Also says whether any relay lets us in. If one does, the others' failures are warnings."""
-    ways = {
-        redact(node.url): list(_follow(node))
-        for node in nodes_of(config if has_key else replace(config, private_key=None))
-    }
+    ways = {redact(node.url): list(_follow(node)) for node in nodes_of(config)}
     is_open = any(checks[-1].outcome is Outcome.OK for checks in ways.values())
     return [
         replace(
@@ -88,10 +85,8 @@ def _follow(node: Settings) -> Iterator[Check]:
 
 def _walk(node: Settings) -> Iterator[tuple[Outcome, str]]:
     address, failure = Address(node), None
-    proxy, target = (
-        proxy_for(address.host, address.port) if address.has_tls else None,
-        address_of(address.host, address.port),
-    )
+    proxy = proxy_for(address.host, address.port) if address.has_tls else None
+    target = address_of(address.host, address.port)
     try:
         plain = address.reach()
     except BackendError as error:
