@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from federation.party import as_party
+from federation.protocol.send.pacing import Speed
 from federation.wire.frames import Lane, NoBase, Patch, Shared, encode_frame
 from tests.jobs import ARBITER, HOST, HOST2, HOST3, KIB, MIB, noise
 from tests.protocol.pair import sleep, wait_until
@@ -54,6 +55,15 @@ def test_one_who_comes_later_holds_nobody_back_and_gets_its_own_copy(job):
 def test_on_a_slow_line_only_what_changed_travels(job):
     arbiter, *clients = join(job, slow=ARBITER)
     assert_only_changes_travel(job, arbiter, clients)
+
+
+def test_receipts_that_come_in_a_bunch_do_not_make_a_line_look_fast():
+    speed, times = Speed(), [0, 0.125, 0.25, 0.375, 0.5]
+    marks = [speed.mark(at, is_idle=at == 0) for at in times]
+    for at, size in zip(times, [1e6, 1e6, 1e6, 1e6, 0], strict=True):
+        speed.on_delivered(size, at)
+    speed.on_sample(marks[-1], 0.5, 0.51, has_queued=True)
+    assert speed.limit() == 8e6
 
 
 def test_an_answer_refers_to_the_model_that_came_the_other_way(job):

@@ -115,6 +115,8 @@ def test_executors_follow_changes_of_keys_and_members(job, spark, monkeypatch):
         has_learnt(job, GUEST)
         has_learnt(job, HOST)
         assert is_bulky(carry(guest, host, Table.from_spark(bulky(spark, 200, 2)), "rotated"), 200)
+        # A task that began before the change would leave the newcomer's first slices to the driver.
+        wait_until(lambda: not list(job.folder.glob("state/staging/*/scratch/*/permit")), "the last task to end")
 
         job.shared["parties"] = [GUEST, HOST, HOST2]
         edit(host, "add", HOST2, public_key(job, HOST2))

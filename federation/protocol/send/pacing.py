@@ -1,6 +1,7 @@
 """Keeps a line busy, and its queue short, since nothing can overtake what is already queued."""
 
 import math
+from typing import NamedTuple
 
 FAST_BYTES_PER_SECOND = 150e6
 """A little more than a gigabit. From here on, even looking for what has not changed takes too long to pay."""
@@ -37,18 +38,31 @@ class Pace:
             self.limit = min(self._ceiling, self.limit + size)
 
 
+class Mark(NamedTuple):
+    """Where the line stood when a slice was sent."""
+
+    delivered: int = 0
+    since: float = 0.0
+    """All that was not yet delivered had been sent after this."""
+
+
 class Speed:
     """How fast a peer takes our bytes. A line counts as slow only once a query has had to queue behind them."""
 
     def __init__(self) -> None:
-        self.delivered = 0
+        self._delivered, self._since = 0, 0.0
         self._rate, self._is_limit = 0.0, False
 
-    def on_delivered(self, size: int) -> None:
-        self.delivered += size
+    def mark(self, now: float, *, is_idle: bool) -> Mark:
+        self._since = now if is_idle else self._since
+        return Mark(self._delivered, self._since)
 
-    def on_sample(self, size: int, seconds: float, *, has_queued: bool) -> None:
-        rate = size / max(seconds, 1e-6)
+    def on_delivered(self, size: int, sent_at: float) -> None:
+        self._delivered, self._since = self._delivered + size, max(self._since, sent_at)
+
+    def on_sample(self, mark: Mark, sent_at: float, now: float, *, has_queued: bool) -> None:
+        """For the last slice of a receipt. Receipts come in bunches, so bytes count as no faster than they were sent."""
+        rate = (self._delivered - mark.delivered) / max(now - sent_at, sent_at - mark.since, 1e-6)
         if has_queued:
             self._rate, self._is_limit = (self._rate + rate) / 2 if self._is_limit else rate, True
         else:

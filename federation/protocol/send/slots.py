@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from federation.protocol.effects import Parcel
 from federation.protocol.rows import Sent
+from federation.protocol.send.pacing import Mark
 from federation.wire.frames import Lane
 from federation.wire.ranges import Ranges
 from federation.wire.statement import Statement
@@ -28,8 +29,7 @@ class Slot(Struct, eq=False, gc=False):
     sent_at: float | None = None
     """Set while it counts towards the pace."""
     paced_bytes: int = 0
-    delivered_before: int = 0
-    """How much the peer had acknowledged when it was sent."""
+    mark: Mark = Mark()
     is_repeat: bool = False
     is_kept: bool = False
     """Whether the broker will keep it without us."""

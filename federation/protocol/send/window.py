@@ -369,7 +369,7 @@ class Window:
         now, paced = self._clock.now, [(slot.sent_at, slot) for slot in slots if slot.sent_at is not None]
         for sent_at, slot in paced:
             self._pace.on_crossed(slot.paced_bytes, now - sent_at)
-            self.speed.on_delivered(slot.paced_bytes)
+            self.speed.on_delivered(slot.paced_bytes, sent_at)
         # Only an answer is prompt enough to time the line by.
         if (
             paced
@@ -377,8 +377,7 @@ class Window:
             and (at := self._queries.asked_at(query)) is not None
         ):
             sent_at, last = paced[-1]
-            size = self.speed.delivered - last.delivered_before
-            self.speed.on_sample(size, now - sent_at, has_queued=self._pace.has_queued(now - at))
+            self.speed.on_sample(last.mark, sent_at, now, has_queued=self._pace.has_queued(now - at))
 
     def _on_changed(self) -> None:
         """There may be room now, for what is queued and for the calls that wait."""
@@ -439,7 +438,8 @@ class Window:
         if parcel.slice:
             delivery.sent_bytes = max(delivery.sent_bytes, parcel.slice.frame.offset + parcel.slice.frame.size)
         if is_paced := is_paced and parcel.slice is not None:
-            slot.sent_at, slot.paced_bytes, slot.delivered_before = self._clock.now, parcel.size, self.speed.delivered
+            slot.sent_at, slot.paced_bytes = self._clock.now, parcel.size
+            slot.mark = self.speed.mark(self._clock.now, is_idle=not self._pace.used)
             self._pace.add(parcel.size)
         self._queries.on_sent(parcel.lane, delivery.row.header.attempt, parcel.size * is_paced)
 
