@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from federation.connection import Federation, connect
     from federation.files import Files
     from federation.runs.joined import JoinedFederation, join
+    from federation.sums.results import Aggregate
     from federation.tables import Table
 else:
     # These bring in numpy and cryptography, which `fedbus --help` and a worker that needs one module can do without.
@@ -37,6 +38,7 @@ else:
         "connect": "connection",
         "Table": "tables",
         "Files": "files",
+        "Aggregate": "sums.results",
         "AsyncFederation": "asynchronous",
         "connect_async": "asynchronous",
         "join_async": "asynchronous",
@@ -59,6 +61,7 @@ else:
 
 
 __all__ = [
+    "Aggregate",
     "AsyncFederation",
     "BrokerError",
     "ConfigError",

@@ -32,6 +32,14 @@ def check_waiting(timeout: object, progress: object) -> None:
         raise ConfigError("progress must be a function that takes a Progress")
 
 
+def as_quorum(at_least: int | None, grace: float | None, parties: int, fewest: int = 0) -> tuple[int, float]:
+    if (needed := parties if at_least is None else at_least) not in range(fewest, parties + 1):
+        raise ConfigError(f"at_least must be a whole number from {fewest} to {parties}, the number of parties")
+    if not (grace is None or (isinstance(grace, Real) and float(grace) >= 0)):
+        raise ConfigError("grace must be a number of seconds, 0 or more, or None")
+    return int(needed), math.inf if grace is None else float(grace)
+
+
 def as_label(name: str, tag: Tag) -> tuple[str, str]:
     if hasattr(tag, "__index__"):
         tag = str(operator.index(tag))

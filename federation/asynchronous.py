@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import sys
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -21,6 +20,7 @@ from federation.party import Party
 from federation.progress import Progress, ProgressCallback, Stats
 from federation.runs.joined import JoinedFederation, entrance_for
 from federation.runtime.tasks import TaskSystem, Threads
+from federation.sums.results import Aggregate
 
 _Item = TypeVar("_Item")
 _SENDING_THREADS = 3
@@ -87,11 +87,12 @@ class AsyncFederation:
         parties: Parties,
         *,
         at_least: int | None = None,
+        grace: float | None = None,
         timeout: float | None = None,
         progress: ProgressCallback | None = None,
     ) -> dict[Party, Any]:
-        gather = partial(self._fed.gather, at_least=at_least, timeout=timeout, progress=_on_this_loop(progress))
-        return await self._run(lambda: gather(name, tag, parties))
+        gather = partial(self._fed.gather, timeout=timeout, progress=_on_this_loop(progress))
+        return await self._run(lambda: gather(name, tag, parties, at_least=at_least, grace=grace))
 
     def as_completed(
         self,
@@ -99,20 +100,41 @@ class AsyncFederation:
         tag: Tag,
         parties: Parties,
         *,
+        at_least: int | None = None,
+        grace: float | None = None,
         timeout: float | None = None,
         progress: ProgressCallback | None = None,
     ) -> AsyncIterator[tuple[Party, Any]]:
-        began, pending = time.monotonic(), self._fed._peers(parties)
-        self._fed._call(name, tag, timeout, progress)  # A bad argument fails here, and not at the first item.
+        next_one = self._fed._next_completed(name, tag, parties, at_least, grace, timeout, _on_this_loop(progress))
+        return _Items(lambda: self._run(next_one))
 
-        async def next_one() -> tuple[Party, Any] | None:
-            left = None if timeout is None else timeout - (time.monotonic() - began)
-            arrivals = self._fed.as_completed(name, tag, pending, timeout=left, progress=_on_this_loop(progress))
-            if found := await self._run(lambda: next(arrivals, None)):
-                pending.remove(found[0])
-            return found
+    async def contribute(
+        self,
+        v: Any,
+        name: str,
+        tag: Tag,
+        to: Parties,
+        *,
+        weight: float = 1,
+        masked: bool = True,
+        timeout: float | None = None,
+    ) -> bool:
+        contribute = partial(self._fed.contribute, v, name, tag, to, weight=weight, masked=masked, timeout=timeout)
+        return await self._run_send(contribute, as_text(name, "name"))
 
-        return _Items(next_one)
+    async def aggregate(
+        self,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        *,
+        at_least: int | None = None,
+        grace: float | None = None,
+        masked: bool = True,
+        timeout: float | None = None,
+    ) -> Aggregate:
+        aggregate = partial(self._fed.aggregate, at_least=at_least, grace=grace, masked=masked, timeout=timeout)
+        return await self._run_send(lambda: aggregate(name, tag, parties), as_text(name, "name"))
 
     async def latest(self, name: str, party: Party | str, *, timeout: float | None = None) -> tuple[str, Any]:
         return await self._run(lambda: self._fed.latest(name, party, timeout=timeout))

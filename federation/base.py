@@ -10,6 +10,7 @@ from federation.arguments import Parties, Tag
 from federation.errors import is_success
 from federation.party import Party
 from federation.progress import ProgressCallback, Stats
+from federation.sums.results import Aggregate
 
 Arrived = tuple[Party, str, str, Any]
 
@@ -89,10 +90,14 @@ class FederationBase(ABC):
         parties: Parties,
         *,
         at_least: int | None = None,
+        grace: float | None = None,
         timeout: float | None = None,
         progress: ProgressCallback | None = None,
     ) -> dict[Party, Any]:
-        """The values of those who answer before they fail or time runs out. Raises if fewer than `at_least` do."""
+        """The values of those who answer before they fail or time runs out. Raises if fewer than `at_least` do.
+
+        Once that many have answered, the others have `grace` more seconds.
+        """
 
     @abstractmethod
     def as_completed(
@@ -101,10 +106,43 @@ class FederationBase(ABC):
         tag: Tag,
         parties: Parties,
         *,
+        at_least: int | None = None,
+        grace: float | None = None,
         timeout: float | None = None,
         progress: ProgressCallback | None = None,
     ) -> Iterator[tuple[Party, Any]]:
-        """Each party with its value, in the order of arrival. The timeout counts from this call."""
+        """Each party with its value, in the order of arrival, on the terms of `gather`. They count from this call."""
+
+    @abstractmethod
+    def contribute(
+        self,
+        v: Any,
+        name: str,
+        tag: Tag,
+        to: Parties,
+        *,
+        weight: float = 1,
+        masked: bool = True,
+        timeout: float | None = None,
+    ) -> bool:
+        """Add `v`, times `weight`, to a sum at `to`, which sees no part of it. Returns whether it was counted.
+
+        `v` is arrays, tensors or numbers, in nested dicts, lists and tuples.
+        """
+
+    @abstractmethod
+    def aggregate(
+        self,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        *,
+        at_least: int | None = None,
+        grace: float | None = None,
+        masked: bool = True,
+        timeout: float | None = None,
+    ) -> Aggregate:
+        """The weighted mean and sum of what these parties contribute. It goes on without some, as `gather` does."""
 
     @abstractmethod
     def reload(self) -> None:

@@ -9,7 +9,9 @@ from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
 
-from federation.arguments import Parties, Tag, as_label, as_parties, as_text, check_waiting
+from msgspec.structs import replace
+
+from federation.arguments import Parties, Tag, as_label, as_parties, as_quorum, as_text, check_waiting
 from federation.base import Arrived, Collector, FederationBase
 from federation.codec.risks import risk_of
 from federation.config import Config, ConfigSource, load_config
@@ -20,9 +22,14 @@ from federation.party import Party
 from federation.progress import ProgressCallback, Stats
 from federation.protocol.views import Presence
 from federation.runtime.calls import Call
+from federation.runtime.dialogue import Dialogue
+from federation.runtime.download import Awaited
 from federation.runtime.lifetime import Lifetime, make_way_for
 from federation.runtime.system import System
 from federation.runtime.upload import Upload
+from federation.sums.calls import Sums
+from federation.sums.messages import SUM_PREFIX
+from federation.sums.results import Aggregate
 from federation.wire.frames import IfRepeated
 
 __all__ = ["Federation", "connect"]
@@ -47,6 +54,7 @@ class Federation(FederationBase):
         make_way_for(config)
         self._life = self._open(engine)
         self._life.give_to(self)
+        self._sums = Sums(Dialogue(self._life))
         self._ever_listed = self._everyone | dict.fromkeys(self._life.endpoint.driver.core.former_members())
         """What a former member delivered can still be fetched."""
 
@@ -114,14 +122,14 @@ class Federation(FederationBase):
         parties: Parties,
         *,
         at_least: int | None = None,
+        grace: float | None = None,
         timeout: float | None = None,
         progress: ProgressCallback | None = None,
     ) -> dict[Party, Any]:
         call, peers = self._call(name, tag, timeout, progress), as_parties(parties, self._ever_listed)
-        needed = len(peers) if at_least is None else at_least
-        if needed not in range(len(peers) + 1):
-            raise ConfigError(f"at_least must be a whole number from 0 to {len(peers)}, the number of parties")
-        return {each.party: each.value for each in self._life.endpoint.downloads.fetch(call, peers, needed)}
+        needed, seconds = as_quorum(at_least, grace, len(peers))
+        fetched = self._life.endpoint.downloads.fetch(call, peers, needed, grace=seconds)
+        return {each.party: each.value for each in fetched}
 
     def as_completed(
         self,
@@ -129,16 +137,44 @@ class Federation(FederationBase):
         tag: Tag,
         parties: Parties,
         *,
+        at_least: int | None = None,
+        grace: float | None = None,
         timeout: float | None = None,
         progress: ProgressCallback | None = None,
     ) -> Iterator[tuple[Party, Any]]:
-        call, peers = self._call(name, tag, timeout, progress), as_parties(parties, self._ever_listed)
+        return iter(self._next_completed(name, tag, parties, at_least, grace, timeout, progress), None)
 
-        def arrivals() -> Iterator[tuple[Party, Any]]:  # It refers to this connection, which so stays open.
-            for each in self._life.endpoint.downloads.fetch_each(call, peers):
-                yield each.party, each.value
+    def contribute(
+        self,
+        v: Any,
+        name: str,
+        tag: Tag,
+        to: Parties,
+        *,
+        weight: float = 1,
+        masked: bool = True,
+        timeout: float | None = None,
+    ) -> bool:
+        call, peers = self._call(name, tag, timeout, None), as_parties(to, self._everyone)
+        if len(peers) != 1:
+            raise ConfigError("a contribution goes to one party")
+        return self._sums.contribute(call, v, peers[0], weight, is_masked=bool(masked))
 
-        return arrivals()
+    def aggregate(
+        self,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        *,
+        at_least: int | None = None,
+        grace: float | None = None,
+        masked: bool = True,
+        timeout: float | None = None,
+    ) -> Aggregate:
+        call, peers = self._call(name, tag, timeout, None), as_parties(parties, self._ever_listed)
+        if not peers:
+            raise ConfigError("a sum needs at least one party", None, call.name, call.tag)
+        return self._sums.aggregate(call, peers, *as_quorum(at_least, grace, len(peers), 1), is_masked=bool(masked))
 
     def latest(self, name: str, party: Party | str, *, timeout: float | None = None) -> tuple[str, Any]:
         call, peers = self._call(name, "", timeout, None), self._peers(party)
@@ -154,7 +190,7 @@ class Federation(FederationBase):
 
         def next_one() -> Arrived | None:
             call = self._call("", "", timeout, None)
-            found = self._life.endpoint.downloads.fetch_any(call, peers, _BARRIER)
+            found = self._life.endpoint.downloads.fetch_any(call, peers, (_BARRIER, SUM_PREFIX))
             return (found.party, *found.row.label[1:], found.value) if found else None
 
         return iter(next_one, None)
@@ -163,7 +199,7 @@ class Federation(FederationBase):
         call = self._call(_BARRIER, tag, timeout, None)
         peers = [party for party in self._peers(self.parties() if parties is None else parties) if party != self.party]
         if_repeated = IfRepeated.YIELD if self._config.resume else IfRepeated.FAIL
-        Upload(self._life.endpoint.waiter, call, if_repeated, is_barrier=True).run(None, peers)
+        Upload(self._life.endpoint.waiter, replace(call, is_inner=True), if_repeated).run(None, peers)
         self._life.endpoint.downloads.meet(call, peers)
 
     def reload(self) -> None:
@@ -206,6 +242,26 @@ class Federation(FederationBase):
         return self._life.endpoint.driver.apply(
             self._life.endpoint.driver.core.is_acknowledged, (str(party), name, tag)
         )
+
+    def _next_completed(
+        self,
+        name: str,
+        tag: Tag,
+        parties: Parties,
+        at_least: int | None,
+        grace: float | None,
+        timeout: float | None,
+        progress: ProgressCallback | None,
+    ) -> Callable[[], tuple[Party, Any] | None]:
+        call, peers = self._call(name, tag, timeout, progress), as_parties(parties, self._ever_listed)
+        awaited = Awaited(dict.fromkeys(peers), *as_quorum(at_least, grace, len(peers)))
+
+        def next_one() -> tuple[Party, Any] | None:  # It refers to this connection, which so stays open.
+            self._life.check_usable()
+            found = self._life.endpoint.downloads.fetch_next(call, awaited)
+            return (found.party, found.value) if found else None
+
+        return next_one
 
     def _flush_for_destroy(self, parties: Parties | None) -> None:
         if self._life.is_open:

@@ -22,7 +22,7 @@ from mq_backends.https import protocol
 ROOT = Path(__file__).parents[1]
 
 PACKAGES = (
-    "errors party progress arguments wire codec config protocol staging engines tables files audit runtime base "
+    "errors party progress arguments wire codec config protocol staging engines tables files audit runtime sums base "
     "connection runs asynchronous relay testing"
 )
 LAYERS = ["mq_backends", *(f"federation.{name}" for name in PACKAGES.split())]

@@ -24,6 +24,7 @@ class Rule:
     max_size: Annotated[int | None, values.size(at_least=1)] = None
     columns: Annotated[Patterns | None, values.one_or_more(values.text)] = None
     code: Annotated[bool, values.boolean] = False
+    masked: Annotated[bool, values.boolean] = False
 
     def covers(self, party: Party, name: str) -> bool:
         return is_among(party, self.to) and matches(name, self.names)

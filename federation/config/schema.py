@@ -24,7 +24,7 @@ VERSION = 3
 """Each version only adds keys, which are also taken in a file that states an earlier one."""
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
-_GUARDED = "egress", "audit", "party", "parties", "private_key", "state_dir"
+_GUARDED = "egress", "aggregation", "audit", "party", "parties", "private_key", "state_dir"
 """A change to any of these could loosen `egress`, or hide the audit log."""
 
 
@@ -111,6 +111,17 @@ class Staging:
     keep_for: Annotated[float | None, values.duration_or_zero] = None
 
 
+def _group_size(node: Node) -> int:
+    if not (size := values.count(node)):
+        raise node.error("expected a whole number, 1 or more")
+    return size
+
+
+@dataclass(frozen=True)
+class Aggregation:
+    min_parties: Annotated[int, _group_size] = 2
+
+
 @dataclass(frozen=True)
 class Config:
     session: Annotated[str, values.text]
@@ -129,6 +140,7 @@ class Config:
     window: Annotated[int, values.size(at_least=4 * KIB)] = 256 * MIB
     compress: Annotated[bool, values.boolean] = True
     resume: Annotated[bool, values.boolean] = False
+    aggregation: Annotated[Aggregation, values.section(Aggregation)] = Aggregation()
     egress: Annotated[tuple[Rule, ...] | None, values.list_of(values.section(Rule))] = None
 
     @cached_property
@@ -167,7 +179,7 @@ def _read(source: ConfigSource) -> Node:
 def _check_guarded(config: Config, tree: Node, file: Node) -> None:
     """Where an operator's file has `egress`, a program may repeat what it says, and not change it."""
     if "egress" in file.value:
-        operators = {key: file.child(key) for key in ("audit", "state_dir")}
+        operators = {key: file.child(key) for key in ("aggregation", "audit", "state_dir")}
         operators |= {key: file.value[key] for key in _GUARDED if key in file.value}
         intended = _parse(replace(tree, value=tree.value | operators))
         for key in operators:
@@ -232,4 +244,5 @@ def with_reloaded(config: Config, fresh: Config) -> Config:
         raise ConfigError("the party file now has egress, and this connection keeps no audit log; connect again")
     broker = replace(config.broker, routes={**config.broker.routes, **fresh.broker.routes})
     config = replace(config, broker=broker, staging=replace(config.staging, keep_for=fresh.staging.keep_for))
-    return replace(config, parties=fresh.parties, private_key=fresh.private_key, egress=fresh.egress)
+    config = replace(config, egress=fresh.egress, aggregation=fresh.aggregation)
+    return replace(config, parties=fresh.parties, private_key=fresh.private_key)

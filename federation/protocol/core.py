@@ -30,6 +30,7 @@ from federation.protocol.effects import (
     Intake,
     KeptValue,
     Loan,
+    Manner,
     Parcel,
     Pause,
     Publish,
@@ -42,6 +43,7 @@ from federation.protocol.effects import (
 )
 from federation.protocol.ledger import Ledger
 from federation.protocol.listeners import PUBLISHED, Listeners
+from federation.protocol.memory import Memory
 from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.membership import Membership
 from federation.protocol.peers.membership import shared_settings as shared_settings
@@ -171,6 +173,10 @@ class Core:
         self.recorded_ahead, self.on_measured = space.recorded_ahead, space.on_measured
         self.on_sync_failed = ledger.on_sync_failed
         self.on_stalled, self.on_packed = broker.on_stalled, self._messages.on_packed
+        memory = Memory(own, ledger, peers, space, standing)
+        self.remember, self.recall, self.forget = memory.remember, memory.recall, memory.forget
+        self.keep, self.kept, self.omit, self.unfetched = space.keep, memory.kept, space.omit, memory.unfetched
+        self.incarnation_of = memory.incarnation_of
 
     # Glances
 
@@ -217,13 +223,11 @@ class Core:
 
     # Sending
 
-    def begin_send(
-        self, attempt: bytes, name: str, tag: str, parties: list[Party], may_repeat: bool, supersedes: bool
-    ) -> Begun:
+    def begin_send(self, attempt: bytes, name: str, tag: str, parties: list[Party], manner: Manner) -> Begun:
         if self._failure or self._life is not Life.OPEN:
             self.check_open()
             raise FederationError("the connection is closed, or closing", None, name, tag)
-        return self._sending.begin(attempt, name, tag, parties, may_repeat, supersedes)
+        return self._sending.begin(attempt, name, tag, parties, manner)
 
     def room_for(self, attempt: bytes, size: int, deadline: float) -> Ticket[None] | None:
         """None if the windows have room for that many more bytes."""
@@ -300,13 +304,15 @@ class Core:
     def fail_answer(self, fetch: Ticket[Answers], party: Party, error: FederationError) -> None:
         cast(Fetch, fetch).fail(party, error)
 
-    def finish_fetch(self, fetch: Ticket[Answers], summaries: Mapping[str, Summary], on_room: Wake) -> None:
+    def finish_fetch(
+        self, fetch: Ticket[Answers], summaries: Mapping[str, Summary], on_room: Wake
+    ) -> dict[Party, FederationError]:
         if self._failure or self._life is Life.CLOSED:
             self.check_open()
         assert isinstance(fetch, Fetch)
-        fetch.finish(summaries)
         if self._broker.stalled:
             self._waits.emit(on_room)
+        return fetch.finish(summaries)
 
     def abandon_fetch(self, fetch: Ticket[Answers]) -> None:
         cast(Fetch, fetch).abandon()
@@ -315,10 +321,10 @@ class Core:
         parts = self._waits, self._inbox, self._space, self._config.resume
         return choosing.Latest(*parts, name, deadline, self._ledger, self._broker, self._peers.me, self._peers[party])
 
-    def incoming(self, parties: Sequence[Party] | None, deadline: float, ignored_name: str) -> Ticket[Answers]:
+    def incoming(self, parties: Sequence[Party] | None, deadline: float, ignored: tuple[str, ...]) -> Ticket[Answers]:
         asked = None if parties is None else [self._peers[party] for party in parties]
         parts = self._waits, self._inbox, self._space
-        return choosing.Incoming(*parts, deadline, ignored_name, self._membership, self._peers, asked)
+        return choosing.Incoming(*parts, deadline, ignored, self._membership, self._peers, asked)
 
     def on_undecodable(self, row: Received, error: FederationError, is_damaged: bool) -> None:
         if self._life is not Life.CLOSED:

@@ -13,9 +13,10 @@
 5. What the core emits is done after the event, in order: a `Log` is logged, and anything else is called.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -84,6 +85,13 @@ class Pause(Struct, frozen=True):
 
 
 # Sending
+
+
+class Manner(NamedTuple):
+    may_repeat: bool
+    """Whether the peers that this process has already sent it to are skipped."""
+    supersedes: bool
+    stands: bool
 
 
 class Begun(Struct, frozen=True):
@@ -170,12 +178,17 @@ class Request(Struct, frozen=True):
     tag: str
     began: float
     deadline: float
-    at_least: int | None
-    """None waits for the first answer, and takes nothing."""
+    at_least: int
     is_sure: bool = False
     """Whether the caller is sure to take a value as soon as it has come."""
     is_chosen: bool = False
     """Whether another wait has just chosen the value, and so has seen that it may be given."""
+    grace: float = math.inf
+    """How long the others have, once `at_least` have answered."""
+    only_watches: bool = False
+    """Whether it is over with the first answer, and takes nothing."""
+    is_transient: bool = False
+    """Whether no later process is going to ask for the values again."""
 
 
 Answers = list[tuple[Party, Received]]

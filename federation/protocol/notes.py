@@ -73,6 +73,12 @@ class Refusal(_Named, frozen=True, kw_only=True):
     repeats: int = 0
 
 
+class Sum(_Named, frozen=True, kw_only=True):
+    parties: list[str]
+    masked: bool
+    reason: str | None = None
+
+
 class Fetch(_Named, frozen=True):
     seconds: float | None = None
     reason: str | None = None

@@ -297,7 +297,24 @@ class KeyChange(_Row, frozen=True, tag=7):
     key: ClassVar[Key] = _fields("prefix", "peer", "succession.old")
 
 
-_Own = Process | Run | Checkpoint
+class Memo(_Row, frozen=True, tag=12):
+    """What a call of several steps must know if it is made again. A later one on that subject replaces it."""
+
+    subject: tuple[str, ...]
+    content: bytes
+    process: int
+
+    finished_in = (None,)
+
+    @property
+    def key(self) -> Key:
+        return "memo", *self.subject
+
+    def names(self) -> tuple[Key, ...]:
+        return (self.key,)
+
+
+_Own = Process | Run | Checkpoint | Memo
 Row = _Own | Contact | Sent | StoredSlice | Received | Omitted | Newest | KeyChange | Standing | Failure
 _Finished = TypeVar("_Finished", bound=Row)
 
@@ -309,6 +326,8 @@ class Index(NamedTuple, Generic[_Finished]):
     kind: type[_Finished]
 
 
+MEMO = Index("memo", Memo)
+"""By subject."""
 SENT, OMITTED = Index("sent", Sent), Index("omitted", Omitted)
 DELIVERED, FAILED = Index("delivered", Received), Index("failed", Received)
 SETTLED = Index("received", Received)

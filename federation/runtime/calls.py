@@ -23,6 +23,8 @@ class Call(Struct):
     tag: str = ""
     deadline: float = math.inf
     callback: ProgressCallback | None = None
+    is_inner: bool = False
+    """Whether it is one step of a longer call, which answers for `egress`, and which may repeat its sends."""
     _next_report_at: float = -math.inf
     _reported: dict[tuple[Party, str, str], Progress] = {}
 

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -32,6 +32,22 @@ class Fetched(Struct, frozen=True):
     """Those in the value."""
 
 
+class Awaited(Struct):
+    """The parties whose values are fetched one by one, as they come."""
+
+    pending: dict[Party, None]
+    missing: int
+    """How many more must answer."""
+    grace: float = math.inf
+    grace_ends_at: float = math.inf
+    ready: list[Party] = []
+    failures: dict[Party, FederationError] = {}
+
+    def on_taken(self, party: Party, is_answer: bool) -> None:
+        del self.pending[party], self.ready[0]
+        self.missing -= is_answer
+
+
 class Downloads:
     def __init__(self, waiter: Waiter, on_room: Callable[[], None]) -> None:
         self._waiter, self._driver, self._core, self._on_room = waiter, waiter.driver, waiter.driver.core, on_room
@@ -40,12 +56,21 @@ class Downloads:
         self.receiving: Receiving | None = None
 
     def fetch(
-        self, call: Call, parties: list[Party], at_least: int, engine: Any = None, *, is_chosen: bool = False
+        self,
+        call: Call,
+        parties: list[Party],
+        at_least: int,
+        engine: Any = None,
+        *,
+        grace: float = math.inf,
+        is_chosen: bool = False,
+        is_transient: bool = False,
     ) -> list[Fetched]:
         """Waits until each peer has answered or failed. If this raises, no value counts as fetched."""
         driver, core, caller = self._driver, self._core, self._driver.system.caller()
-        is_sure = not (caller.can_be_cancelled or call.callback or engine)
-        fetch = core.new_fetch(Request(call.name, call.tag, call.began, call.deadline, at_least, is_sure, is_chosen))
+        is_sure = not (caller.can_be_cancelled or call.callback or engine or is_transient)
+        terms = at_least, is_sure, is_chosen, grace, False, is_transient
+        fetch = core.new_fetch(Request(call.name, call.tag, call.began, call.deadline, *terms))
         values: list[Fetched] = []
         try:
             driver.apply(core.start_fetch, fetch, parties)
@@ -62,7 +87,7 @@ class Downloads:
             if call.callback:
                 call.report(driver.apply(core.progress, fetch))
             finish = partial(driver.apply, core.finish_fetch, fetch, summaries, self._on_room)
-            if caller.can_be_cancelled:
+            if caller.can_be_cancelled and not call.is_inner:
                 caller.if_cancelled(partial(self._abandon, fetch, values))
                 caller.on_return(finish, self._waiter.settle)
             else:
@@ -76,14 +101,18 @@ class Downloads:
                 self._waiter.settle()
         return values
 
-    def fetch_each(self, call: Call, parties: list[Party]) -> Iterator[Fetched]:
-        pending, request = dict.fromkeys(parties), Request(call.name, call.tag, call.began, call.deadline, None)
-        while pending:
-            self._driver.apply(self._core.start_fetch, watch := self._core.new_fetch(request), list(pending))
-            answers = self._waiter.wait(watch, call)
-            for party, _ in sorted(answers, key=lambda answer: answer[1].order):
-                del pending[party]
-                yield from self.fetch(call, [party], at_least=1, is_chosen=True)
+    def fetch_next(self, call: Call, awaited: Awaited) -> Fetched | None:
+        """None once all have answered or failed, and enough have answered. An inner call's values are transient."""
+        while awaited.pending and (awaited.ready or self._watch(call, awaited)):
+            party, needed = awaited.ready[0], int(awaited.missing >= len(awaited.pending))
+            fetched = self.fetch(call, [party], needed, is_chosen=True, is_transient=call.is_inner)
+            if not fetched:
+                awaited.failures[party] = CorruptDataError("its value cannot be decoded", party, call.name, call.tag)
+            take = partial(awaited.on_taken, party, bool(fetched))
+            self._driver.system.caller().on_return(take) if fetched and not call.is_inner else take()
+            if fetched:
+                return fetched[0]
+        return None
 
     def fetch_latest(self, call: Call, party: Party) -> Fetched:
         while True:
@@ -91,10 +120,10 @@ class Downloads:
                 if fetched := self._fetch_chosen(call, party, row):
                     return fetched
 
-    def fetch_any(self, call: Call, parties: list[Party] | None, ignored_name: str) -> Fetched | None:
+    def fetch_any(self, call: Call, parties: list[Party] | None, ignored_names: tuple[str, ...]) -> Fetched | None:
         """None once the parties have all closed."""
         while choice := self._waiter.wait(
-            self._driver.apply(self._core.incoming, parties, call.deadline, ignored_name)
+            self._driver.apply(self._core.incoming, parties, call.deadline, ignored_names)
         ):
             try:
                 if fetched := self._fetch_chosen(call, *choice[0]):
@@ -110,6 +139,27 @@ class Downloads:
         awaited = self._driver.apply(self._core.not_yet_met, call.name, call.tag, parties)
         self.fetch(call, awaited, len(awaited))
 
+    def _watch(self, call: Call, awaited: Awaited) -> bool:
+        """Until some have answered. False if it has gone on without all who are left."""
+        driver, core, missing = self._driver, self._core, max(0, awaited.missing)
+
+        def look_at_grace(has_enough: bool) -> None:
+            ends_at = min(awaited.grace_ends_at, driver.system.now() + awaited.grace)
+            awaited.grace_ends_at = ends_at if has_enough else math.inf
+
+        look_at_grace(not missing)
+        terms = call.name, call.tag, call.began, min(call.deadline, awaited.grace_ends_at), missing
+        watch = core.new_fetch(Request(*terms, only_watches=True, is_transient=call.is_inner))
+        driver.apply(core.start_fetch, watch, list(awaited.pending))
+        answers = self._waiter.wait(watch, call)
+        look_at_grace(len(answers) >= missing)
+        awaited.ready = [party for party, _ in sorted(answers, key=lambda answer: answer[1].order)]
+        if not answers:
+            awaited.failures |= driver.apply(core.finish_fetch, watch, dict[str, Summary](), self._on_room)
+            awaited.pending.clear()
+            self._waiter.settle()
+        return bool(answers)
+
     def _abandon(self, fetch: Ticket[Answers], values: list[Fetched]) -> None:
         self._driver.apply(self._core.abandon_fetch, fetch)
         for table in [table for each in values for table in each.tables]:
@@ -118,7 +168,8 @@ class Downloads:
     def _fetch_chosen(self, call: Call, party: Party, row: Received) -> Fetched | None:
         """None if another thread was sooner."""
         with suppress(DuplicateTransferError):
-            return self.fetch(Call(call.began, *row.label[1:]), [party], at_least=1, is_chosen=True)[0]
+            chosen = Call(call.began, *row.label[1:], is_inner=call.is_inner)
+            return self.fetch(chosen, [party], at_least=1, is_chosen=True)[0]
         return None
 
     def _decode(self, party: Party, row: Received, engine: Any, summaries: dict[str, Summary]) -> Fetched:

@@ -48,11 +48,11 @@ class Permit:
         for party in receivers:
             self._receivers.setdefault(tuple(rule for rule in rules if rule.covers(party, name)), []).append(party)
 
-    def breaches(self, contents: Contents, size: int) -> list[Breach]:
+    def breaches(self, contents: Contents, size: int, *, is_masked: bool = False) -> list[Breach]:
         """One for each receiver that may not have a value with these contents, of at least this size."""
         breaches = []
         for rules, receivers in self._receivers.items():
-            if all(objections := [_objection(rule, contents, size) for rule in rules]):
+            if all(objections := [_objection(rule, contents, size, is_masked) for rule in rules]):
                 reason = "; under another rule, ".join(dict.fromkeys(objections)) or "no rule has this peer and name"
                 unlisted = [each for each in _columns(contents) if not all(_lists(rule, each) for rule in rules)]
                 details = f". The columns that are not listed are {_listed(unlisted)}" if unlisted else ""
@@ -60,7 +60,9 @@ class Permit:
         return breaches
 
 
-def _objection(rule: Rule, contents: Contents, size: int) -> str:
+def _objection(rule: Rule, contents: Contents, size: int, is_masked: bool) -> str:
+    if rule.masked and not is_masked:
+        return "it may leave only within a masked sum, by `contribute`"
     if contents.code and not rule.code:
         return f"it holds the code of {_listed(contents.code)}; {_CODE_ADVICE}"
     if contents.tables and rule.columns is None:

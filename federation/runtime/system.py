@@ -11,7 +11,7 @@ from federation.runtime.addressing import open_backend
 from federation.staging.disk import DISK, Disk
 from federation.staging.journal import Thresholds
 
-Step = Callable[[], None]
+Step = Callable[[], object]
 
 
 class CallCancelled(BaseException):

@@ -25,7 +25,7 @@ from federation.errors import (
 from federation.party import Party
 from federation.progress import Progress
 from federation.protocol import notes
-from federation.protocol.effects import Ending, NobodyLeftError
+from federation.protocol.effects import Ending, Manner, NobodyLeftError
 from federation.protocol.rows import INLINE_BYTES, StoredSlice
 from federation.runtime import telemetry
 from federation.runtime.calls import Call, Waiter
@@ -46,10 +46,9 @@ _LIKELY_RETRIED = (
 class Upload:
     """One try at sending one value. It is the codec's sink."""
 
-    def __init__(self, waiter: Waiter, call: Call, if_repeated: IfRepeated, *, is_barrier: bool = False) -> None:
-        """A barrier is not subject to `egress`, and skips the peers that this process has already sent it to."""
+    def __init__(self, waiter: Waiter, call: Call, if_repeated: IfRepeated) -> None:
         driver = self.driver = waiter.driver
-        self._waiter, self._call, self._core, self._is_barrier = waiter, call, driver.core, is_barrier
+        self._waiter, self._call, self._core = waiter, call, driver.core
         self.attempt, self._caller = driver.system.random_bytes(16), driver.system.caller()
         self._if_repeated = if_repeated
         self._cleanup: ExitStack | None = None
@@ -57,13 +56,17 @@ class Upload:
         self._rules: tuple[Rule, ...] | None = None
         self._permit: Permit | None = None
 
-    def run(self, value: Any, parties: list[Party], *, supersede: bool = False, as_is: bool = False) -> None:
+    def run(
+        self, value: Any, parties: list[Party], *, supersede: bool = False, stands: bool = False, as_is: bool = False
+    ) -> None:
+        """One that `stands` stays for receivers that lose it, as with `supersede`, and withdraws nothing."""
         driver, core, call, attempt = self.driver, self._core, self._call, self.attempt
         # The value is encoded once, so its code goes to all the receivers or to none.
         barred = barred_from_code(driver.config, call.name, parties)
         self._contents, span, failure = Contents(Consent(not barred, as_is)), None, None
         try:
-            begun = driver.apply(core.begin_send, attempt, call.name, call.tag, parties, self._is_barrier, supersede)
+            manner = Manner(call.is_inner, supersede, supersede or stands)
+            begun = driver.apply(core.begin_send, attempt, call.name, call.tag, parties, manner)
             if self._caller.can_be_cancelled:
                 names = list(map(str, parties))
                 self._caller.if_cancelled(partial(driver.apply, core.allow_repeat, call.name, call.tag, names))
@@ -74,7 +77,7 @@ class Upload:
             facts = begun.serial, span.ids if span else b"", begun.origin, self._if_repeated
             header = Header(attempt, call.name, call.tag, dtype, partitions, 0, *facts)
             repeat = (
-                Repeat(value, self._contents.consent, begun.repeats) if begun.repeats and not self._is_barrier else None
+                Repeat(value, self._contents.consent, begun.repeats) if begun.repeats and not call.is_inner else None
             )
             # So that no party gets another value than the others have. A stream cannot be read twice, though.
             if repeat and repeat.likeness:
@@ -135,7 +138,7 @@ class Upload:
     def _encode(self, value: Any, header: Header, barred: list[Party]) -> None:
         driver, config, contents = self.driver, self.driver.config, self._contents
         self.slicer = Slicer(header, message_capacity(config.max_message_size), self._put, compresses=config.compress)
-        if config.egress is not None and not self._is_barrier:
+        if config.egress is not None and not self._call.is_inner:
             self._check_egress(0)
             self.await_room(0)
             driver.apply(self._core.withhold, self.attempt)
@@ -147,7 +150,7 @@ class Upload:
             self._refuse([code_breach(config, party, error.args[0]) for party in barred])
         last, closing, is_whole = self.slicer.finish(rows)
         self._check_egress(closing.size)
-        if self._if_repeated:
+        if self._if_repeated and not self._call.is_inner:
             closing = replace(closing, likeness=likeness_of(value, contents.consent, closing.size))
         ending = Ending(self.slicer.header, self.slicer.stride, closing, contents.summary(config.public_columns))
         if last and is_whole and len(last[1]) <= INLINE_BYTES:
@@ -188,7 +191,7 @@ class Upload:
     def _check_egress(self, size: int) -> None:
         """Against the rules as they are now, with what is known of the value so far."""
         config = self.driver.config
-        if config.egress is None or self._is_barrier:
+        if config.egress is None or self._call.is_inner:
             return
         if self._permit is None or self._rules is not config.egress:
             receivers = [

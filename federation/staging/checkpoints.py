@@ -10,7 +10,7 @@ from federation.codec.values import decode_own, encode
 from federation.errors import FRESH_ADVICE, CorruptDataError, LimitError, UnsafePayloadError
 from federation.protocol.rows import Checkpoint
 from federation.staging.disk import File, typed_errors
-from federation.staging.store import Store
+from federation.staging.store import StagedFile, Store
 from federation.wire.frames import Buffer
 
 _PREFIX = "checkpoint."
@@ -18,8 +18,8 @@ _PART_BYTES = 4 << 20
 
 
 class _Sink:
-    def __init__(self, file: File, store: Store, pause: Callable[[], None]) -> None:
-        self._file, self._store, self._pause = file, store, pause
+    def __init__(self, file: File, store: Store, pause: Callable[[], None], what: str) -> None:
+        self._file, self._store, self._pause, self._what = file, store, pause, what
         self.size = self.checksum = self._room = 0
 
     def expect(self, size: int) -> None:
@@ -31,12 +31,34 @@ class _Sink:
             if len(part) > self._room:
                 self._pause()
                 if (free := self._store.free_bytes()) < len(part):  # The journal needs the rest.
-                    raise LimitError("cannot write the checkpoint: the disk under state_dir is full")
+                    raise LimitError(f"cannot write {self._what}: the disk under state_dir is full")
                 self._room = min(free, _PART_BYTES)
-            with typed_errors("write the checkpoint"):
+            with typed_errors(f"write {self._what}"):
                 self._file.write(self.size, part)
             self.size, self._room = self.size + len(part), self._room - len(part)
             self.checksum = crc32c(part, self.checksum)
+
+
+def write_own(
+    value: Any, staged: StagedFile, store: Store, pause: Callable[[], None], what: str, *, syncs: bool
+) -> tuple[int, int]:
+    """Returns the file's size and checksum. `pause` is called between its parts, and `what` names it in errors."""
+    with typed_errors(f"write {what}"):
+        staged.remove()
+        file = staged.disk.open(staged.path, write=True)
+    try:
+        encode(value, sink := _Sink(file, store, pause, what), is_own=True)
+        with typed_errors(f"sync {what}"):
+            if syncs:
+                file.sync()
+            staged.sync_name()
+    except BaseException:
+        with suppress(OSError):
+            staged.remove()
+        raise
+    finally:
+        file.close()
+    return sink.size, sink.checksum
 
 
 class Checkpoints:
@@ -44,23 +66,10 @@ class Checkpoints:
         self._store = store
 
     def write(self, state: Any, number: int, now: float, pause: Callable[[], None], *, syncs: bool) -> Checkpoint:
-        """`pause` is called between its parts."""
         staged = self._store.file(f"{_PREFIX}{number}")
-        with typed_errors("write the checkpoint"):
-            staged.remove()
-            file = staged.disk.open(staged.path, write=True)
-        try:
-            encode(state, sink := _Sink(file, self._store, pause), is_own=True)
-            with typed_errors("sync the checkpoint"):
-                if syncs:
-                    file.sync()
-                staged.sync_name()
-        except BaseException:
-            self._remove(f"{_PREFIX}{number}")
-            raise
-        finally:
-            file.close()
-        return Checkpoint(number, sink.size, sink.checksum, int(now))
+        return Checkpoint(
+            number, *write_own(state, staged, self._store, pause, "the checkpoint", syncs=syncs), int(now)
+        )
 
     def open(self, row: Checkpoint) -> File:
         staged = self._store.file(f"{_PREFIX}{row.number}")
@@ -74,11 +83,8 @@ class Checkpoints:
         with suppress(OSError):
             for name in self._store.names():
                 if name.startswith(_PREFIX) and not (row and name == f"{_PREFIX}{row.number}"):
-                    self._remove(name)
-
-    def _remove(self, name: str) -> None:
-        with suppress(OSError):  # The next save tries again.
-            self._store.file(name).remove()
+                    with suppress(OSError):  # The next save tries again.
+                        self._store.file(name).remove()
 
 
 def read_checkpoint(file: File, row: Checkpoint) -> Any:

@@ -52,6 +52,8 @@ def _incidents_of(log: VerifiedLog, discrepancies: Sequence[Discrepancy]) -> Ite
             yield incident("abort", entry, f"{entry.peer or log.party} aborted: {entry.reason}")
         elif entry.kind == "fetch" and entry.reason:
             yield incident("gave up", entry, f"Stopped waiting: {entry.reason}")
+        elif entry.kind == "sum" and entry.reason:
+            yield incident("gave up", entry, f"Not summed: {entry.reason}")
         elif entry.resent:
             yield incident("repair", entry, f"{entry.resent:,} of its parcels had to be sent again")
         elif entry.kind == "connect" and index:

@@ -12,7 +12,7 @@ from federation.config.schema import Staging
 from federation.protocol.clock import Clock
 from federation.protocol.ledger import Ledger
 from federation.protocol.receive.shelf import Shelf
-from federation.protocol.rows import Label, Newest, Received, ReceiveState
+from federation.protocol.rows import Label, Newest, Omitted, Received, ReceiveState
 from federation.wire.frames import Header, Status
 
 MOST_EXPENDABLE = LEAST_UNFETCHED = 32768
@@ -255,6 +255,31 @@ class Space:
             self._recorded_ahead.pop(label, None)
             self._ledger.put(row := self._entering(replace(row, reason=damage), ReceiveState.LATE))
             self._hold(row)
+
+    def note_used(self, label: Label) -> None:
+        """It was fetched, and nobody wants it again. It stays a little, as a base for its sender's next value."""
+        self.unclaim([label])
+        self.note_late(label) if self._staging.keep_for is None else self._release(label)
+
+    def omit(self, labels: Iterable[Label]) -> None:
+        """Nobody is going to wait for these values, so they must not hold their space for good."""
+        for label in labels:
+            self._ledger.finish(Omitted(label, self._ledger.process))
+            self.note_late(label)
+
+    def keep(self, row: Received) -> bool:
+        """A file of our own, which stands in for values that were used. It is kept as they would be, if it fits."""
+        if has_room := self.take(row.space):
+            self._ledger.put(row := self._entering(row, ReceiveState.FETCHED))
+            self._hold(row)
+        return has_room
+
+    def forget(self, peer: str, name: str) -> None:
+        """No more values of that name are going to be fetched."""
+        kept = [label for state in self._expendable for label in self._by_name.get((state, peer, name), ())]
+        self._release_all([*kept, *self._unfetched.of(peer, name)])
+        if serial := self._newest.pop((peer, name), 0):
+            self._ledger.drop(Newest(peer, name, serial))
 
     def trim(self) -> None:
         """Release all but the last `keep_tags` of each name, and fetched ones that are past `keep_for`."""

@@ -61,7 +61,7 @@ class Speed:
         self._delivered, self._since = self._delivered + size, max(self._since, sent_at)
 
     def on_sample(self, mark: Mark, sent_at: float, now: float, *, has_queued: bool) -> None:
-        """For the last slice of a receipt. Receipts come in bunches, so bytes count as no faster than they were sent."""
+        """For a receipt's last slice. Receipts come in bunches, so bytes count as no faster than they were sent."""
         rate = (self._delivered - mark.delivered) / max(now - sent_at, sent_at - mark.since, 1e-6)
         if has_queued:
             self._rate, self._is_limit = (self._rate + rate) / 2 if self._is_limit else rate, True

@@ -26,7 +26,7 @@ from federation.errors import (
 from federation.party import Party, as_party
 from federation.protocol import notes
 from federation.protocol.clock import Clock
-from federation.protocol.effects import Begun, Ending, NobodyLeftError, Parcel
+from federation.protocol.effects import Begun, Ending, Manner, NobodyLeftError, Parcel
 from federation.protocol.ledger import Ledger
 from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.rows import Label, SendState, Sent, StoredSlice
@@ -73,6 +73,8 @@ class Send(Struct, eq=False):
     deliveries: dict[Peer, Delivery] = {}
     parcels: list[Parcel] = []
     size: int = 0
+    stands: bool = False
+    """Whether it stays, in case a receiver loses it. One that supersedes does."""
 
 
 class Sending(dict[bytes, Send]):
@@ -100,11 +102,9 @@ class Sending(dict[bytes, Send]):
         self._repeatable: dict[tuple[str, str], set[str]] = {}
         """By name and tag, the peers that were served by a call that failed for another. Repeating it skips them."""
 
-    def begin(
-        self, attempt: bytes, name: str, tag: str, parties: Sequence[Party], may_repeat: bool, supersedes: bool
-    ) -> Begun:
-        """With `may_repeat`, peers that this process has already sent it to are skipped."""
-        ours, send = self._ledger.process, Send(attempt, name, tag, self._clock.now, next(self._serials), supersedes)
+    def begin(self, attempt: bytes, name: str, tag: str, parties: Sequence[Party], manner: Manner) -> Begun:
+        ours, (may_repeat, supersedes, stands) = self._ledger.process, manner
+        send = Send(attempt, name, tag, self._clock.now, next(self._serials), supersedes, stands=stands)
         repeatable, receivers, repeats = self._repeatable.get((name, tag), ()), [], []
         for party in parties:
             if not (peer := self._peers[party]).is_listed:
@@ -132,7 +132,7 @@ class Sending(dict[bytes, Send]):
                 peer.meet()
         self[attempt] = send
         self._claimed.update(send.claimed)
-        if supersedes:
+        if stands:
             self._standing.begin(attempt)
         return Begun(send.serial, self._peers.own.origin, receivers, repeats)
 
@@ -314,7 +314,7 @@ class Sending(dict[bytes, Send]):
         if (send := self.pop(attempt, None)) is None:
             return []
         self._claimed.difference_update(send.claimed)
-        if send.supersedes:
+        if send.stands:
             self._standing.end(attempt)
         if send.errors:
             self.allow_repeat(send.name, send.tag, set(send.asked) - {str(error.peer) for error in send.errors})
@@ -346,10 +346,11 @@ class Sending(dict[bytes, Send]):
 
     def _supersede(self, send: Send, final: Parcel) -> None:
         """Only once the value is made, since until then it may fail."""
-        if send.supersedes:
+        if send.stands:
             self._standing.add(send.attempt, final)
             for peer, delivery in send.deliveries.items():
-                self._outbox.supersede(peer, send.name, send.tag, send.serial)
+                if send.supersedes:
+                    self._outbox.supersede(peer, send.name, send.tag, send.serial)
                 self._standing.stand(delivery.row)
 
     def _has_room(self, send: Send, peer: Peer, size: int, beyond: int = 0) -> bool:

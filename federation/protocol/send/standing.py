@@ -80,6 +80,10 @@ class StandingValues:
         for row in list(self._rows[peer].values()):
             self.forget(peer, row.header.attempt)
 
+    def forget_name(self, name: str) -> None:
+        for row in [rows[name] for rows in self._rows.values() if name in rows]:
+            self.forget(row.peer, row.header.attempt)
+
     def drop_all(self) -> None:
         for attempt in list(self._values):
             self._drop(attempt)

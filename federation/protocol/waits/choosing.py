@@ -175,14 +175,17 @@ class Incoming(_Choosing):
         inbox: Inbox,
         space: Space,
         deadline: float,
-        ignored_name: str,
+        ignored_names: tuple[str, ...],
         membership: Membership,
         peers: Peers,
         asked: list[Peer] | None,
     ) -> None:
-        """With none `asked` it waits for all the others, and for those who join meanwhile."""
+        """With none `asked` it waits for all the others, and for those who join meanwhile.
+
+        It passes over the values whose names begin with one of `ignored_names`.
+        """
         super().__init__(waits, inbox, space, membership.config.resume, None, deadline)
-        self._ignored_name, self._membership, self._known = ignored_name, membership, peers
+        self._ignored_names, self._membership, self._known = ignored_names, membership, peers
         self._asked = {peer.name: peer for peer in asked or ()}
         self._is_for_all, self._listed_in = asked is None, object()
 
@@ -204,7 +207,7 @@ class Incoming(_Choosing):
         return is_over
 
     def _first_from(self, peer: str) -> Received | None:
-        return next((row for row in self._candidates(peer) if row.name != self._ignored_name), None)
+        return next((row for row in self._candidates(peer) if not row.label[1].startswith(self._ignored_names)), None)
 
     def _place(self, row: Received) -> tuple[bool, int]:
         return row.state is ReceiveState.READY, row.order

@@ -3,6 +3,7 @@
 A value counts as fetched only in `finish`, after the driver has decoded it. So a call that raises takes nothing.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 
 from federation.codec.contents import Summary
@@ -25,14 +26,14 @@ from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.presence import Peer
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.space import Space
-from federation.protocol.rows import DELIVERED, FAILED, OMITTED, Label, Omitted, Received, ReceiveState
+from federation.protocol.rows import DELIVERED, FAILED, OMITTED, Label, Received, ReceiveState
 from federation.protocol.waits.waiting import Wait, Waits
 
 
 class Fetch(Wait[Answers]):
     """Is over when each peer has answered or failed. It holds the answers until `finish` or `abandon`.
 
-    One that is to take nothing is over with the first answer.
+    One that only watches is over with the first answer, and is finished only if it has none.
     """
 
     what = "a value"
@@ -49,7 +50,9 @@ class Fetch(Wait[Answers]):
     ) -> None:
         super().__init__(waits, request.name, request.tag, request.deadline)
         self._config, self._ledger, self._broker, self._inbox, self._space = config, ledger, broker, inbox, space
-        self._request, self._dispensable, self._only_watches = request, 0, request.at_least is None
+        self._request, self._dispensable, self._only_watches = request, 0, request.only_watches
+        self._grace = request.grace
+        """Until it has begun."""
         self._asked: dict[Label, Peer] = {}
         self._answers: dict[Label, tuple[Received, float]] = {}
         """With the time at which each was found."""
@@ -67,7 +70,7 @@ class Fetch(Wait[Answers]):
         self.began = self._since = self._polled_at = self._judged_at = self._clock.now
         for peer in peers:
             self._asked[peer.name, request.name, request.tag] = peer
-        self._dispensable = len(self._asked) - (request.at_least or 0)
+        self._dispensable = len(self._asked) - request.at_least
         if self._waits.scheduler.bursts:
             self._waits.scheduler.end_batching()
         try:
@@ -109,27 +112,29 @@ class Fetch(Wait[Answers]):
 
     def fail(self, party: Party, error: FederationError) -> None:
         """Raises the error if too few peers are left."""
-        if self._only_watches or len(self._failures) >= self._dispensable:
+        if len(self._failures) >= self._dispensable:
             raise error
         self._answers.pop(label := (str(party), self._request.name, self._request.tag), None)
         self._doubted.pop(label, None)
         self._release(self._asked[label])
         self._failures[label] = error
 
-    def finish(self, summaries: Mapping[str, Summary]) -> None:
+    def finish(self, summaries: Mapping[str, Summary]) -> dict[Party, FederationError]:
+        """Returns why it has gone on without some peers."""
+        is_transient = self._request.is_transient
         for label, (_, found_at) in self._answers.items():
             self._ledger.note_soon(notes.Fetch(*label, found_at - self._request.began, **summaries.get(label[0], {})))
-            self._space.note_fetched(label)
+            self._space.note_used(label) if is_transient else self._space.note_fetched(label)
         for label, error in self._failures.items():
-            self._ledger.log(f"going on without an answer: {error}")
+            if not is_transient:  # That caller says so in its own words.
+                self._ledger.log(f"going on without an answer: {error}")
             self._note_failure(label[0], error)
-            # Nobody is going to wait for this value, so it must not hold its space for good.
-            self._ledger.finish(Omitted(label, self._ledger.process))
-            self._space.note_late(label)
+            self._space.omit([label])
             self._space.unclaim([label])
         self._claimed = []
         if self._space.is_trim_due:
             self._space.trim()
+        return {self._asked[label].party: error for label, error in self._failures.items()}
 
     def abandon(self) -> None:
         self.end()
@@ -149,15 +154,20 @@ class Fetch(Wait[Answers]):
             self._look_for(self._unlooked.pop())
         if self._inbox.repeats.contested:
             self._raise_if_contested()
+        if self._is_grace_due():
+            self._deadline, self._grace = min(self._deadline, self._clock.now + self._grace), math.inf
         if self._doubted and self._holds_back():
             return False
         if not (self._pending and (self._answers or self._dispensable) and self._is_over()):
             return not self._pending
-        for peer in list(self._pending.values()) if not self._only_watches else ():
+        for peer in () if self._only_watches and self._answers else list(self._pending.values()):
             key, limit = peer.silence_limit()
             problem = f"the peer has been silent for longer than timeouts.{key}, which is {limit:g} s"
             self.fail(peer.party, PeerLostError(problem, peer.party, self.name, self.tag))
         return True
+
+    def _is_grace_due(self) -> bool:
+        return self._grace < math.inf and len(self._answers) >= self._request.at_least
 
     def _holds_back(self) -> bool:
         for topic in ANSWERED, STAGED:
@@ -173,14 +183,14 @@ class Fetch(Wait[Answers]):
 
     def _raise_if_contested(self) -> None:
         """One that can do without some parties leaves that to `flush` or `close`."""
-        if self._only_watches or not (self._dispensable or self._request.is_chosen):
+        if not (self._dispensable or self._request.is_chosen):
             for error in filter(None, map(self._inbox.repeats.take_error, self._asked.values())):
                 raise error
 
     def _is_over(self) -> bool:
         """With enough answers, it does not wait again for those who are known to be lost."""
-        if self._only_watches:
-            return bool(self._answers)
+        if self._only_watches and self._answers:
+            return True
         if len(self._failures) + len(self._pending) > self._dispensable:
             return not self._pending
         return not self._pending or all(peer.is_lost(self._broker.echoed_at) for peer in self._pending.values())
@@ -194,7 +204,7 @@ class Fetch(Wait[Answers]):
         return answers
 
     def _look_for_all(self) -> None:
-        if takes := not self._only_watches:
+        if not self._only_watches:
             for label, peer in self._asked.items():
                 if label in self._space.claimed:
                     raise DuplicateTransferError("another thread is fetching this", peer.party, self.name, self.tag)
@@ -202,7 +212,7 @@ class Fetch(Wait[Answers]):
             self._space.claim(self._claimed, self, is_sure=self._request.is_sure and len(self._asked) == 1)
         for label, peer in self._asked.items():
             # A resumed `gather` must give what it gave before, since what was computed from that has been sent.
-            may_omit = takes and self._config.resume and len(self._failures) < self._dispensable
+            may_omit = self._config.resume and len(self._failures) < self._dispensable
             if may_omit and (omitted := self._ledger.find(OMITTED, label)) and omitted.process < self._ledger.process:
                 problem = "an earlier process went on without it"
                 self.fail(peer.party, TransferTimeoutError(problem, peer.party, self.name, self.tag))
@@ -240,7 +250,7 @@ class Fetch(Wait[Answers]):
         if not (self._unlooked or self._pending or self._given_up or self._doubted or ANSWERED in self._listeners):
             self._result()
             self._wake(ends=True)
-        elif self._unlooked or self._is_over():
+        elif self._unlooked or self._is_over() or self._is_grace_due():
             self._wake()
 
     def _release(self, peer: Peer) -> None:

@@ -1,0 +1,184 @@
+"""What the arbiter and a site say to each other, and under which names. Messages may wait in a broker, so the order of
+their fields is a stored format.
+
+The arbiter's `Ask`s have a name of their own for each sum, and a site heeds only the latest. It replies under the tag
+that the `Ask` implies. A sum that must begin again does so as the next attempt, under new tags.
+"""
+
+import json
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from federation.errors import ConfigError, CorruptDataError
+from federation.sums.fixed_point import Bounds
+from federation.wire.keyring import MOST_KEYS, Succession
+
+VERSION = 1
+SUM_PREFIX = "fedbus.sum"
+ROLL_CALL, INVITATION, VERDICT = 0, 1, 20
+"""The first steps of an attempt, and the last. A site answers the invitation to the very first without being asked."""
+
+_Kind = TypeVar("_Kind")
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Incarnation = Annotated[bytes, msgspec.Meta(max_length=16)]
+_PublicKey = Annotated[bytes, msgspec.Meta(min_length=64, max_length=64)]
+Phase = Literal["bounds", "values"]
+
+
+class Message(msgspec.Struct, array_like=True, frozen=True, tag=True):
+    pass
+
+
+# From a site
+
+
+class Hello(Message, frozen=True):
+    """In a plain sum, the value and its weight come with it."""
+
+    incarnation: _Incarnation
+    is_masked: bool
+    layout: bytes
+    """Only its digest, since keys may be private as long as no other site has the same."""
+    min_parties: _Count
+
+
+class Keys(Message, frozen=True):
+    """Made for one masked sum, and signed with the party's own key."""
+
+    party: str
+    min_parties: _Count
+    sealing: _PublicKey
+    """It seals shares, and signs the list of survivors. It is never shared."""
+    masking: _PublicKey
+    signature: bytes = b""
+    successions: Annotated[list[Succession], msgspec.Meta(max_length=MOST_KEYS)] = []
+
+
+class Shares(Message, frozen=True):
+    sealed: dict[str, bytes]
+    """By their receivers."""
+    layout: bytes = b""
+
+
+class Upload(Message, frozen=True):
+    """A masked vector comes with it."""
+
+
+class Signature(Message, frozen=True):
+    signature: bytes
+
+
+class Revealed(Message, frozen=True):
+    shares: dict[str, bytes]
+    """Of each survivor's own seed, and of each other site's masking key."""
+
+
+class Absent(Message, frozen=True):
+    """In place of any reply."""
+
+    incarnation: _Incarnation
+    reason: str
+    may_return: bool
+    accused: list[str] = []
+    """The sites whose keys or shares it could not accept."""
+    has_left: bool = False
+    """Whether its call has ended. It says so before it is asked."""
+
+
+Reply = Hello | Keys | Shares | Upload | Signature | Revealed | Absent
+
+
+# From the arbiter
+
+
+class Invitation(Message, frozen=True):
+    wants_value: bool
+    """Of a site that contributes plainly."""
+
+
+class Start(Message, frozen=True):
+    phase: Phase
+
+
+class Roster(Message, frozen=True):
+    phase: Phase
+    keys: list[Keys]
+
+
+class Delivery(Message, frozen=True):
+    phase: Phase
+    sealed: dict[str, bytes]
+    """By their senders."""
+    bounds: Bounds | None = None
+
+
+class Survivors(Message, frozen=True):
+    phase: Phase
+    parties: list[str]
+
+
+class Certificate(Message, frozen=True):
+    phase: Phase
+    parties: list[str]
+    signatures: dict[str, bytes]
+
+
+class Verdict(Message, frozen=True):
+    counted: list[str]
+    """Nobody, if the sum has failed. It may then be tried again."""
+    reason: str = ""
+    """Why the receiver is not among them."""
+    layout: bytes = b""
+    incarnation: bytes = b""
+
+
+Request = Invitation | Start | Roster | Delivery | Survivors | Certificate
+
+
+class Position(msgspec.Struct, array_like=True, frozen=True):
+    attempt: _Count
+    step: _Count
+    repeat: _Count = 0
+
+    def next(self) -> "Position":
+        return Position(self.attempt, self.step + 1)
+
+    def again(self, repeat: int) -> "Position":
+        return Position(self.attempt, self.step, repeat)
+
+    def tag(self, of_sum: str) -> str:
+        return f"{of_sum}#{self.attempt}.{self.step}" + (f".{self.repeat}" if self.repeat else "")
+
+    @staticmethod
+    def sum_of(tag: str) -> str:
+        return tag.rpartition("#")[0]
+
+
+class Ask(Message, frozen=True):
+    position: Position
+    body: Request | Verdict
+
+
+def asks_name(name: str, tag: str) -> str:
+    return f"{SUM_PREFIX} {json.dumps([name, tag], ensure_ascii=False)}"
+
+
+def replies_name(name: str) -> str:
+    return f"{SUM_PREFIX}: {name}"
+
+
+def encode(message: object) -> bytes:
+    """Also for what a party stores."""
+    return bytes([VERSION]) + msgspec.msgpack.encode(message)
+
+
+def decode(data: object, kind: type[_Kind] | Any) -> _Kind:
+    if isinstance(data, bytes) and data and data[0] > VERSION:
+        raise ConfigError(f"its sums are of version {data[0]}, and this fedbus has {VERSION}; upgrade this one")
+    try:
+        if isinstance(data, bytes):
+            return msgspec.msgpack.decode(data[1:], type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        pass
+    raise CorruptDataError("its message is malformed")
