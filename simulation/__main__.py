@@ -7,26 +7,26 @@ from itertools import count
 
 import click
 
-from simulation.plants import PLANTS, PLANTS_IN_RUNS
-from simulation.runs.world import WorldOfRuns
+from simulation.plants import PLANTS, PLANTS_IN_RUNS, PLANTS_IN_SUMS
+from simulation.runs.world import WorldOfRuns, WorldOfSums
 from simulation.tasks import Violation
 from simulation.world import World
 
-_WORLDS: dict[str, type[World | WorldOfRuns]] = {"connect": World, "join": WorldOfRuns}
-_PLANTS = PLANTS | PLANTS_IN_RUNS
+_WORLDS: dict[str, type[World | WorldOfRuns]] = {"connect": World, "join": WorldOfRuns, "sums": WorldOfSums}
+_PLANTS = PLANTS | PLANTS_IN_RUNS | PLANTS_IN_SUMS
 
 
 @click.command()
 @click.option("--seed", default=0, show_default=True, help="The first.")
 @click.option("--runs", type=int, help="Stop after this many seeds. By default, once there were enough faults.")
 @click.option("--faults", default=100_000, show_default=True)
-@click.option("--world", type=click.Choice(list(_WORLDS)), help="Only this kind. By default each seed makes both.")
+@click.option("--world", type=click.Choice(list(_WORLDS)), help="Only this kind. By default each seed makes all.")
 @click.option("--trace", is_flag=True, help="Print each fault, error and log line as it happens.")
 @click.option("--plant", type=click.Choice(list(_PLANTS)), help="Put this fault into the product. The run should fail.")
 def main(seed: int, runs: int | None, faults: int, world: str | None, trace: bool, plant: str | None) -> None:
     if plant:
         click.get_current_context().with_resource(_PLANTS[plant]())
-        world = world or ("connect" if plant in PLANTS else "join")
+        world = world or ("connect" if plant in PLANTS else "join" if plant in PLANTS_IN_RUNS else "sums")
     injected, began = Counter[str](), time.process_time()
     for done, current in enumerate(count(seed), 1):
         for kind in [world] if world else _WORLDS:

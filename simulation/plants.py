@@ -20,12 +20,14 @@ from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Window
 from federation.protocol.waits.fetching import Fetch
 from federation.runs import entering
+from federation.runtime.dialogue import Dialogue
 from federation.runtime.endpoint import Endpoint
 from federation.runtime.reader import Reader
 from federation.staging import area, values
 from federation.staging.checkpoints import Checkpoints
 from federation.staging.marks import ALL_SYNCED
 from federation.staging.syncing import Syncs
+from federation.sums.fixed_point import Scale
 from federation.wire.envelope import Envelopes
 from federation.wire.frames import Small
 
@@ -118,6 +120,11 @@ def _forget_finished_runs() -> ExitStack:
     return both
 
 
+def _forget_pledges(remember: Any, dialogue: Dialogue, subject: tuple[str, ...], content: bytes) -> None:
+    if subject[0] != "contribution":
+        remember(dialogue, subject, content)
+
+
 PLANTS: dict[str, Plant] = {
     "trusts its disk": _giving(values, "checksum_of", ANY),
     "acknowledges unsynced values": _giving(Syncs, "sync"),
@@ -147,4 +154,9 @@ PLANTS_IN_RUNS: dict[str, Plant] = {
     "releases nothing at a save": _giving(space.Space, "on_saved"),
     "forgets which run it has finished": _forget_finished_runs,
     "leaves a finished run's files": _giving(area.StagingArea, "destroy"),
+}
+PLANTS_IN_SUMS: dict[str, Plant] = {
+    "stores no masked total": _giving(Dialogue, "keep", False),
+    "stores no pledge": _around(Dialogue, "remember", _forget_pledges),
+    "sums in steps that are too coarse": _giving(Scale, "suits", True),
 }

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from simulation.plants import PLANTS, PLANTS_IN_RUNS
-from simulation.runs.world import WorldOfRuns
+from simulation.plants import PLANTS, PLANTS_IN_RUNS, PLANTS_IN_SUMS
+from simulation.runs.world import WorldOfRuns, WorldOfSums
 from simulation.tasks import Violation
 from simulation.world import World
 
@@ -39,6 +39,9 @@ FINDINGS = {
     "releases nothing at a save": (3, "still keeps"),
     "forgets which run it has finished": (3, "which it had finished"),
     "leaves a finished run's files": (0, "and left"),
+    "stores no masked total": (0, "no longer kept"),
+    "stores no pledge": (0, "cannot go on|no run ended"),
+    "sums in steps that are too coarse": (0, "the mean of .* is wrong"),
 }
 """For each plant, a seed that finds it quickly, and what the simulation then says."""
 
@@ -54,6 +57,15 @@ def test_runs_keep_their_promises_with_kills_around_join_save_and_close():
         (world := WorldOfRuns(seed)).run()
         moments |= set(world.checks.moments)
     assert moments >= {f"{when} {call}" for when in ("before", "inside", "after") for call in ("join", "save", "close")}
+
+
+@pytest.mark.parametrize("first", [0, 10])
+def test_sums_are_right_with_kills_inside_them(first):
+    moments = set()
+    for seed in range(first, first + 10):
+        (world := WorldOfSums(seed)).run()
+        moments |= set(world.checks.moments)
+    assert moments >= {"inside contribute", "inside aggregate"}
 
 
 def test_it_reaches_shared_slices_patches_and_lost_bases():
@@ -72,12 +84,12 @@ def test_a_seed_replays_exactly():
     assert len(first) > 100
 
 
-@pytest.mark.parametrize("plant", PLANTS | PLANTS_IN_RUNS)
+@pytest.mark.parametrize("plant", PLANTS | PLANTS_IN_RUNS | PLANTS_IN_SUMS)
 def test_it_finds_a_planted_fault(plant):
     """A change to the product changes each seed's course, and the search then takes longer."""
     first, complaint = FINDINGS[plant]
-    kind = World if plant in PLANTS else WorldOfRuns
-    with (PLANTS | PLANTS_IN_RUNS)[plant]():
+    kind = World if plant in PLANTS else WorldOfRuns if plant in PLANTS_IN_RUNS else WorldOfSums
+    with (PLANTS | PLANTS_IN_RUNS | PLANTS_IN_SUMS)[plant]():
         for seed in range(first, first + 500):
             try:
                 kind(seed).run()

@@ -21,7 +21,7 @@ from federation.wire.keys import PrivateKey, PublicKey
 from federation.wire.statement import Statement
 
 _OfValues = Literal["begin", "incomplete", "send", "receipt", "receive", "fetch", "repeat", "refusal"]
-Kind = Literal["connect", "keys", "close", "abort", "save", "sum", _OfValues]
+Kind = Literal["connect", "keys", "close", "abort", "save", "reveal", "sum", _OfValues]
 VERSION = 3
 FIRST_PREVIOUS = ""
 SIGNED_KINDS = "connect", "keys", "close"
@@ -46,7 +46,7 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     successions: dict[str, list[Succession]] | None = None
     """By party: which of its keys has vouched for which."""
     parties: list[str] | None = None
-    """In the `keys` record of a reload. In a `sum`, those who were counted."""
+    """In the `keys` record of a reload. In a `sum` or a `reveal`, those who were counted."""
     masked: bool | None = None
     torn_bytes: int = 0
     """Cut from the end of the log before this `connect`: half a record, left by a killed process."""

@@ -75,7 +75,9 @@ def _describe_entry(entry: Entry) -> str:
     words += [f"[{each.rows:,} rows of {_describe_columns(each)}]" for each in (entry.tables or ())[:3]]
     words += [f"[sha256 {each.sha256}]" for each in (entry.files or ())[:1]]
     words += [
-        _describe_sum(entry) if entry.kind == "sum" else entry.parties and f"with {len(entry.parties)} parties",
+        _describe_sum(entry)
+        if entry.kind in ("sum", "reveal")
+        else entry.parties and f"with {len(entry.parties)} parties",
         entry.kind == "keys" and entry.peer and "has a new key",
     ]
     words += [entry.seconds and f"{entry.seconds:.3f} s", entry.resent and f"{entry.resent} resent"]
@@ -84,7 +86,7 @@ def _describe_entry(entry: Entry) -> str:
 
 
 def _describe_sum(entry: Entry) -> str:
-    return f"({'masked' if entry.masked else 'plain'}, of {', '.join(entry.parties or ['nobody'])})"
+    return f"({'plain' if entry.masked is False else 'masked'}, of {', '.join(entry.parties or ['nobody'])})"
 
 
 def _describe_columns(table: TableSummary) -> str:

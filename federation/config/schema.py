@@ -195,6 +195,8 @@ def _parse(tree: Node) -> Config:
     config = values.section(Config)(tree)
     if "egress" in keys and config.egress is None:  # As when its last rule was commented out.
         config = replace(config, egress=())
+    if config.aggregation.min_parties == 1 and any(rule.masked for rule in config.egress or ()):
+        raise keys["aggregation"].error("a sum of one site hides nothing, and egress has a rule with `masked`")
     _check_parties(config, keys)
     _check_keys(config, tree)
     check_broker(config.broker, keys.get("broker", tree), config.party, config.everyone)

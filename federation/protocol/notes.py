@@ -73,6 +73,10 @@ class Refusal(_Named, frozen=True, kw_only=True):
     repeats: int = 0
 
 
+class Reveal(_Named, frozen=True, kw_only=True):
+    parties: list[str]
+
+
 class Sum(_Named, frozen=True, kw_only=True):
     parties: list[str]
     masked: bool

@@ -26,7 +26,7 @@ from federation.protocol import notes
 from federation.runtime import log
 from federation.runtime.calls import Call
 from federation.runtime.dialogue import Dialogue, Subject
-from federation.sums.asking import Questions
+from federation.sums.asking import Arrivals, Questions
 from federation.sums.fixed_point import Bounds, Scale
 from federation.sums.groups import OTHER_LAYOUT, Groups
 from federation.sums.layout import Layout
@@ -136,9 +136,8 @@ class Aggregation:
                 raise self._roll.failure()
 
     def _invite_holders(self, tally: Tally) -> None:
-        came = list[Party]()
-        counting = lambda party, *_: came.append(party), lambda: tally.threshold - len(came)
-        self._questions.invite(survivors_of(tally), *counting, needs_all=False)
+        came = Arrivals(tally.threshold)
+        self._questions.invite(survivors_of(tally), came.take, came.missing, needs_all=False)
 
     def _invite(self, add: Callable[[Party, Update], None] | None) -> tuple[bytes, list[Party]]:
         """The layout that wins, and who has it. `add` takes each value of a plain sum."""
@@ -187,22 +186,22 @@ class Aggregation:
             return self._describe(own.layout, members), alone.numbers()
 
         def begin(phase: Phase, sites: list[Party], needed: int = self._at_least - bool(own)) -> MaskedSum:
-            return MaskedSum(self._questions, self._place, digest, phase, sites, needed)
+            return MaskedSum(self._questions, self._place, digest, phase).share(sites, needed)
 
         measuring = begin("bounds", sites)
         check_libraries(layout := own.layout if own else measuring.layout())
-        bounds = _with_own(measuring.bounds(layout, None, self._pause), own)
+        bounds = _with_own(measuring.bounds(layout, self._pause), own)
         scale, measured = Scale(layout, bounds), survivors_of(measuring.tally)
         if (size := 4 * scale.lengths.short + 8 * scale.lengths.long) > (limit := self._dialogue.config.staging.limit):
             raise LimitError(f"one masked value takes {size:,} bytes, and staging.limit is {limit:,}")
         total = (summing := begin("values", measured)).upload(scale.lengths, bounds)
         if len(survivors := survivors_of(summing.tally)) < len(measured):
-            rest = _with_own(begin("bounds", survivors, 1).bounds(layout, bounds, self._pause), own)
-            if not scale.suits(rest, len(survivors) + bool(own)):
-                raise TooFewError
+            rest = _with_own(begin("check", survivors, 1).bounds(layout, self._pause), own)
+            if not scale.suits(rest):
+                raise TooFewError  # For this scale. The next attempt finds that of the sites that are left.
         summing.certify()
         if own:
-            total.add(scale.encode(own, self._pause))
+            total.add(scale.encode(own, str(self._me), self._pause))
         counted = [party for party in members if party in survivors or party == self._me]
         return self._describe(layout, counted, bounds, summing.tally), total.parts()
 
@@ -278,7 +277,4 @@ def _reason_for_site(error: FederationError) -> str:
 
 
 def _with_own(bounds: Bounds, own: Update | None) -> Bounds:
-    if own is None:
-        return bounds
-    (both := bounds.vector()).add(Bounds.of(own).vector())
-    return Bounds.summed(both, 2)
+    return bounds.plus(Bounds.of(own)) if own else bounds

@@ -44,11 +44,26 @@ LEAST_GRACE_SECONDS = 3.0
 _PATIENCE = 1.5
 """Times `timeouts.peer`, for a reply that takes no work. A site that is silent is found lost before that."""
 
+_ARE_YOU_THERE = Invitation(wants_value=False)
+
 _Reply = TypeVar("_Reply", bound=Reply)
 
 
+class Arrivals(list[Party]):
+    """Counts those who answer, for a step whose replies say nothing else."""
+
+    def __init__(self, needed: int) -> None:
+        self._needed = needed
+
+    def take(self, party: Party, *_: object) -> None:
+        self.append(party)
+
+    def missing(self) -> int:
+        return self._needed - len(self)
+
+
 class _Step(NamedTuple):
-    request: Callable[[Party], Request]
+    request: Request | Mapping[Party, Request]
     kind: type[Message]
     take: Callable[[Party, Any, Any], object]
     """It gets the reply and its numbers, and may raise to leave the site out."""
@@ -86,8 +101,8 @@ class Questions:
         attempt, grace = self._position.attempt, self._grace if needs_all else LEAST_GRACE_SECONDS
         if attempt:
             self._call_roll(sites, missing(), grace)
-        self._position, request = Position(attempt, INVITATION), Invitation(wants_values)
-        step = _Step(lambda _: request, Hello, take, missing, grace, self._timeout, self.roll.leave_out)
+        self._position = Position(attempt, INVITATION)
+        step = _Step(Invitation(wants_values), Hello, take, missing, grace, self._timeout, self.roll.leave_out)
         self._take_step(step, sites, is_unasked=not attempt)
         self.roll.on_all_invited()
 
@@ -115,9 +130,8 @@ class Questions:
             elif needs_all or len(replies) < needed:
                 self.roll.strike(party, error)
 
-        request = requests.__getitem__ if isinstance(requests, Mapping) else lambda _: requests
         limits = self._limits(self._grace if needs_all else 0, math.inf if is_upload else self._patience)
-        self._take_step(_Step(request, kind, take, lambda: needed - len(replies), *limits, on_timeout), asked)
+        self._take_step(_Step(requests, kind, take, lambda: needed - len(replies), *limits, on_timeout), asked)
         return {party: replies[party] for party in asked if party in replies}
 
     def tell(self, verdict: Verdict, sites: list[Party], attempt: int, tag: str) -> None:
@@ -141,7 +155,7 @@ class Questions:
 
     def _call_roll(self, sites: list[Party], needed: int, grace: float) -> None:
         """A process that was in an earlier attempt is not training, so if it is still in the sum it answers at once."""
-        roll, answered = self.roll, list[Party]()
+        roll = self.roll
 
         def is_same(party: Party) -> bool:
             return str(party) in roll.met and self._dialogue.incarnation_of(party) in (None, roll.met[str(party)])
@@ -151,14 +165,14 @@ class Questions:
                 roll.exclude(party, PeerLostError("it has gone on without this sum, and does not contribute again"))
 
         asked = list(filter(is_same, candidates := roll.present(sites)))
-        needed, limits = max(0, needed - len(candidates) + len(asked)), self._limits(grace, self._patience)
-        counting = lambda party, *_: answered.append(party), lambda: needed - len(answered)
+        came, limits = Arrivals(needed - len(candidates) + len(asked)), self._limits(grace, self._patience)
         with suppress(TooFewError):  # Those who have restarted meanwhile may yet come.
-            self._take_step(_Step(lambda _: Invitation(False), Hello, *counting, *limits, on_timeout), asked)
+            self._take_step(_Step(_ARE_YOU_THERE, Hello, came.take, came.missing, *limits, on_timeout), asked)
 
     def _take_step(self, step: _Step, sites: list[Party], *, is_unasked: bool = False) -> None:
         position, left = self._position, dict[Party, Absent]()
         self._position = position.next()
+        assert position.step < VERDICT
         self._collect(step, position, sites, left, is_unasked=is_unasked)
         if left:
             self._collect(step, position.again(2), self._those_back(left, position.again(1)), None)
@@ -167,11 +181,10 @@ class Questions:
 
     def _those_back(self, left: dict[Party, Absent], position: Position) -> list[Party]:
         """A site whose call raised may have made it again since."""
-        back, limits = list[Party](), (math.inf, LEAST_GRACE_SECONDS)
-        counting = lambda party, *_: back.append(party), lambda: 0
-        step = _Step(lambda _: Invitation(False), Hello, *counting, *limits, lambda *_: None)
+        back = Arrivals(0)
+        step = _Step(_ARE_YOU_THERE, Hello, back.take, back.missing, math.inf, LEAST_GRACE_SECONDS, lambda *_: None)
         self._collect(step, position, list(left), None)
-        for party in (each for each in left if each not in back):
+        for party in (each for each in self.roll.present(left) if each not in back):
             self.roll.on_absent(party, left[party])
         return back
 
@@ -186,8 +199,11 @@ class Questions:
     ) -> None:
         """The sites that say that they have left go into `left`, if that is given."""
         dialogue, tag = self._dialogue, position.tag(self._tag)
-        for party in () if is_unasked else self.roll.present(sites):
-            self._send(Ask(position, step.request(party)), [party], self._tag)
+        if isinstance(step.request, Mapping):
+            for party in self.roll.present(sites):
+                self._send(Ask(position, step.request[party]), [party], self._tag)
+        elif not is_unasked:
+            self._send(Ask(position, step.request), self.roll.present(sites), self._tag)
         awaited = Awaited(dict.fromkeys(self.roll.present(sites)), 0, step.grace)
         deadline = dialogue.system.now() + step.seconds
         try:

@@ -22,6 +22,7 @@ from federation.sums.messages import (
     INVITATION,
     Absent,
     Ask,
+    Certificate,
     Delivery,
     Hello,
     Invitation,
@@ -48,8 +49,8 @@ class Contribution:
         self.subject = "contribution", str(arbiter), call.name, call.tag
         self._asks = asks_name(call.name, call.tag)
         self._incarnation = dialogue.incarnation_of(dialogue.config.party) or b""
-        self._position = Position(0, INVITATION)
-        """Of the next reply that the arbiter may wait for."""
+        self._awaited = [Position(0, INVITATION)]
+        """The reply that the arbiter waits for next. While we send one, it may also be the one after that."""
 
     def run(self, value: Any, weight: object, pledge: Pledge) -> bool:
         try:
@@ -63,7 +64,7 @@ class Contribution:
             raise
         if not verdict.counted:
             self._leave("it has gone on, since the sum had failed", may_return=True)
-        return self._conclude(site.pledge, update, verdict)
+        return self._conclude(update, verdict)
 
     def _site(self, update: Update, pledge: Pledge) -> Site:
         dialogue, call, arbiter = self._dialogue, self._call, str(self._arbiter)
@@ -79,7 +80,7 @@ class Contribution:
     def _follow(self, site: Site, update: Update) -> Verdict:
         ask = self._next_ask(self._call.deadline)
         while True:
-            self._position = ask.position
+            self._awaited = [ask.position]
             if not isinstance(ask.body, Verdict):
                 self._answer(site, update, ask.body)
                 ask = self._next_ask(self._call.deadline)
@@ -117,25 +118,26 @@ class Contribution:
             raise PolicyError(reason) from None
         if site.pledge != before:
             dialogue.remember(self.subject, encode(site.pledge))
+            if isinstance(request, Certificate):  # Whatever the arbiter says afterwards, it can now have their sum.
+                dialogue.note(notes.Reveal(str(self._arbiter), call.name, call.tag, parties=request.parties))
             dialogue.commit(syncs=True)
-        self._reply(self._position, reply, numbers, call.deadline)
-        self._position = self._position.next()
+        self._awaited = [position := self._awaited[0], position.next()]
+        self._reply(position, reply, numbers, call.deadline)
+        del self._awaited[0]
 
     def _reply(self, position: Position, reply: Reply, numbers: Any, deadline: float) -> None:
         label = replies_name(self._call.name), position.tag(self._call.tag)
         self._dialogue.send((encode(reply), numbers), *label, [self._arbiter], deadline)
 
     def _leave(self, reason: str, *, may_return: bool) -> None:
-        """So that the arbiter does not wait for us. The first has no effect if our reply has gone after all."""
+        """So that the arbiter does not wait for us."""
         with suppress(FederationError):
-            for position in self._position, self._position.next():
+            for position in self._awaited:
                 self._reply(position, Absent(self._incarnation, reason, may_return, has_left=True), None, -math.inf)
 
-    def _conclude(self, pledge: Pledge, update: Update, verdict: Verdict) -> bool:
-        dialogue, call, holding, reason = self._dialogue, self._call, pledge.holding, None
+    def _conclude(self, update: Update, verdict: Verdict) -> bool:
+        dialogue, call, reason = self._dialogue, self._call, None
         counted = list(map(as_reason, verdict.counted))
-        if holding and holding.has_revealed and counted:  # The sites have signed who is in it.
-            counted = [each for each in counted if each == str(self._arbiter)] + (holding.survivors or [])
         if not (is_counted := str(dialogue.config.party) in counted):
             reason, detail = as_reason(verdict.reason), ""
             if verdict.layout:

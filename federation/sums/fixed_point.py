@@ -4,6 +4,7 @@ An array's numbers count in steps of its bound, which a small sum finds first. A
 would give it away. It takes a wide number, which holds any float times any weight exactly.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -15,14 +16,17 @@ from numpy.typing import NDArray
 from federation.errors import CorruptDataError, LimitError
 from federation.sums.layout import MOST_LEAVES, REALS, Array, Layout, Leaf, Number
 from federation.sums.masks import BLOCK, WIDE_BYTES, Lengths, Pause, Vector
-from federation.sums.results import Total, scaled
+from federation.sums.results import Total
+from federation.sums.rounding import Rounder
 from federation.sums.update import Update, reals_of
 
 ONE = 1 << 1232
 """As a wide number. The last bit of a float is at least 2 ** -1074, and that of a weight at least 2 ** -152."""
 _SHORT, _LONG, _WIDE = range(3)
-_LARGEST = {_SHORT: (1 << 31) - (1 << 16), _LONG: (1 << 63) - (1 << 24)}
+_LARGEST = {_SHORT: (1 << 31) - (1 << 20), _LONG: (1 << 63) - (1 << 20)}
 """They leave room for the rounding of each site's numbers."""
+_MOST_SITES_IF_SHORT = 128
+"""The rounding of more would add up to more than float32's own."""
 _MOST_WIDE, _MOST_BOUND = 2 * MOST_LEAVES, ONE << 1144
 
 
@@ -31,14 +35,17 @@ class Bounds(msgspec.Struct, array_like=True, frozen=True):
 
     wide: list[bytes]
     has_whole_weights: bool
+    sites: int = 1
 
     @classmethod
     def of(cls, update: Update) -> "Bounds":
-        """Only the next power of two, so that no difference of two sums shows more than that."""
-        peaks = (
-            peak for leaf, peak in zip(update.layout.leaves.values(), update.peaks, strict=True) if _has_bound(leaf)
-        )
-        powers = (1 << (int(peak * ONE) - 1).bit_length() if peak else 0 for peak in peaks)
+        """Only powers of two, so that no difference of two sums shows more than that.
+
+        The weight is rounded up apart. Otherwise arrays whose peaks the arbiter knows would narrow it down.
+        """
+        pairs = zip(update.layout.leaves.values(), update.peaks, strict=True)
+        peaks = [peak / update.weight for leaf, peak in pairs if _has_bound(leaf)]
+        powers = (int(_next_power(peak) * _next_power(update.weight) * ONE) if peak else 0 for peak in peaks)
         return cls([each.to_bytes(WIDE_BYTES) for each in powers], update.has_whole_weight)
 
     @classmethod
@@ -46,7 +53,7 @@ class Bounds(msgspec.Struct, array_like=True, frozen=True):
         fractional, *numbers = total.wide(sites)
         if not all(0 <= each < _MOST_BOUND for each in numbers):
             raise CorruptDataError("a bound is impossible, so some site has not followed the protocol")
-        return cls([each.to_bytes(WIDE_BYTES) for each in numbers], not fractional)
+        return cls([each.to_bytes(WIDE_BYTES) for each in numbers], not fractional, sites)
 
     @staticmethod
     def lengths(layout: Layout) -> Lengths:
@@ -59,6 +66,10 @@ class Bounds(msgspec.Struct, array_like=True, frozen=True):
         vector = Vector.zeros(Lengths(0, 0, 1 + len(self.wide)))
         vector.set_wide([not self.has_whole_weights, *self.numbers()])
         return vector
+
+    def plus(self, other: "Bounds") -> "Bounds":
+        wide = [sum(pair).to_bytes(WIDE_BYTES) for pair in zip(self.numbers(), other.numbers(), strict=True)]
+        return Bounds(wide, self.has_whole_weights and other.has_whole_weights, self.sites + other.sites)
 
     def covers(self, part: "Bounds") -> bool:
         is_alike = len(part.wide) == len(self.wide) and part.has_whole_weights >= self.has_whole_weights
@@ -81,15 +92,19 @@ class Scale:
         ends = [0, 0, 1]  # The first wide number is the weight.
         for leaf in layout.leaves.values():
             is_whole = bounds.has_whole_weights and (isinstance(leaf, Number) or leaf.is_integer)
-            part, step = _place(leaf, Fraction(next(each_bound), ONE) if _has_bound(leaf) else None, is_whole)
+            bound = Fraction(next(each_bound), ONE) if _has_bound(leaf) else None
+            part, step = _place(leaf, bound, bounds.sites, is_whole=is_whole)
             size = leaf.size if isinstance(leaf, Array) else 2  # A number also says whether it was a float.
             self._fields.append(_Field(leaf, part, slice(ends[part], ends[part] + size), step, is_whole))
             ends[part] += size
         if ends[_WIDE] > 1 + _MOST_WIDE:
-            raise LimitError(f"more than {_MOST_WIDE:,} integers may have a weighted sum of 2 ** 62 or more")
+            raise LimitError(f"more than {_MOST_WIDE:,} integers may have a weighted sum of 2 ** 61 or more")
         self.lengths = Lengths(*ends)
 
-    def encode(self, update: Update, pause: Pause) -> Vector:
+    def encode(self, update: Update, party: str, pause: Pause) -> Vector:
+        pairs = zip(self._fields, update.values, strict=True)
+        arrays = (reals_of(field.leaf, value) for field, value in pairs if field.part != _WIDE)
+        rounder = Rounder(party, update.weight, arrays, self._bounds.sites)
         vector, wide = Vector.zeros(self.lengths), [int(update.weight * ONE)]
         for field, value in zip(self._fields, update.values, strict=True):
             numbers = reals_of(field.leaf, value)
@@ -97,13 +112,13 @@ class Scale:
                 wide += wide_numbers(numbers, update.weight)
                 wide += [isinstance(value, float)] * isinstance(field.leaf, Number)
                 continue
-            words = _words(vector, field)
+            words, factor = _words(vector, field), update.weight / field.step
             for start in range(0, len(words), BLOCK):
                 block, result = numbers[start : start + BLOCK], words[start : start + BLOCK]
                 if field.is_whole:  # A weight that needs more bits has only zeros to weigh.
                     result[:] = block.astype(np.int64) * np.int64(int(update.weight) % (1 << 63))
                 else:
-                    np.rint(scaled(block, update.weight / field.step), out=result, casting="unsafe")
+                    rounder.round(block, factor, result)
                 pause()
         vector.set_wide(wide)
         return vector
@@ -123,15 +138,15 @@ class Scale:
             raise CorruptDataError("the weight is not above 0, so some site has not followed the protocol")
         return totals, Fraction(wide[0], ONE)
 
-    def suits(self, rest: Bounds, sites: int) -> bool:
-        """Whether its steps are fine enough for the sites that are left, though lost ones have widened its bounds.
+    def suits(self, rest: Bounds) -> bool:
+        """Whether it is as exact as promised for the sites that are left, though lost ones have widened its bounds.
 
-        Each site rounds by half a step, and a bound is at most twice the truth. So a share of `sites / 128` keeps the
-        error within float32's rounding.
+        Their rounding grows with the root of their number, so a few of them can do with a smaller share of a bound.
         """
-        least = min(Fraction(sites, 128), Fraction(1, 2))
-        pairs = zip(self._bounded(), self._bounds.numbers(), rest.numbers(), strict=True)
-        return all(field.is_whole or left >= least * bound for field, bound, left in pairs)
+        least = Fraction(min(math.sqrt(rest.sites) / 8, 1 / 2))
+        triples = zip(self._bounded(), self._bounds.numbers(), rest.numbers(), strict=True)
+        is_fine = all(field.is_whole or left >= least * bound for field, bound, left in triples)
+        return is_fine and rest.has_whole_weights <= self._bounds.has_whole_weights
 
     def _bounded(self) -> Iterator[_Field]:
         return (field for field in self._fields if _has_bound(field.leaf))
@@ -151,13 +166,20 @@ def _has_bound(leaf: Leaf) -> bool:
     return isinstance(leaf, Array) and any(length != 1 for length in leaf.shape)
 
 
-def _place(leaf: Leaf, bound: Fraction | None, is_whole: bool) -> tuple[int, Fraction]:
+def _next_power(number: Fraction) -> Fraction:
+    """For a float or an integer, whose denominator is a power of two."""
+    return Fraction(1 << (number.numerator - 1).bit_length(), number.denominator)
+
+
+def _place(leaf: Leaf, bound: Fraction | None, sites: int, *, is_whole: bool) -> tuple[int, Fraction]:
+    """With its step."""
     if bound is None or not isinstance(leaf, Array):
         return _WIDE, Fraction(1, ONE)
     if is_whole:
         return next((part for part, largest in _LARGEST.items() if bound <= largest), _WIDE), Fraction(1)
-    part = _SHORT if REALS[leaf.dtype] == "float32" else _LONG
-    return part, (bound or Fraction(1)) / _LARGEST[part]
+    if REALS[leaf.dtype] == "float32" and sites <= _MOST_SITES_IF_SHORT:
+        return _SHORT, (bound or Fraction(1)) / _LARGEST[_SHORT]
+    return _LONG, _next_power(bound or Fraction(1)) / (1 << 62)
 
 
 def _words(vector: Vector, field: _Field) -> NDArray[Any]:

@@ -74,10 +74,11 @@ class Layout:
 
     def __init__(self, root: Node) -> None:
         self._root = root
-        self.leaves = dict(_leaves(root, ()))
+        ends = list(_ends(root, ()))
+        self.leaves = {path: end for path, end in ends if end is not None}
+        self._described = {path: str(end or "empty") for path, end in ends}
         self.encoded = msgspec.msgpack.encode(root)
-        described = [(path, str(leaf)) for path, leaf in self.leaves.items()]
-        self.digest = hashlib.sha256(msgspec.msgpack.encode(described)).digest()
+        self.digest = hashlib.sha256(msgspec.msgpack.encode([len(ends), *self._described.items()])).digest()
 
     @classmethod
     def decode(cls, encoded: bytes) -> "Layout":
@@ -91,8 +92,8 @@ class Layout:
         return _built(self._root, (), dict(zip(self.leaves, values, strict=True)))
 
     def difference_from(self, other: "Layout") -> str:
-        for path in self.leaves | other.leaves:
-            ours, theirs = (str(each.leaves.get(path, "missing")) for each in (self, other))
+        for path in self._described | other._described:
+            ours, theirs = (each._described.get(path, "missing") for each in (self, other))
             if ours != theirs:
                 return f"{name_of(path)} is {ours} here, and {theirs} in the sum"
         return ""
@@ -155,12 +156,13 @@ def _leaf(value: Any, path: Path) -> tuple[Leaf, Any]:
     raise EncodingError(f"{name_of(path)} is {what}; a sum takes numbers, numpy's arrays and torch's dense tensors")
 
 
-def _leaves(node: Node, path: Path) -> Iterator[tuple[Path, Leaf]]:
-    if isinstance(node, _Items):
+def _ends(node: Node, path: Path) -> Iterator[tuple[Path, Leaf | None]]:
+    """None also stands for an empty container."""
+    if isinstance(node, _Items) and node.items:
         for key, each in sorted(node.items, key=lambda item: (isinstance(item[0], str), item[0])):
-            yield from _leaves(each, (*path, key))
-    elif node is not None:
-        yield path, node
+            yield from _ends(each, (*path, key))
+    else:
+        yield path, None if isinstance(node, _Items) else node
 
 
 def _built(node: Node, path: Path, values: Mapping[Path, Any]) -> Any:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from federation.errors import ConfigError, PolicyError
 from federation.sums.masks import MOST_SITES, Mask
-from federation.sums.messages import Keys
+from federation.sums.messages import Hello, Keys
 from federation.sums.shamir import SECRET_BYTES, SHARE_BYTES, split
 from federation.wire.keys import PrivateKey, PublicKey
 
@@ -43,7 +43,12 @@ class AccusationError(Exception):
 
 def threshold_of(roster: Sequence[Keys]) -> int:
     """Any two groups of this many have at least `min_parties - 1` sites in common, and at least one."""
-    return min(len(roster), (len(roster) + max(2, *(keys.min_parties for keys in roster))) // 2)
+    return min(len(roster), (len(roster) + _colluders_borne(roster)) // 2 + 1)
+
+
+def _colluders_borne(roster: Sequence[Keys]) -> int:
+    """With more, the arbiter could pass them off as a group, with one honest site."""
+    return max(0, *(keys.min_parties - 2 for keys in roster))
 
 
 def digest_of(*facts: object) -> bytes:
@@ -79,6 +84,7 @@ class Holding(msgspec.Struct, array_like=True, frozen=True):
     me: str
     view: bytes
     threshold: int
+    colluders: int
     signers: dict[str, bytes]
     """The sealing keys of those who have shared."""
     sealing: str
@@ -112,41 +118,44 @@ class Holding(msgspec.Struct, array_like=True, frozen=True):
         return replace(self, sealing="", shares={})
 
     def is_given_up_by(self, sites: Iterable[str]) -> bool:
-        """Whether too few others are left to unmask it."""
-        return len(self.signers.keys() - set(sites)) < self.threshold
+        """Whether too few others are left to unmask it, even with those who only say that they have given it up."""
+        return len(self.signers.keys() - set(sites)) + self.colluders < self.threshold
 
 
 class Member:
     """Up to its upload. Its secrets are never stored, so that no later process can mask another value alike."""
 
     def __init__(
-        self, context: bytes, me: str, min_parties: int, signer: Signer, random_bytes: Callable[[int], bytes]
+        self, context: bytes, me: str, hello: Hello, signer: Signer, random_bytes: Callable[[int], bytes]
     ) -> None:
         self._context, self._me, self._signer, self._random_bytes = context, me, signer, random_bytes
         self._seed, self._secret = random_bytes(SECRET_BYTES), random_bytes(SECRET_BYTES)
         self._sealing, self._masking = PrivateKey(random_bytes(2 * SECRET_BYTES)), masking_key(self._secret)
-        keys = Keys(me, min_parties, self._sealing.public.raw, self._masking.public.raw)
+        keys = Keys(me, hello.layout, hello.min_parties, self._sealing.public.raw, self._masking.public.raw)
         self.keys = signer.signed(keys, self._form(keys))
         self._roster: list[Keys] = []
-        self._agreed: dict[str, bytes] = {}
+        self._agreed, self._sealed = dict[str, bytes](), dict[str, bytes]()
         self._roster_digest = self._own_shares = b""
 
     def share(self, roster: list[Keys]) -> dict[str, bytes]:
         """For each other site, sealed. The roster has our keys."""
+        if self._roster == roster:
+            return self._sealed
         if self._roster:
             raise PolicyError("it has sent a second roster for the same keys")
-        if not len({keys.party for keys in roster}) == len(roster) < MOST_SITES:
-            raise PolicyError("its roster has a site twice")
+        distinct = {each for keys in roster for each in (keys.party, keys.sealing, keys.masking)}
+        if len(distinct) < 3 * len(roster) or len(roster) >= MOST_SITES:
+            raise PolicyError("its roster has a site or a key twice")
         if len(roster) < self.keys.min_parties:
             least = self.keys.min_parties
             raise PolicyError(
                 f"its group has only {len(roster)} of the {least} sites that aggregation.min_parties asks"
             )
-        self._roster, self._roster_digest = roster, digest_of("roster", self._context, roster)
         if strangers := [keys.party for keys in roster if not self._accept(keys)]:
             self._agreed = {}
             raise AccusationError("has no key in our party file, or did not sign with it", strangers)
-        terms, sealed = (threshold_of(roster), len(roster), self._random_bytes), {}
+        self._roster, self._roster_digest = roster, digest_of("roster", self._context, roster)
+        terms, sealed = (threshold_of(roster), len(roster), self._random_bytes), self._sealed
         for keys, seed, secret in zip(roster, split(self._seed, *terms), split(self._secret, *terms), strict=True):
             if keys.party == self._me:
                 self._own_shares = seed + secret
@@ -167,7 +176,9 @@ class Member:
         sharers = [keys for keys in self._roster if keys.party in shares]
         masks = [pair_mask(self._masking, self._me, keys, view) for keys in sharers if keys.party != self._me]
         signers = {keys.party: keys.sealing for keys in sharers}
-        holding = Holding(self._me, view, threshold, signers, self._sealing.reveal(), shares)
+        holding = Holding(
+            self._me, view, threshold, _colluders_borne(self._roster), signers, self._sealing.reveal(), shares
+        )
         return holding, [own_mask(self._seed, view), *masks]
 
     def _form(self, keys: Keys) -> bytes:

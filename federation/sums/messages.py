@@ -23,7 +23,8 @@ _Kind = TypeVar("_Kind")
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Incarnation = Annotated[bytes, msgspec.Meta(max_length=16)]
 _PublicKey = Annotated[bytes, msgspec.Meta(min_length=64, max_length=64)]
-Phase = Literal["bounds", "values"]
+Phase = Literal["bounds", "values", "check"]
+"""The masked sums of one attempt. The last is made only if a site was lost: it is of the survivors' bounds."""
 
 
 class Message(msgspec.Struct, array_like=True, frozen=True, tag=True):
@@ -39,7 +40,7 @@ class Hello(Message, frozen=True):
     incarnation: _Incarnation
     is_masked: bool
     layout: bytes
-    """Only its digest, since keys may be private as long as no other site has the same."""
+    """Only its digest, since the keys themselves may be private if no other site has the same."""
     min_parties: _Count
 
 
@@ -47,6 +48,7 @@ class Keys(Message, frozen=True):
     """Made for one masked sum, and signed with the party's own key."""
 
     party: str
+    layout: bytes
     min_parties: _Count
     sealing: _PublicKey
     """It seals shares, and signs the list of survivors. It is never shared."""

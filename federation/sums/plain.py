@@ -33,7 +33,9 @@ class PlainSum:
             total = self._widened(index) if leaf.is_integer else self._sums[index]
             weight = total.dtype.type(update.plain_weight())
             for start in range(0, len(total), BLOCK):
-                total[start : start + BLOCK] += np.multiply(numbers[start : start + BLOCK].astype(total.dtype), weight)
+                total[start : start + BLOCK] += np.multiply(
+                    numbers[start : start + BLOCK], weight, dtype=total.dtype, casting="unsafe"
+                )
                 pause()
 
     def numbers(self) -> tuple[list[tuple[Any, ...]], Fraction]:

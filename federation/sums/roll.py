@@ -72,11 +72,13 @@ class Roll:
         return kind(f"too few sites are left for the sum{told}", party)
 
     def _settle_accusations(self) -> None:
-        """Nobody can tell who is right, so the smaller side goes."""
+        """Nobody can tell who is right, so the site with the most quarrels goes, and among equals an accuser."""
         accusers, self._accusations = self._accusations, {}
-        accused = {site: accuser for accuser, names in accusers.items() for site in self.sites if str(site) in names}
-        if len(accused) >= len(accusers):
-            self._excluded.update(accusers)
-            return
-        for site, accuser in accused.items():
-            self.exclude(site, ConfigError(f"{accuser} has no key for it, or cannot open its shares"))
+        quarrels = [(one, other) for one, names in accusers.items() for other in self.sites if str(other) in names]
+        while quarrels:
+            counts = Counter(site for pair in quarrels for site in pair)
+            worst = max(counts, key=lambda site: (counts[site], site in accusers))
+            accuser = next((one for one, other in quarrels if other == worst), None)
+            problem = ConfigError(f"{accuser} has no key for it, or cannot open its shares")
+            self.exclude(worst, problem if accuser else self.reasons[worst])
+            quarrels = [pair for pair in quarrels if worst not in pair]

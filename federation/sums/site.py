@@ -137,7 +137,7 @@ class Site:
         if phase == "values" and earlier:  # Our new keys tell the others that we have.
             self.pledge = replace(self.pledge, holding=earlier.given_up())
         context = self._place.context(self._update.layout.digest, phase)
-        self._members[phase] = Member(context, self._me, self._hello.min_parties, self._signer, self._random_bytes)
+        self._members[phase] = Member(context, self._me, self._hello, self._signer, self._random_bytes)
         return self._members[phase].keys
 
     def _share(self, roster: Roster) -> Reply:
@@ -151,16 +151,15 @@ class Site:
             return self.absent(_RESTARTED), None
         holding, masks = member.masks(delivery.sealed, delivery.bounds)
         own, earlier = Bounds.of(self._update), self.pledge.holding
-        if delivery.phase == "bounds":
-            is_recheck = delivery.bounds is not None
-            self._bounds_holding, self._is_measured = holding, not is_recheck
-            vector = (self.pledge.bounds if is_recheck and self.pledge.bounds else own).vector()
+        if delivery.phase != "values":
+            self._bounds_holding, self._is_measured = holding, delivery.phase == "bounds"
+            vector = (own if self._is_measured else self.pledge.bounds or own).vector()
         elif earlier and not earlier.is_given_up_by(holding.signers):
             return self.absent(_UNSETTLED, may_return=False), None
         elif not (delivery.bounds and delivery.bounds.covers(own)):
             raise PolicyError("its bounds are too small for our value, which is part of them")
         else:
-            vector = Scale(self._update.layout, delivery.bounds).encode(self._update, self._pause)
+            vector = Scale(self._update.layout, delivery.bounds).encode(self._update, self._me, self._pause)
             self.pledge = Pledge(holding, own)
         vector.apply(masks, self._pause)
         return Upload(), vector.parts()

@@ -3,6 +3,7 @@
 import msgspec
 
 from federation.errors import CorruptDataError
+from federation.party import Party
 from federation.sums.masking import masking_key, own_mask, pair_mask, survivors_form, threshold_of
 from federation.sums.masks import Mask
 from federation.sums.messages import Certificate, Keys, Phase, Revealed, Signature
@@ -24,16 +25,16 @@ class Tally(msgspec.Struct, array_like=True):
     def threshold(self) -> int:
         return threshold_of(self.roster)
 
-    def add_signature(self, party: str, reply: Signature) -> None:
-        key = next(PublicKey(keys.sealing) for keys in self.roster if keys.party == party)
+    def add_signature(self, party: Party, reply: Signature, _: object = None) -> None:
+        key = next(PublicKey(keys.sealing) for keys in self.roster if keys.party == str(party))
         if not key.has_signed(survivors_form(self.view, self.survivors), reply.signature):
             raise CorruptDataError("it did not sign the list of survivors")
-        self.signatures[party] = reply.signature
+        self.signatures[str(party)] = reply.signature
 
     def certificate(self) -> Certificate:
         return Certificate(self.phase, self.survivors, dict(list(self.signatures.items())[: self.threshold]))
 
-    def check_revealed(self, reply: Revealed) -> None:
+    def check_revealed(self, party: Party, reply: Revealed, _: object = None) -> None:
         if reply.shares.keys() != set(self.sharers) or any(len(each) != SHARE_BYTES for each in reply.shares.values()):
             raise CorruptDataError("its shares are malformed")
 

@@ -26,8 +26,10 @@ class Update:
         """In bytes."""
         for (path, leaf), each in zip(self.layout.leaves.items(), self.values, strict=True):
             numbers = reals_of(leaf, each)
-            ends = np.array([numbers.min(initial=0), numbers.max(initial=0)], numbers.dtype).tolist()
-            if not all(-_LARGEST < end < _LARGEST for end in ends) or (isinstance(leaf, Number) and each != each):
+            ends = (
+                [each] if isinstance(leaf, Number) else [numbers.min(initial=0).item(), numbers.max(initial=0).item()]
+            )
+            if not all(-_LARGEST < end < _LARGEST for end in ends):
                 raise ConfigError(f"{name_of(path)} holds NaN or infinity, which would spoil the sum")
             self.peaks.append(max(abs(Fraction(end)) for end in ends) * self.weight)
             self.size += getattr(each, "nbytes", 8)

@@ -1,4 +1,4 @@
-"""What goes wrong in a world of runs. Many of its kills are aimed at `join`, `save` and `close`."""
+"""What goes wrong in a world of runs. Many of its kills are aimed at `join`, `save`, `close` and sums."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +10,14 @@ from mq_backends import Topic
 from simulation.interference import AMPLE_BYTES, DISK_MARGIN_BYTES, FAILING_OPERATIONS, Interference
 from simulation.job import TIMEOUTS
 from simulation.runs.service import ProgramError, Service
+from simulation.runs.sums import Summing
 from simulation.tasks import Process
 
 if TYPE_CHECKING:
     from simulation.runs.world import WorldOfRuns
 
 _EFFECTS = {"join": 120, "save": 20, "close": 50}
+_EFFECTS_IN_SUMS = {"contribute": 150, "aggregate": 400}
 """About how many disk operations and messages each call takes."""
 
 
@@ -24,7 +26,8 @@ class Faults(Interference):
         super().__init__(world)
         self._world, chance = world, world.chance
         self._kill_rate, self._raise_rate = chance.choice([0, 0.0005, 0.002]), chance.choice([0, 0.01, 0.05])
-        self._aim_rates = {call: chance.choice([0, 0.1, 0.4]) for call in _EFFECTS}
+        self._effects = _EFFECTS | (_EFFECTS_IN_SUMS if isinstance(world.program, Summing) else {})
+        self._aim_rates = {call: chance.choice([0, 0.1, 0.4]) for call in self._effects}
         self._fuses: dict[Process, tuple[int, str]] = {}
         """How many more effects each process has, and the call that it is in."""
         self._failing: dict[Service, tuple[int, str]] = {}
@@ -48,7 +51,7 @@ class Faults(Interference):
         if moment == "before":
             self._end(service, f"before {call}")
         elif moment == "inside":
-            self._fuses[process] = self._chance.randrange(_EFFECTS[call]), call
+            self._fuses[process] = self._chance.randrange(self._effects[call]), call
         try:
             yield
         finally:

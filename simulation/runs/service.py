@@ -6,7 +6,7 @@ from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Any
 
-from federation import FederationError, Party
+from federation import Aggregate, FederationError, Party
 from federation.config import Config
 from federation.config.broker import Broker
 from federation.config.schema import Staging
@@ -101,6 +101,9 @@ class Visit:
         self.party, self.run, self.state = fed.party, fed.run_id, fed.state
         self._checks.on_state(service, self.state)
 
+    def violate(self, problem: str) -> None:
+        self._service.world.scheduler.violate(problem)
+
     def pause(self, seconds: float) -> None:
         self._process.sleep(seconds)
 
@@ -127,6 +130,20 @@ class Visit:
         self._on_fetched(
             name, str(tag), self._fed.gather(name, tag, parties, at_least=at_least, timeout=_GATHER_SECONDS)
         )
+
+    def contribute(self, value: Any, tag: str, to: Party, **options: Any) -> bool:
+        with self._faults.aiming_at(self._service, "contribute"):
+            is_counted = self._fed.contribute(value, "update", tag, to, **options)
+            self._process.check()
+        self._service.say(f"has contributed to {tag}, and was {'' if is_counted else 'not '}counted")
+        return is_counted
+
+    def aggregate(self, tag: int, parties: list[Party], **options: Any) -> Aggregate:
+        with self._faults.aiming_at(self._service, "aggregate"):
+            result = self._fed.aggregate("update", tag, parties, **options)
+            self._process.check()
+        self._service.say(f"has summed {tag} of {', '.join(map(str, result.parties))}")
+        return result
 
     def latest(self, name: str, party: Party) -> str:
         tag, value = self._fed.latest(name, party)

@@ -1,7 +1,7 @@
 """A world of `join`: a program, the services that run it and their faults, from one seed."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from federation import Party
 from simulation.broker import Broker
@@ -9,8 +9,9 @@ from simulation.job import Job
 from simulation.operators import Operators
 from simulation.runs.checks import Checks
 from simulation.runs.faults import Faults
-from simulation.runs.programs import Averaging, Swap
+from simulation.runs.programs import Averaging, Program, Swap
 from simulation.runs.service import Service
+from simulation.runs.sums import Summing
 from simulation.stage import Stage
 from simulation.tasks import Violation
 
@@ -20,12 +21,15 @@ _SECONDS_TO_FINISH = 300
 
 
 class WorldOfRuns(Stage):
+    _sizes: Sequence[int] = 2, 2, 3, 3, 4
+    _programs: Sequence[type[Program]] = Swap, Averaging
+
     def __init__(self, seed: int, on_trace: Callable[[str], None] | None = None) -> None:
         super().__init__(f"runs {seed}", on_trace)
         chance = self.chance
-        parties = [Party("site", number) for number in range(chance.choice([2, 2, 3, 3, 4]))]
+        parties = [Party("site", number) for number in range(chance.choice(self._sizes))]
         self.job = Job(parties, 1, chance.random() < 0.5, chance.choice([None, None, None, True]), False, None)
-        self.program = chance.choice([Swap, Averaging])(parties, chance)
+        self.program = chance.choice(self._programs)(parties, chance)
         self.calm_at = self.recovered_at = self.scheduler.now + chance.choice([15, 30, 45])
         self.operators, self.faults, self.checks = Operators(self.job), Faults(self), Checks(self)
         self.broker = Broker(self.scheduler, self.faults.mangle)
@@ -58,3 +62,7 @@ class WorldOfRuns(Stage):
             for service in self.services:
                 if service.process is task.process:
                     self.checks.on_out_of_room(service)
+
+
+class WorldOfSums(WorldOfRuns):
+    _sizes, _programs = (3, 4, 4, 5, 6), (Summing,)

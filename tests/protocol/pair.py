@@ -140,7 +140,10 @@ class JobInMemory(Job):
 
     def start_in(self, party, function):
         """As a task of the party's latest process, which ends with it."""
-        self._processes[party][-1].spawn(function)
+        self.process_of(party).spawn(function)
+
+    def process_of(self, party):
+        return self._processes[party][-1]
 
     def kill(self, party):
         for process in self._processes[party]:

@@ -15,7 +15,7 @@ from federation import (
 )
 from federation.audit.verification import verify
 from federation.party import as_party
-from federation.wire.frames import Slice
+from federation.wire.frames import Lane, Slice
 from tests.faults import rows
 from tests.jobs import GUEST, HOST, HOST2, HOST3, KIB, MIB, noise
 from tests.protocol.pair import in_background, sleep, wait_until
@@ -231,3 +231,87 @@ def test_a_party_that_failed_counts_if_its_value_comes_while_others_are_awaited(
     sleep(5)
     second.remote(2, "update", 0, GUEST) if other == "answers" else second.abort("it failed")
     assert by_text(waiting.result()) == ({HOST: 1, HOST2: 2} if other == "answers" else {HOST: 1})
+
+
+def clock(job):
+    return job.process_of(GUEST).scheduler.now
+
+
+def gathered(fed, call, **terms):
+    return list(by_text(dict(getattr(fed, call)("update", 0, HOSTS, **terms))))
+
+
+both_calls = pytest.mark.parametrize("call", ["gather", "as_completed"])
+
+
+@both_calls
+@pytest.mark.parametrize(("grace", "counted", "seconds"), [(0, 1, 20), (4, 1, 24), (7, 2, 27), (60, 3, 50)])
+def test_the_grace_begins_once_enough_have_answered(four, call, grace, counted, seconds):
+    guest, began = four.connect(GUEST), clock(four)
+    for host, delay in zip(HOSTS, [20, 25, 50], strict=True):
+        in_background(lambda fed, delay: (sleep(delay), deliver(fed, 1)), four.connect(host), delay)
+    assert gathered(guest, call, at_least=1, grace=grace) == HOSTS[:counted]
+    assert clock(four) - began == pytest.approx(seconds, abs=0.5)
+    assert counted == 3 or guest.get("update", 0, HOST3) == [1]
+
+
+@both_calls
+def test_a_grace_does_not_outlast_the_timeout_nor_make_do_with_too_few(four, call):
+    guest, host, *_ = map(four.connect, [GUEST, *HOSTS])
+    deliver(host, 1)
+    began = clock(four)
+    assert gathered(guest, call, at_least=1, grace=60, timeout=5) == [HOST]
+    assert clock(four) - began == pytest.approx(5, abs=0.5)
+    with pytest.raises(TransferTimeoutError):
+        dict(getattr(guest, call)("other", 0, HOSTS, at_least=1, grace=0, timeout=5))
+
+
+def test_as_completed_goes_on_without_the_failed_while_enough_are_left(four):
+    guest, host, host2, host3 = map(four.connect, [GUEST, *HOSTS])
+    deliver(host, NotAllowed())
+    host2.abort("no rows")
+    in_background(lambda: (sleep(30), deliver(host3, 3)))
+    assert gathered(guest, "as_completed", at_least=1) == [HOST3]
+    with pytest.raises(PeerAbortedError):
+        next(guest.as_completed("other", 0, HOSTS, at_least=3))
+
+
+def test_a_slow_reader_of_as_completed_loses_nothing_that_came_within_the_grace(four):
+    guest, host, host2, _ = map(four.connect, [GUEST, *HOSTS])
+    deliver(host, 1)
+    arrivals = guest.as_completed("update", 0, HOSTS, at_least=1, grace=5)
+    assert next(arrivals)[1] == 1
+    deliver(host2, 2)
+    sleep(100)
+    began = clock(four)
+    assert [value for _, value in arrivals] == [2]
+    assert clock(four) - began < 1
+
+
+@both_calls
+def test_a_resumed_call_goes_on_without_those_that_the_grace_left_behind(four, call):
+    guest, host, host2, _ = (four.connect(party, resume=True) for party in [GUEST, *HOSTS])
+    deliver(host, 1)
+    assert gathered(guest, call, at_least=1, grace=1) == [HOST]
+    deliver(host2, 2)
+    four.kill(GUEST)
+    assert gathered(four.connect(GUEST, resume=True), call, at_least=1, grace=1) == [HOST]
+
+
+@both_calls
+@pytest.mark.parametrize("terms", [{"grace": -1}, {"grace": float("nan")}, {"grace": "1"}, {"at_least": 4}], ids=str)
+def test_bad_terms_are_refused_at_once(four, call, terms):
+    with pytest.raises(ConfigError, match=next(iter(terms))):
+        getattr(four.connect(GUEST), call)("update", 0, HOSTS, **terms)
+
+
+def test_slices_that_overtake_their_headers_do_not_share_out_all_the_room(job):
+    job.shared["parties"] = [GUEST, *(sites := [f"site:{number}" for number in range(8)])]
+    guest = job.connect(GUEST, staging={"limit": MIB})
+    senders = [job.connect(site, max_message_size=64 * KIB, window=128 * KIB) for site in sites]
+    job.wait_until_answered(guest, *senders)
+    with job.not_reading(GUEST, [Lane.CONTROL]):
+        for sender in senders:
+            in_background(sender.remote, noise(400 * KIB), "update", 0, GUEST)
+        sleep(1)
+    assert len(list(guest.as_completed("update", 0, sites))) == 8

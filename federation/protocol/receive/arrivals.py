@@ -14,6 +14,7 @@ from federation.wire.frames import Status
 
 MOST_ARRIVALS = 4096
 """From one peer at a time. Those that have no slice yet take no staging space, so nothing else bounds them."""
+_UNKNOWN_SHARE = 16
 
 
 class Arrivals:
@@ -83,6 +84,7 @@ class Arrivals:
                 is_behind = not (may_jump or arrival.room.size)
                 break
             del held[first]
+        is_behind |= arrival.header is None and arrival.wanted > arrival.room.size and self._is_one_too_many(arrival)
         has_room = not is_behind and (
             space.reserve(arrival.room, arrival.wanted) or self._make_way(arrival, is_sender_there)
         )
@@ -120,6 +122,12 @@ class Arrivals:
             each.wanted - each.room.size > spare and self._clock.now - since > self._clock.timeouts.peer
             for each, since in held.items()
         )
+
+    def _is_one_too_many(self, unknown: Arrival) -> bool:
+        """For slices that have overtaken their header, which has the size. Many such could leave room for no whole."""
+        others = (each for each in self if each is not unknown and (not each.header or each.room.size < each.wanted))
+        taken = sum(each.room.size for each in others)
+        return taken > 0 and taken + unknown.wanted > self._space.limit // _UNKNOWN_SHARE
 
     def _make_way(self, needy: Arrival, is_sender_there: bool) -> bool:
         """Values that have stopped halfway give up the room that they have not used, and then, if need be, the rest.
