@@ -146,7 +146,7 @@ class FederationBase(ABC):
 
     @abstractmethod
     def reload(self) -> None:
-        """Read the party file again, and take its parties, keys, routes and `egress`. A bad file changes nothing."""
+        """Read the party file again, and take its parties, keys, routes and rules. A bad file changes nothing."""
 
     @abstractmethod
     def latest(self, name: str, party: Party | str, *, timeout: float | None = None) -> tuple[str, Any]:

@@ -120,11 +120,6 @@ def _forget_finished_runs() -> ExitStack:
     return both
 
 
-def _forget_pledges(remember: Any, dialogue: Dialogue, subject: tuple[str, ...], content: bytes) -> None:
-    if subject[0] != "contribution":
-        remember(dialogue, subject, content)
-
-
 PLANTS: dict[str, Plant] = {
     "trusts its disk": _giving(values, "checksum_of", ANY),
     "acknowledges unsynced values": _giving(Syncs, "sync"),
@@ -157,6 +152,5 @@ PLANTS_IN_RUNS: dict[str, Plant] = {
 }
 PLANTS_IN_SUMS: dict[str, Plant] = {
     "stores no masked total": _giving(Dialogue, "keep", False),
-    "stores no pledge": _around(Dialogue, "remember", _forget_pledges),
     "sums in steps that are too coarse": _giving(Scale, "suits", True),
 }

@@ -62,6 +62,21 @@ def test_the_loops_of_training_rounds(tmp_path):
     assert output.count("the model is 104") == 2
 
 
+def test_the_job_with_a_masked_sum(tmp_path):
+    (job,), (settings,) = blocks("sums.md", "python"), blocks("sums.md", "yaml")
+    arbiter, client = (textwrap.indent(each, " ") for each in job.split("# Each client"))
+    (tmp_path / "job.py").write_text(
+        "import os, federation\n"
+        "initial_model, train, rows = lambda: 100, lambda model: model + 1, range(7)\n"
+        "arbiter, clients = 'arbiter:0', [f'client:{number}' for number in range(1, 6)]\n"
+        f"if 'arbiter' in os.environ['FEDBUS_CONFIG']:\n{arbiter} print('the model is', model)\nelse:{client}"
+    )
+    run(["fedbus", "init", "job", "--parties", "arbiter:0,client:1,client:2,client:3,client:4,client:5"], tmp_path)
+    with (tmp_path / "job/client-1.yaml").open("a") as file:
+        file.write(settings)
+    assert "the model is 120.0" in run(["fedbus", "run", "job", "--", "python", "job.py"], tmp_path)
+
+
 def test_the_reference(tmp_path):
     (commands,) = blocks("api.md", "sh")
     (tmp_path / "examples.py").write_text("".join(blocks("api.md", "python")))

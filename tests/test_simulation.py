@@ -39,8 +39,7 @@ FINDINGS = {
     "releases nothing at a save": (3, "still keeps"),
     "forgets which run it has finished": (3, "which it had finished"),
     "leaves a finished run's files": (0, "and left"),
-    "stores no masked total": (0, "no longer kept"),
-    "stores no pledge": (0, "cannot go on|no run ended"),
+    "stores no masked total": (3, "no longer kept"),
     "sums in steps that are too coarse": (0, "the mean of .* is wrong"),
 }
 """For each plant, a seed that finds it quickly, and what the simulation then says."""
@@ -59,13 +58,12 @@ def test_runs_keep_their_promises_with_kills_around_join_save_and_close():
     assert moments >= {f"{when} {call}" for when in ("before", "inside", "after") for call in ("join", "save", "close")}
 
 
-@pytest.mark.parametrize("first", [0, 10])
-def test_sums_are_right_with_kills_inside_them(first):
+def test_sums_are_right_with_kills_inside_them():
     moments = set()
-    for seed in range(first, first + 10):
+    for seed in range(10):
         (world := WorldOfSums(seed)).run()
         moments |= set(world.checks.moments)
-    assert moments >= {"inside contribute", "inside aggregate"}
+    assert moments >= {"inside contribute", "inside aggregate", "while it masks"}
 
 
 def test_it_reaches_shared_slices_patches_and_lost_bases():

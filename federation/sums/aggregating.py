@@ -220,6 +220,8 @@ class Aggregation:
         if may_be_wanted and dialogue.keep((encode(kept), numbers), self._kept_name, tag):
             self._record.kept = tag
             self._remember(syncs=dialogue.config.resume)
+        elif dialogue.config.resume:
+            log.warning("staging has no room to keep the sum %r, tag %r, so a crash may lose it", *self._label)
         return kept, numbers
 
     def _result(self, kept: _Kept, numbers: Any) -> Aggregate:

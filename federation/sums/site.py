@@ -38,8 +38,8 @@ from federation.sums.update import Update
 from federation.wire.keyring import Keyring, lineage
 
 _RESTARTED = "it began again halfway through the sum"
-_SPENT = "it has helped to unmask an earlier attempt at this sum"
-_UNSETTLED = "the sites that are gone could still unmask its earlier upload, so more of them must come back"
+_SPENT = "it has helped to unmask an earlier attempt at this sum, and joins no other; use a new tag"
+_UNSETTLED = "the sites that are gone could still unmask its earlier upload, so more must come back; or use a new tag"
 
 
 class Place(NamedTuple):

@@ -1,7 +1,7 @@
-"""What goes wrong in a world of runs. Many of its kills are aimed at `join`, `save`, `close` and sums."""
+"""What goes wrong in a world of runs. Many of its kills are aimed at `join`, `save` and `close`."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,23 +10,21 @@ from mq_backends import Topic
 from simulation.interference import AMPLE_BYTES, DISK_MARGIN_BYTES, FAILING_OPERATIONS, Interference
 from simulation.job import TIMEOUTS
 from simulation.runs.service import ProgramError, Service
-from simulation.runs.sums import Summing
 from simulation.tasks import Process
 
 if TYPE_CHECKING:
     from simulation.runs.world import WorldOfRuns
 
-_EFFECTS = {"join": 120, "save": 20, "close": 50}
-_EFFECTS_IN_SUMS = {"contribute": 150, "aggregate": 400}
-"""About how many disk operations and messages each call takes."""
-
 
 class Faults(Interference):
+    _effects: Mapping[str, int] = {"join": 120, "save": 20, "close": 50}
+    """About how many disk operations and messages each call takes."""
+    _strikes_per_second = 0.25
+
     def __init__(self, world: "WorldOfRuns") -> None:
         super().__init__(world)
         self._world, chance = world, world.chance
         self._kill_rate, self._raise_rate = chance.choice([0, 0.0005, 0.002]), chance.choice([0, 0.01, 0.05])
-        self._effects = _EFFECTS | (_EFFECTS_IN_SUMS if isinstance(world.program, Summing) else {})
         self._aim_rates = {call: chance.choice([0, 0.1, 0.4]) for call in self._effects}
         self._fuses: dict[Process, tuple[int, str]] = {}
         """How many more effects each process has, and the call that it is in."""
@@ -42,11 +40,11 @@ class Faults(Interference):
     def strike(self) -> None:
         if not self._world.is_calm():
             self._chance.choice(self._kinds)(self._chance.choice(self._world.services))
-            self._world.scheduler.later(self._chance.expovariate(0.25), self.strike)
+            self._world.scheduler.later(self._chance.expovariate(self._strikes_per_second), self.strike)
 
     @contextmanager
     def aiming_at(self, service: Service, call: str) -> Iterator[None]:
-        process, is_aimed = service.process, self._happens(self._aim_rates[call])
+        process, is_aimed = service.process, self._happens(self._aim_rates.get(call, 0))
         moment = self._chance.choice(["before", "inside", "inside", "inside", "after"]) if is_aimed else None
         if moment == "before":
             self._end(service, f"before {call}")
@@ -84,6 +82,9 @@ class Faults(Interference):
         if error and operation in FAILING_OPERATIONS[error] and part in path:
             self.count("disk operation failed", service)
             raise OSError(error, os.strerror(error))
+
+    def at_pause(self, service: Service) -> None:
+        """Between the parts of a long computation."""
 
     def _happens(self, rate: float) -> bool:
         return not self._world.is_calm() and self._chance.random() < rate
@@ -154,3 +155,20 @@ class Faults(Interference):
         start = self._chance.randint(0, len(self._recorded))
         for topic, message in self._recorded[start : start + self._chance.choice([3, 30, 300])]:
             self._world.broker.put(topic, message, keep=True)
+
+
+class FaultsInSums(Faults):
+    """A sum has many steps, so the other faults are rarer, or few sums would get as far as their last."""
+
+    _effects: Mapping[str, int] = {"contribute": 260, "aggregate": 700}
+    _strikes_per_second = 0.1
+
+    def __init__(self, world: "WorldOfRuns") -> None:
+        super().__init__(world)
+        self.message_rate, self._kill_rate, self._raise_rate = self.message_rate / 10, 0, self._raise_rate / 5
+        self._aim_rates["contribute"] = self._chance.choice([0.1, 0.2, 0.4])
+
+    def at_pause(self, service: Service) -> None:
+        """A site is about to upload, so the others' masks must be rebuilt. Or the arbiter is removing them."""
+        if self._happens(self._aim_rates["contribute"] / 5):
+            self._end(service, "while it masks")

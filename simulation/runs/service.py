@@ -1,5 +1,6 @@
 """One party's service manager, which starts the program again however it has ended."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from federation.config.broker import Broker
 from federation.config.schema import Staging
 from federation.runs.entering import Entrance
 from federation.runs.joined import JoinedFederation
+from federation.runtime.system import Caller
 from simulation.job import SESSION, TIMEOUTS
 from simulation.machine import Machine, SimulatedSystem
 from simulation.runs.programs import Value
@@ -26,6 +28,14 @@ _FAILURES_BEFORE_FRESH = 2
 
 class ProgramError(Exception):
     pass
+
+
+class _PausingCaller(Caller):
+    def __init__(self, on_pause: Callable[[], None]) -> None:
+        self._on_pause = on_pause
+
+    def pause(self) -> None:
+        self._on_pause()
 
 
 class Service(Machine):
@@ -73,7 +83,9 @@ class Service(Machine):
         entrance = Entrance(world.leader.party, Event(), is_fresh=self.is_fresh)
         world.checks.on_joining(self)
         with faults.aiming_at(self, "join"):
-            fed = JoinedFederation(self.config, entrance, None, SimulatedSystem(self, world.broker, *hooks))
+            system = SimulatedSystem(self, world.broker, *hooks)
+            system.caller = partial(_PausingCaller, partial(faults.at_pause, self))
+            fed = JoinedFederation(self.config, entrance, None, system)
             process.check()
             self.say(f"has joined {fed.run_id}")
             world.checks.on_joined(self, fed.run_id)

@@ -27,7 +27,7 @@ class Summing(Program):
         self._is_masked, self._size = chance.random() < 0.8, chance.choice([3, 3, 1000, 20_000])
         self._members = parties if chance.random() < 0.3 else self._clients
         self._terms = {
-            "at_least": chance.randint(1, len(self._members)),
+            "at_least": chance.choice([1, 2, 2, chance.randint(1, len(self._members))]),
             "grace": chance.choice([None, None, 0, 2]),
             "timeout": chance.choice([None, None, None, 6]),
         }

@@ -8,7 +8,7 @@ from simulation.broker import Broker
 from simulation.job import Job
 from simulation.operators import Operators
 from simulation.runs.checks import Checks
-from simulation.runs.faults import Faults
+from simulation.runs.faults import Faults, FaultsInSums
 from simulation.runs.programs import Averaging, Program, Swap
 from simulation.runs.service import Service
 from simulation.runs.sums import Summing
@@ -23,6 +23,7 @@ _SECONDS_TO_FINISH = 300
 class WorldOfRuns(Stage):
     _sizes: Sequence[int] = 2, 2, 3, 3, 4
     _programs: Sequence[type[Program]] = Swap, Averaging
+    _faults, _stormy_seconds = Faults, (15, 30, 45)
 
     def __init__(self, seed: int, on_trace: Callable[[str], None] | None = None) -> None:
         super().__init__(f"runs {seed}", on_trace)
@@ -30,8 +31,8 @@ class WorldOfRuns(Stage):
         parties = [Party("site", number) for number in range(chance.choice(self._sizes))]
         self.job = Job(parties, 1, chance.random() < 0.5, chance.choice([None, None, None, True]), False, None)
         self.program = chance.choice(self._programs)(parties, chance)
-        self.calm_at = self.recovered_at = self.scheduler.now + chance.choice([15, 30, 45])
-        self.operators, self.faults, self.checks = Operators(self.job), Faults(self), Checks(self)
+        self.calm_at = self.recovered_at = self.scheduler.now + chance.choice(self._stormy_seconds)
+        self.operators, self.faults, self.checks = Operators(self.job), self._faults(self), Checks(self)
         self.broker = Broker(self.scheduler, self.faults.mangle)
         self.services = [Service(self, party) for party in parties]
         self.leader = self.services[0] if chance.random() < 0.8 else self.services[-1]
@@ -65,4 +66,5 @@ class WorldOfRuns(Stage):
 
 
 class WorldOfSums(WorldOfRuns):
-    _sizes, _programs = (3, 4, 4, 5, 6), (Summing,)
+    _sizes, _programs = (3, 4, 5, 5, 6), (Summing,)
+    _faults, _stormy_seconds = FaultsInSums, (30, 45, 60)

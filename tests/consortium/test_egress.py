@@ -20,6 +20,7 @@ IDS_ONLY = [{"to": ["host"], "names": ["ids"], "columns": ["id"]}]
     [
         {"egress": [{"to": "*", "names": "*"}]},
         {"egress": None},
+        {"aggregation": {"min_parties": 1}},
         {"audit": False},
         {"state_dir": "elsewhere"},
         {"parties": [GUEST, HOST, HOST2], "private_key": None},

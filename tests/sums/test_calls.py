@@ -316,6 +316,13 @@ def test_both_audit_logs_say_who_was_counted(job, masked):
     assert reconcile([verify(job.log_of(party)) for party in them.feds]) == []
 
 
+def test_a_demand_for_masking_does_not_go_with_sums_of_one(job):
+    with pytest.raises(ConfigError, match="aggregation.* a sum of one site hides nothing"):
+        Consortium(job, aggregation={"min_parties": 1}, egress=[{"to": "*", "names": "*", "masked": True}])
+    with pytest.raises(ConfigError, match="min_parties.* 1 or more"):
+        Consortium(job, aggregation={"min_parties": 0})
+
+
 def test_egress_can_demand_masking(job):
     them = Consortium(job, 2, egress=[{"to": "arbiter", "names": "update", "masked": True, "max_size": "4KiB"}])
     site = them.feds[A]
