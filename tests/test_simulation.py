@@ -40,7 +40,7 @@ FINDINGS = {
     "forgets which run it has finished": (3, "which it had finished"),
     "leaves a finished run's files": (0, "and left"),
     "stores no masked total": (3, "no longer kept"),
-    "sums in steps that are too coarse": (0, "the mean of .* is wrong"),
+    "sums in steps that are too coarse": (27, "the mean of .* is wrong"),
 }
 """For each plant, a seed that finds it quickly, and what the simulation then says."""
 

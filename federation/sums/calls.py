@@ -14,7 +14,8 @@ from federation.sums.aggregating import Aggregation, Record, subject_of
 from federation.sums.contributing import Contribution
 from federation.sums.messages import asks_name, decode
 from federation.sums.results import Aggregate
-from federation.sums.site import Pledge
+from federation.sums.site import Place, Pledge
+from federation.sums.totals import Terms
 from federation.sums.update import Update
 
 _STANDING_SUMS = 2
@@ -45,15 +46,17 @@ class Sums:
             return pledge.is_counted
 
     def aggregate(self, call: Call, parties: list[Party], at_least: int, grace: float, *, is_masked: bool) -> Aggregate:
-        dialogue = self._dialogue
+        dialogue, config = self._dialogue, self._dialogue.config
         with self._taking(subject := subject_of(call.name, call.tag), call, None) as (content, is_ours):
             record = decode(content, Record) if content else Record()
             if record.counted or (record.kept and not is_ours):
                 self._check_repeat(subject, is_ours)
-            is_wanted = dialogue.config.party in parties and record.kept is None
+            is_wanted = config.party in parties and record.kept is None
             own = self._await_own(subject, call) if is_wanted else None
+            place = Place(config.session, dialogue.run, str(config.party), call.name, call.tag)
+            terms = Terms(place, parties, at_least, is_masked, own, config.staging.limit)
             try:
-                result = Aggregation(dialogue, call, parties, at_least, grace, own, record, is_masked=is_masked).run()
+                result = Aggregation(dialogue, call, terms, grace, record).run()
             except BaseException:
                 if subject != self._last_failed:  # Only the latest is likely to be tried again.
                     self._own.pop(self._last_failed, None)
@@ -62,7 +65,7 @@ class Sums:
             self._own.pop(subject, None)
             self._standing.append(asks_name(call.name, call.tag))
             while len(self._standing) > _STANDING_SUMS:
-                dialogue.forget(dialogue.config.party, self._standing.popleft())
+                dialogue.forget(config.party, self._standing.popleft())
             return result
 
     @contextmanager

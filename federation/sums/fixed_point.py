@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from federation.errors import CorruptDataError, LimitError
 from federation.sums.layout import MOST_LEAVES, REALS, Array, Layout, Leaf, Number
 from federation.sums.masks import BLOCK, WIDE_BYTES, Lengths, Pause, Vector
-from federation.sums.results import Total
+from federation.sums.results import LeafSum
 from federation.sums.rounding import Rounder
 from federation.sums.update import Update, reals_of
 
@@ -123,17 +123,17 @@ class Scale:
         vector.set_wide(wide)
         return vector
 
-    def decode(self, total: Vector, sites: int) -> tuple[list[Total], Fraction]:
+    def decode(self, total: Vector, sites: int) -> tuple[list[LeafSum], Fraction]:
         """With the weight."""
         wide, totals = total.wide(sites), []
         for field in self._fields:
             if field.part != _WIDE:
-                totals.append(Total(_words(total, field), field.step, field.is_whole))
+                totals.append(LeafSum(_words(total, field), field.step, field.is_whole))
             elif isinstance(field.leaf, Number):
                 number, floats = wide[field.place]
-                totals.append(wide_total([number], is_whole=field.is_whole and not floats))
+                totals.append(wide_sum([number], is_whole=field.is_whole and not floats))
             else:
-                totals.append(wide_total(wide[field.place], is_whole=field.is_whole))
+                totals.append(wide_sum(wide[field.place], is_whole=field.is_whole))
         if wide[0] <= 0:
             raise CorruptDataError("the weight is not above 0, so some site has not followed the protocol")
         return totals, Fraction(wide[0], ONE)
@@ -156,10 +156,10 @@ def wide_numbers(numbers: NDArray[Any], weight: Fraction) -> list[int]:
     return [int(Fraction(each) * weight * ONE) for each in numbers.tolist()]
 
 
-def wide_total(numbers: Sequence[int], *, is_whole: bool) -> Total:
+def wide_sum(numbers: Sequence[int], *, is_whole: bool) -> LeafSum:
     if is_whole:
-        return Total(np.array([each // ONE for each in numbers], object), Fraction(1), True)
-    return Total(np.array(numbers, object), Fraction(1, ONE), False)
+        return LeafSum(np.array([each // ONE for each in numbers], object), Fraction(1), True)
+    return LeafSum(np.array(numbers, object), Fraction(1, ONE), False)
 
 
 def _has_bound(leaf: Leaf) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from federation.sums.fixed_point import wide_numbers, wide_total
+from federation.sums.fixed_point import wide_numbers, wide_sum
 from federation.sums.layout import REALS, Array, Layout, Leaf
 from federation.sums.masks import BLOCK, Pause
-from federation.sums.results import Total
+from federation.sums.results import LeafSum
 from federation.sums.update import Update, reals_of
 
 
@@ -39,11 +39,11 @@ class PlainSum:
                 pause()
 
     def numbers(self) -> tuple[list[tuple[Any, ...]], Fraction]:
-        """The fields of each leaf's `Total`, and the weight. They may be stored, and so name no class of ours."""
+        """The fields of each leaf's `LeafSum`, and the weight. They may be stored, and so name no class of ours."""
         totals = [
-            Total(total, Fraction(1), is_whole)
+            LeafSum(total, Fraction(1), is_whole)
             if isinstance(leaf, Array)
-            else wide_total(list(total), is_whole=is_whole)
+            else wide_sum(list(total), is_whole=is_whole)
             for leaf, total, is_whole in zip(self._leaves, self._sums, self._is_whole, strict=True)
         ]
         return list(map(tuple, totals)), self.weight

@@ -1,6 +1,7 @@
 """From a sum's numbers to a mean and a sum that are shaped like the values."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from importlib import import_module
@@ -28,7 +29,7 @@ class Aggregate:
     """Those that were counted, in the order given."""
 
 
-class Total(NamedTuple):
+class LeafSum(NamedTuple):
     """One leaf's weighted sum."""
 
     numbers: NDArray[Any]
@@ -47,7 +48,7 @@ def check_libraries(layout: Layout) -> None:
 
 
 def aggregate_of(
-    layout: Layout, totals: list[Total], weight: Fraction, parties: list[Party], pause: Pause
+    layout: Layout, totals: Iterable[LeafSum], weight: Fraction, parties: list[Party], pause: Pause
 ) -> Aggregate:
     pairs = [_mean_and_sum(*each, weight, pause) for each in zip(layout.leaves.values(), totals, strict=True)]
     mean, total = map(layout.build, zip(*pairs, strict=True))
@@ -66,7 +67,7 @@ def scaled(numbers: NDArray[Any], ratio: Fraction) -> NDArray[Any]:
     return np.asarray(product)
 
 
-def _mean_and_sum(leaf: Leaf, total: Total, weight: Fraction, pause: Pause) -> tuple[Any, Any]:
+def _mean_and_sum(leaf: Leaf, total: LeafSum, weight: Fraction, pause: Pause) -> tuple[Any, Any]:
     numbers, unit, is_whole = total
     if isinstance(leaf, Number):
         return _as_float(numbers[0] * unit / weight), numbers[0] if is_whole else _as_float(numbers[0] * unit)

@@ -1,14 +1,19 @@
 """Which sites the arbiter still counts on, why not on the others, and whether another attempt could do better."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from federation.errors import ConfigError, FederationError, PeerAbortedError, PeerLostError
+from federation.errors import ConfigError, FederationError, PeerAbortedError, PeerLostError, TransferTimeoutError
 from federation.party import Party
 from federation.sums.messages import Absent
 from federation.wire.frames import as_reason
 
 _MOST_STRIKES, _LISTED = 3, 5
+_PLAINLY = {
+    TransferTimeoutError: "it did not answer in time",
+    PeerAbortedError: "it aborted",
+    PeerLostError: "it was lost",
+}
 
 
 class TooFewError(Exception):
@@ -20,7 +25,7 @@ class Roll:
         self.sites, self.met = sites, met
         """With the process of each that has been in this sum. If that does not answer at once, it has gone on."""
         self.reasons: dict[Party, FederationError] = {}
-        """Of those who are out of this attempt, the latest last. One that names no peer is fit to tell the site."""
+        """Of those who are out of this attempt, the latest last."""
         self._excluded: set[Party] = set()
         """From all the attempts of this call."""
         self._strikes, self._accusations = Counter[Party](), dict[Party, list[str]]()
@@ -65,10 +70,18 @@ class Roll:
         self._settle_accusations()
         return self._has_changed and len(set(self.sites) - self._excluded) >= needed
 
+    def plain_reason(self, party: Party) -> str:
+        """Fit to tell the site. The transport's own errors speak of other sites too."""
+        error = self.reasons[party]
+        return _PLAINLY.get(type(error), f"the arbiter met {type(error).__name__}") if error.peer else error.args[0]
+
     def failure(self) -> FederationError:
-        latest = list(reversed(self.reasons.items()))[:_LISTED]
-        told = "".join(f"; {party}: {error.args[0]}" for party, error in latest)
-        kind, party = (type(latest[0][1]), latest[0][0]) if latest else (PeerLostError, None)
+        sharing = defaultdict[str, list[str]](list)  # One timeout is the reason for all who were late.
+        for site, error in reversed(self.reasons.items()):
+            sharing[error.args[0]].append(str(site))
+        told = "".join(f"; {', '.join(names)}: {why}" for why, names in list(sharing.items())[:_LISTED])
+        party = next(reversed(self.reasons), None)
+        kind = type(self.reasons[party]) if party else PeerLostError
         return kind(f"too few sites are left for the sum{told}", party)
 
     def _settle_accusations(self) -> None:

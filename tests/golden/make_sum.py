@@ -1,4 +1,4 @@
-"""Leaves a masked sum that one site has helped to unmask, and the other not: `python -m tests.golden.make_sum FOLDER`."""
+"""Leaves a masked sum that only one site has helped to unmask: `python -m tests.golden.make_sum FOLDER`."""
 
 import shutil
 import sys

@@ -15,7 +15,7 @@ from federation.sums.fixed_point import Bounds, Scale
 from federation.sums.layout import Layout
 from federation.sums.masks import Lengths, Mask, Vector
 from federation.sums.plain import PlainSum
-from federation.sums.results import Total, aggregate_of
+from federation.sums.results import LeafSum, aggregate_of
 from federation.sums.update import Update
 
 
@@ -44,7 +44,7 @@ def plainly(values, weights=None):
     for update in updates:
         total.add(update, no_pause)
     totals, weight = total.numbers()
-    return aggregate_of(updates[0].layout, [Total(*each) for each in totals], weight, [], no_pause)
+    return aggregate_of(updates[0].layout, [LeafSum(*each) for each in totals], weight, [], no_pause)
 
 
 both_ways = pytest.mark.parametrize("summed", [in_fixed_point, plainly])
