@@ -3,6 +3,8 @@
     fedbus init averaging --parties arbiter:0,client:1,client:2,client:3
     fedbus run averaging --session first -- python examples/federated_averaging.py --kill client:3
 
+The clients' updates travel in a masked sum, so the arbiter sees their mean and no single one.
+
 `--kill client:3` kills that client in round 3. The arbiter waits for it once, for `timeouts.peer`, and then goes on
 without it. Seven seconds after the kill, the client is started again, and joins whichever round is current.
 `--crash` ends the arbiter before round 18, and the same command without it goes on from there.
@@ -41,10 +43,9 @@ def play_arbiter(fed: federation.JoinedFederation, crashes: bool) -> None:
             os._exit(1)
         # A client that is away needs only the newest model, so this withdraws those that it has missed.
         fed.remote(weights, "model", number, clients, supersede=True)
-        updates = fed.gather("update", number, clients, at_least=QUORUM)
-        models, rows = zip(*updates.values(), strict=True)
-        weights = np.average(models, axis=0, weights=rows)
-        print(f"round {number}: clients {json.dumps([int(client.party_id) for client in updates])}", flush=True)
+        updates = fed.aggregate("update", number, clients, at_least=QUORUM)
+        weights = updates.mean
+        print(f"round {number}: clients {json.dumps([int(client.party_id) for client in updates.parties])}", flush=True)
     fed.remote(None, "model", "end", clients, supersede=True)
     print(f"largest error {np.abs(weights - TRUE_WEIGHTS).max():.8f}")
 
@@ -59,7 +60,8 @@ def play_client(fed: federation.Federation, is_killed: bool) -> None:
         if is_killed and int(number) == KILL_ROUND:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(TRAINING_SECONDS)
-        fed.remote(train_locally(int(fed.party.party_id), weights), "update", number, arbiter, first_wins=True)
+        update, rows = train_locally(int(fed.party.party_id), weights)
+        fed.contribute(update, "update", number, arbiter, weight=rows)
 
 
 def main() -> None:

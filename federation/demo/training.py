@@ -1,7 +1,10 @@
 """Logistic regression across an arbiter, a guest and a host, in the two classic ways.
 
-This shows the transport. It is not a private protocol: weights, scores and residuals travel as they are,
-and whoever receives them can learn much about the data behind them.
+The averaging uses a masked sum. The arbiter learns each round's mean, the rough scale of the updates and the total
+number of patients, but neither holder's update. The holders are not hidden from each other: there are only two, so the
+mean and its own update tell each of them much about the other's.
+
+The vertical regression is not private: scores and residuals travel as they are, and the residuals give the labels away.
 """
 
 from collections.abc import Iterator
@@ -32,7 +35,7 @@ def train_pooled(train: Samples) -> Floats:
     return weights
 
 
-# Federated averaging: each holder has some of the patients. Models travel as objects.
+# Federated averaging: each holder has some of the patients. The model travels as an object, and updates in a sum.
 
 
 def average_as_arbiter(fed: FederationBase, width: int) -> Iterator[Floats]:
@@ -41,8 +44,7 @@ def average_as_arbiter(fed: FederationBase, width: int) -> Iterator[Floats]:
     weights = np.zeros(width)
     for round_ in range(ROUNDS):
         fed.remote(weights, "model", round_, holders)
-        updates = fed.get("update", round_, holders)
-        weights = np.average([u["weights"] for u in updates], axis=0, weights=[u["rows"] for u in updates])
+        weights = fed.aggregate("update", round_, holders).mean
         yield weights
 
 
@@ -51,7 +53,7 @@ def average_as_holder(fed: FederationBase, mine: Samples) -> None:
     for round_ in range(ROUNDS):
         [weights] = fed.get("model", round_, arbiter)
         weights = step(weights, mine.features, residuals(mine.features @ weights, mine.labels))
-        fed.remote({"weights": weights, "rows": len(mine.labels)}, "update", round_, arbiter)
+        fed.contribute(weights, "update", round_, arbiter, weight=len(mine.labels))
 
 
 # Vertical regression: each holder has some of the columns, and the guest has the labels.
