@@ -20,7 +20,7 @@ from federation.party import as_party
 _INTRODUCTION = """\
 An arbiter and two data holders, each a process of its own, train on UCI's Breast Cancer Wisconsin
 (Diagnostic) data, by Wolberg, Mangasarian and Street (CC BY 4.0).
-This shows the transport. It is not itself a private protocol: the parties see each other's numbers."""
+The averaging hides each update from the arbiter. The vertical regression is not a private protocol."""
 
 
 @click.command()

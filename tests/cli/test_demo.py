@@ -13,7 +13,7 @@ def test_federated_training_agrees_with_pooled_training(deployment):
     run = fedbus("demo", "--broker", deployment.url)
     assert run.returncode == 0, run.stderr
     assert_demo_agrees(run.stdout)
-    assert "not itself a private protocol" in run.stdout
+    assert "The vertical regression is not a private protocol" in run.stdout
 
 
 def test_no_broker_is_an_error_without_a_traceback_or_password():
