@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from federation.errors import RERUN_ADVICE, DuplicateTransferError, FederationError
+from federation.errors import RERUN_ADVICE, ConfigError, DuplicateTransferError, FederationError
 from federation.party import Party
 from federation.runtime.calls import Call
 from federation.runtime.dialogue import Dialogue, Subject
@@ -51,6 +51,8 @@ class Sums:
             record = decode(content, Record) if content else Record()
             if record.counted or (record.kept and not is_ours):
                 self._check_repeat(subject, is_ours)
+            if subject in self._own and config.party not in parties:
+                raise ConfigError(f"we have contributed to this sum, so list {config.party} among its parties")
             is_wanted = config.party in parties and record.kept is None
             own = self._await_own(subject, call) if is_wanted else None
             place = Place(config.session, dialogue.run, str(config.party), call.name, call.tag)

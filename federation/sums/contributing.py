@@ -61,6 +61,9 @@ class Contribution:
         except BaseException as error:
             is_ours = not isinstance(error, TransferTimeoutError) and isinstance(error, Exception)
             self._leave(f"its call raised {type(error).__name__}", may_return=not is_ours)
+            if isinstance(error, TransferTimeoutError):  # It speaks of the last step alone.
+                seconds = self._dialogue.system.now() - self._call.began
+                error.args = (f"the sum is not over after {seconds:.1f} s; its last step {error.args[0]}",)
             raise
         if not verdict.counted:
             self._leave("it has gone on, since the sum had failed", may_return=True)
@@ -142,7 +145,7 @@ class Contribution:
             reason, detail = as_reason(verdict.reason), ""
             if verdict.layout:
                 detail = f": {update.layout.difference_from(Layout.decode(verdict.layout))}"
-            log.warning("%s", FederationError(f"our value was not counted: {reason}{detail}", *self._about))
+            log.warning("%s", FederationError(f"this site was not counted: {reason}{detail}", *self._about))
         if counted:
             dialogue.remember(self.subject, encode(Pledge(is_counted=is_counted)))
             dialogue.forget(self._arbiter, self._asks)

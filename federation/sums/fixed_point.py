@@ -34,6 +34,7 @@ class Bounds(msgspec.Struct, array_like=True, frozen=True):
     """For each array of several numbers, something that its weighted sum cannot exceed."""
 
     wide: list[bytes]
+    has_negatives: list[bool]
     has_whole_weights: bool
     sites: int = 1
 
@@ -43,33 +44,37 @@ class Bounds(msgspec.Struct, array_like=True, frozen=True):
 
         The weight is rounded up apart. Otherwise arrays whose peaks the arbiter knows would narrow it down.
         """
-        pairs = zip(update.layout.leaves.values(), update.peaks, strict=True)
-        peaks = [peak / update.weight for leaf, peak in pairs if _has_bound(leaf)]
+        places = [place for place, leaf in enumerate(update.layout.leaves.values()) if _has_bound(leaf)]
+        peaks = (update.peaks[place] / update.weight for place in places)
         powers = (int(_next_power(peak) * _next_power(update.weight) * ONE) if peak else 0 for peak in peaks)
-        return cls([each.to_bytes(WIDE_BYTES) for each in powers], update.has_whole_weight)
+        has_negatives = [update.has_negatives[place] for place in places]
+        return cls([each.to_bytes(WIDE_BYTES) for each in powers], has_negatives, update.has_whole_weight)
 
     @classmethod
     def summed(cls, total: Vector, sites: int) -> "Bounds":
         fractional, *numbers = total.wide(sites)
         if not all(0 <= each < _MOST_BOUND for each in numbers):
             raise CorruptDataError("a bound is impossible, so some site has not followed the protocol")
-        return cls([each.to_bytes(WIDE_BYTES) for each in numbers], not fractional, sites)
+        return cls([each.to_bytes(WIDE_BYTES) for each in numbers], (total.short > 0).tolist(), not fractional, sites)
 
     @staticmethod
     def lengths(layout: Layout) -> Lengths:
-        return Lengths(0, 0, 1 + sum(map(_has_bound, layout.leaves.values())))
+        arrays = sum(map(_has_bound, layout.leaves.values()))
+        return Lengths(arrays, 0, 1 + arrays)
 
     def numbers(self) -> list[int]:
         return list(map(int.from_bytes, self.wide))
 
     def vector(self) -> Vector:
-        vector = Vector.zeros(Lengths(0, 0, 1 + len(self.wide)))
+        vector = Vector.zeros(Lengths(len(self.wide), 0, 1 + len(self.wide)))
+        vector.short[:] = self.has_negatives
         vector.set_wide([not self.has_whole_weights, *self.numbers()])
         return vector
 
     def plus(self, other: "Bounds") -> "Bounds":
         wide = [sum(pair).to_bytes(WIDE_BYTES) for pair in zip(self.numbers(), other.numbers(), strict=True)]
-        return Bounds(wide, self.has_whole_weights and other.has_whole_weights, self.sites + other.sites)
+        has_negatives = list(map(any, zip(self.has_negatives, other.has_negatives, strict=True)))
+        return Bounds(wide, has_negatives, self.has_whole_weights and other.has_whole_weights, self.sites + other.sites)
 
     def covers(self, part: "Bounds") -> bool:
         is_alike = len(part.wide) == len(self.wide) and part.has_whole_weights >= self.has_whole_weights
@@ -126,6 +131,9 @@ class Scale:
     def decode(self, total: Vector, sites: int) -> tuple[list[LeafSum], Fraction]:
         """With the weight."""
         wide, totals = total.wide(sites), []
+        for field, has_negatives in zip(self._bounded(), self._bounds.has_negatives, strict=True):
+            if field.part != _WIDE and not has_negatives:  # The dither must not make a variance negative.
+                np.maximum(words := _words(total, field), 0, out=words)
         for field in self._fields:
             if field.part != _WIDE:
                 totals.append(LeafSum(_words(total, field), field.step, field.is_whole))

@@ -7,6 +7,7 @@ from federation.errors import ConfigError, FederationError, PolicyError
 from federation.party import Party
 
 OTHER_LAYOUT = "its value has other keys, shapes or dtypes than the sum"
+_UNEQUAL_LAYOUTS = "the sites' values differ in their keys, shapes or dtypes"
 
 
 def willing(min_parties: Mapping[Party, int]) -> list[Party]:
@@ -48,6 +49,9 @@ class Groups:
 
     def left_out(self) -> dict[Party, FederationError]:
         layout, members = self.chosen()
+        sizes = sorted(map(len, self._by_layout.values()))
+        if self.missing() and len(sizes) > 1 and 2 * sizes[-1] <= len(self._places):  # Any of them may be the odd one.
+            return {party: ConfigError(_UNEQUAL_LAYOUTS) for group in self._by_layout.values() for party in group}
         layout = layout or max(self._by_layout, key=lambda each: len(self._by_layout[each]), default=b"")
         group = self._by_layout.get(layout, {})
         # One that is too small for the arbiter as well is not at fault.

@@ -28,7 +28,7 @@ class Roll:
         """Of those who are out of this attempt, the latest last."""
         self._excluded: set[Party] = set()
         """From all the attempts of this call."""
-        self._strikes, self._accusations = Counter[Party](), dict[Party, list[str]]()
+        self._strikes, self._accusations = Counter[Party](), dict[Party, list[Party]]()
         self._is_under_way = self._has_changed = False
 
     def begin_attempt(self) -> None:
@@ -59,9 +59,10 @@ class Roll:
         self.leave_out(party, error)
 
     def on_absent(self, party: Party, absent: Absent) -> None:
-        if absent.accused:
-            self._accusations[party] = absent.accused
-        if absent.may_return:
+        if accused := [site for site in self.sites if str(site) in absent.accused and site not in self._excluded]:
+            self._accusations[party], self._has_changed = accused, True
+            self.leave_out(party, PeerLostError(as_reason(absent.reason)))
+        elif absent.may_return:
             self.strike(party, PeerLostError(as_reason(absent.reason)))
         else:
             self.exclude(party, PeerAbortedError(as_reason(absent.reason)))
@@ -87,7 +88,7 @@ class Roll:
     def _settle_accusations(self) -> None:
         """Nobody can tell who is right, so the site with the most quarrels goes, and among equals an accuser."""
         accusers, self._accusations = self._accusations, {}
-        quarrels = [(one, other) for one, names in accusers.items() for other in self.sites if str(other) in names]
+        quarrels = [(one, other) for one, others in accusers.items() for other in others]
         while quarrels:
             counts = Counter(site for pair in quarrels for site in pair)
             worst = max(counts, key=lambda site: (counts[site], site in accusers))

@@ -1,8 +1,8 @@
 """Rounds weighted floats to whole steps, so that what is rounded away says nothing of the weight.
 
 An arbiter often knows some of the floats, such as those of a frozen layer. If each site rounded to the nearest step,
-their sum would show every site's weight. So a little noise is added first, called dither. It is drawn from the value
-itself, so the same values always give the same sum.
+their sum would show every site's weight. So a little noise is added first, called dither. It is drawn from the
+site's other floats, so the same values always give the same sum.
 """
 
 from collections.abc import Iterable
@@ -18,15 +18,14 @@ from federation.sums.results import scaled
 
 _FEW_SITES = 20
 """The noise of more sites hides each one's rounding better, so each adds less."""
-_LEAST_DITHERED = 2.0
-"""Steps. A smaller number gets no noise, so that none changes its sign and a zero stays one."""
+_SAMPLED, _LEAST_VARIETY = 4096, 32
 _SPLITTER = float((1 << 27) + 1)
 
 
 class Rounder:
     def __init__(self, party: str, weight: Fraction, arrays: Iterable[NDArray[Any]], sites: int) -> None:
         digest = blake3(f"{party} {weight}".encode(), derive_key_context="fedbus sum dither 1")
-        for array in arrays:
+        for array in filter(_is_varied, arrays):
             digest.update(array.view(np.uint8).data)
         self._stream = Cipher(algorithms.AES(digest.digest()), modes.CTR(bytes(16))).encryptor()
         self._draws = 4 if sites <= _FEW_SITES else 2
@@ -35,20 +34,25 @@ class Rounder:
         """Each number times the factor. For results of 8 bytes, the factor must have at most 53 bits."""
         if result.itemsize == 4:
             product = scaled(numbers, factor)
-            np.rint(product + self._dither(product), out=result, casting="unsafe")
+            np.rint(product + self._dither(numbers), out=result, casting="unsafe")
         else:  # A float64 has fewer bits than the result, and its own rounding would show the weight too.
             power = Fraction(2) ** (factor.numerator.bit_length() - factor.denominator.bit_length())
             product, error = _exact_product(scaled(numbers, power), float(factor / power))
             np.rint(product, out=result, casting="unsafe")
-            result += np.rint(product - np.rint(product) + error + self._dither(product)).astype(np.int64)
+            result += np.rint(product - np.rint(product) + error + self._dither(numbers)).astype(np.int64)
 
-    def _dither(self, product: NDArray[Any]) -> NDArray[np.float32]:
-        """The sum of a few draws, each even between -1/2 and 1/2."""
-        draws = np.frombuffer(self._stream.update(bytes(2 * self._draws * len(product))), "<i2")
+    def _dither(self, numbers: NDArray[Any]) -> NDArray[np.float32]:
+        """The sum of a few draws, each even between -1/2 and 1/2. A zero needs none."""
+        draws = np.frombuffer(self._stream.update(bytes(2 * self._draws * len(numbers))), "<i2")
         noise: NDArray[np.float32] = draws.reshape(self._draws, -1).sum(axis=0, dtype=np.float32)
         noise *= np.float32(2**-16)
-        noise[np.abs(product) < _LEAST_DITHERED] = 0
+        noise[numbers == 0] = 0
         return noise
+
+
+def _is_varied(array: NDArray[Any]) -> bool:
+    """The noise would confirm a guess at what it is drawn from, so counts, flags and short arrays stay out."""
+    return array.dtype.kind == "f" and len(np.unique(array[:: 1 + len(array) // _SAMPLED])) >= _LEAST_VARIETY
 
 
 def _exact_product(numbers: NDArray[Any], factor: float) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from federation.errors import ConfigError
+from federation.errors import ConfigError, LimitError
 from federation.sums.layout import REALS, Array, Leaf, Number, name_of, take_apart
 
 LEAST_WEIGHT, MOST_WEIGHT = 1e-30, 1e30
@@ -22,6 +22,7 @@ class Update:
         self.layout, self.values = take_apart(value)
         self.peaks: list[Fraction] = []
         """Each leaf's largest magnitude, times the weight."""
+        self.has_negatives: list[bool] = []
         self.size = len(self.layout.encoded)
         """In bytes."""
         for (path, leaf), each in zip(self.layout.leaves.items(), self.values, strict=True):
@@ -29,9 +30,12 @@ class Update:
             ends = (
                 [each] if isinstance(leaf, Number) else [numbers.min(initial=0).item(), numbers.max(initial=0).item()]
             )
+            if isinstance(each, int) and abs(each) >= _LARGEST:
+                raise LimitError(f"{name_of(path)} is larger than any float")
             if not all(-_LARGEST < end < _LARGEST for end in ends):
                 raise ConfigError(f"{name_of(path)} holds NaN or infinity, which would spoil the sum")
             self.peaks.append(max(abs(Fraction(end)) for end in ends) * self.weight)
+            self.has_negatives.append(ends[0] < 0)
             self.size += getattr(each, "nbytes", 8)
 
     @property

@@ -81,7 +81,7 @@ def test_many_sites_with_the_same_value_stay_within_it_too(sites):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_zeros_stay_and_no_sign_changes(dtype):
+def test_zeros_stay_and_variances_do_not_turn_negative(dtype):
     moments = np.array([1, 0, *np.logspace(-25, -7, 5000)], dtype)
     mean = in_fixed_point([moments] * 3, [1, 20, 300]).mean
     assert (mean[1], mean.min()) == (0, 0)
@@ -90,7 +90,7 @@ def test_zeros_stay_and_no_sign_changes(dtype):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_a_layer_that_the_arbiter_knows_does_not_show_the_weights(dtype):
     frozen, weights = np.random.default_rng(0).standard_normal(4000).astype(dtype), [412, 877]
-    updates = [Update([frozen, np.full(2, weight / 7)], weight) for weight in weights]
+    updates = [Update([frozen, np.random.default_rng(weight).random(99)], weight) for weight in weights]
     total = Vector.zeros((scale := scale_for(updates)).lengths)
     for update in updates:
         total.add(scale.encode(update, str(update.weight), no_pause))
@@ -100,6 +100,19 @@ def test_a_layer_that_the_arbiter_knows_does_not_show_the_weights(dtype):
     for weight in weights:
         would_be = [float(round(float(weight * x)) - weight * x) for x in exact]
         assert abs(np.corrcoef(residue, would_be)[0, 1]) < 0.06
+
+
+def test_nor_do_known_numbers_of_less_than_a_step():
+    frozen = np.float32([1, *np.geomspace(1e-11, 1e-9, 20_000)])
+    total = in_fixed_point([-frozen] * 2, [412, 877]).sum[1:]
+    for part in np.split(np.arange(20_000), 10):  # Without noise there would be a stair for each weight.
+        assert abs((total[part] + 1289 * frozen[1:][part]).mean()) < 0.1 * 1536 * 2**-31
+
+
+def test_the_noise_confirms_no_guess_at_counts():
+    frozen = np.random.default_rng(0).standard_normal(1000).astype("f4")
+    sums = [in_fixed_point([[frozen, np.array([n, 9]), np.float32([n, 9]), n]]).sum[0] for n in (3, 4)]
+    assert np.array_equal(*sums)
 
 
 def test_a_scale_does_not_suit_integers_once_the_fractional_weight_is_lost():
@@ -235,6 +248,8 @@ def test_what_cannot_be_summed_is_named_without_its_content(value, problem):
 def test_limits_are_stated():
     with pytest.raises(LimitError, match="more than 65,536 arrays and numbers"):
         Update([0.0] * 10**7, 1)
+    with pytest.raises(LimitError, match="larger than any float"):
+        Update(10**400, 1)
     (endless := []).append(endless)
     with pytest.raises(LimitError, match="holds itself"):
         Update(endless, 1)

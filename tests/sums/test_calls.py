@@ -74,6 +74,19 @@ def test_the_arbiter_may_contribute_from_another_thread_but_must_not_forget(job)
         them.aggregate(1, [ARBITER, A, B])
 
 
+def test_the_arbiters_own_value_is_not_dropped_unseen(job):
+    (them := Consortium(job, 2)).arbiter.contribute(value_of(ARBITER), "update", 0, ARBITER)
+    with pytest.raises(ConfigError, match="list arbiter:0 among its parties"):
+        them.aggregate()
+
+
+def test_a_sum_that_fails_early_blames_no_site_for_a_difference_between_two(job):
+    them = Consortium(job)
+    them.contribute(A, {"w": 1}), them.contribute(B)
+    with pytest.raises(ConfigError, match="site:2, site:1: the sites' values differ"):
+        them.aggregate()
+
+
 def test_the_arbiter_does_not_count_towards_min_parties(job):
     them = Consortium(job, 1)
     call = them.contribute(A)
@@ -89,7 +102,7 @@ def test_a_site_that_wants_a_larger_group_is_left_out(job, caplog):
     calls = them.contribute_all()
     assert_is_mean_of(them.aggregate(at_least=2), [value_of(A), value_of(B)])
     assert [call.result() for call in calls.values()] == [True, True, False]
-    assert "our value was not counted: its aggregation.min_parties asks for 4" in caplog.text
+    assert "this site was not counted: its aggregation.min_parties asks for 4" in caplog.text
 
 
 def test_a_site_may_choose_to_be_summed_alone(job):
@@ -117,7 +130,9 @@ def test_a_value_of_another_shape_is_left_out_and_named_to_both_sides(job, maske
 def test_keys_that_only_one_site_has_do_not_leave_it(job, caplog):
     job.is_sealed = False
     them = Consortium(job, compress=False)
-    calls = [them.contribute(A), them.contribute(B), them.contribute(C, {"a rare disease": 1})]
+    calls = [them.contribute(A), them.contribute(B)]
+    sleep(1)
+    calls.append(them.contribute(C, {"a rare disease": 1}))
     with pytest.raises(ConfigError, match="site:3: its value has other keys"):
         them.aggregate()
     assert [call.result() for call in calls] == [False] * 3

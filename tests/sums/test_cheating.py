@@ -36,6 +36,7 @@ from federation.sums.messages import (
     encode,
     replies_name,
 )
+from federation.sums.roll import Roll
 from federation.sums.site import OwnKeys, Place, Site
 from federation.sums.unmasking import Tally
 from federation.sums.update import Update
@@ -44,7 +45,7 @@ from tests.sums.helpers import ARBITER, SITES, Consortium, assert_is_mean_of, va
 
 A, B, C, D, E, F, G = SITES[:7]
 UPDATE = Update(value_of(A), 1)
-BOUNDS = Bounds([(int.from_bytes(each) * 32).to_bytes(len(each)) for each in Bounds.of(UPDATE).wide], True, 5)
+BOUNDS = Bounds([(int.from_bytes(each) * 32).to_bytes(len(each)) for each in Bounds.of(UPDATE).wide], [True], True, 5)
 
 
 class Cheat(Consortium):
@@ -348,3 +349,14 @@ def test_a_site_that_talks_nonsense_is_left_out(job, monkeypatch, what):
     sleep(1)
     assert_is_mean_of(result := them.aggregate(at_least=3), list(map(value_of, [A, B, C])))
     assert as_party(D) not in result.parties
+
+
+def test_sites_that_are_right_to_accuse_stay_however_often_they_must():
+    roll = Roll(sites := list(map(as_party, SITES)), {})
+    for culprit in sites[:4]:
+        roll.begin_attempt()
+        for site in sites[4:]:
+            roll.on_absent(site, Absent(b"", "it accuses", True, [str(culprit)]))
+        assert roll.may_retry(needed=6)
+    roll.begin_attempt()
+    assert roll.present(sites) == sites[4:]
