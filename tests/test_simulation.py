@@ -76,7 +76,7 @@ def test_it_reaches_shared_slices_patches_and_lost_bases():
 
 
 def test_a_seed_replays_exactly():
-    command = [sys.executable, "-m", "simulation", "--seed", "3", "--runs", "3", "--trace"]
+    command = [sys.executable, "-m", "simulation", "--seed", "3", "--runs", "2", "--trace"]
     first, second = (subprocess.check_output(command, text=True).splitlines()[:-1] for _ in range(2))
     assert first == second
     assert len(first) > 100

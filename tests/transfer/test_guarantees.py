@@ -40,7 +40,10 @@ def reject_publishes(job, server):
         return {}, lambda: server.admin("DELETE", f"policies/%2F/{job.session}")
     namespace = f"namespaces/public/{job.session}"
     server.admin("PUT", namespace, {})
+    with job.connect(GUEST, broker={"namespace": job.session}) as guest:  # A quota counts only what is there already.
+        guest.remote(noise(3 * MIB), "backlog", 0, HOST)
     server.admin("POST", f"{namespace}/backlogQuota", {"limitSize": 1, "policy": "producer_exception"})
+    wait_until(lambda: server.admin("GET", f"{namespace}/backlogQuotaMap"), "the quota to apply")
     return {"namespace": job.session}, lambda: server.admin("DELETE", f"{namespace}/backlogQuota")
 
 
@@ -49,9 +52,6 @@ def test_close_ends_when_the_broker_keeps_refusing_and_nothing_is_lost(job, monk
     (server,), connections = job.deployment.private_servers(), itertools.count()
     backend = find_backend(job.deployment.url.partition(":")[0])
     broker, relent = reject_publishes(job, server)
-    with job.connect(GUEST, broker=broker) as guest:  # A quota counts only what is there already.
-        if broker:
-            guest.remote(noise(3 * MIB), "backlog", 0, HOST)
     connect = backend.__init__
     monkeypatch.setattr(backend, "__init__", lambda *arguments: (next(connections), connect(*arguments))[1])
     guest = job.connect(GUEST, broker=broker, timeouts={"broker": 5})

@@ -156,12 +156,20 @@ def test_a_send_that_is_interrupted_as_it_writes_leaves_no_slice(job):
 
 
 @on("local")
-def test_a_journal_whose_compaction_cannot_rename_keeps_later_values(job):
+def test_a_journal_whose_compaction_cannot_rename_keeps_later_values(job, monkeypatch):
+    rename, failed = os.rename, []
+
+    def failing_once(path, target):
+        if str(path).startswith(str(job.folder)) and str(path).endswith("journal.draft") and not failed:
+            failed.append(path)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        rename(path, target)
+
     with job.connect(HOST, staging={"keep_for": 0}) as host:
-        with Fault(0, [(os, "rename")]) as fault:
-            host.remote(0, "erased", 0, HOST)
-            host.get("erased", 0, HOST)
-            wait_until(lambda: fault.failed, "the journal to be compacted")
+        monkeypatch.setattr(os, "rename", failing_once)
+        host.remote(0, "erased", 0, HOST)
+        host.get("erased", 0, HOST)
+        wait_until(lambda: failed, "the journal to be compacted")
         host.remote(1, "value", 0, HOST)
         host.flush()
     assert job.connect(HOST).get("value", 0, HOST, timeout=10) == [1]
