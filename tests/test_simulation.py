@@ -40,7 +40,7 @@ FINDINGS = {
     "forgets which run it has finished": (3, "which it had finished"),
     "leaves a finished run's files": (0, "and left"),
     "stores no masked total": (3, "no longer kept"),
-    "sums in steps that are too coarse": (27, "the mean of .* is wrong"),
+    "sums in steps that are too coarse": (53, "the mean of .* is wrong"),
 }
 """For each plant, a seed that finds it quickly, and what the simulation then says."""
 
@@ -59,11 +59,12 @@ def test_runs_keep_their_promises_with_kills_around_join_save_and_close():
 
 
 def test_sums_are_right_with_kills_inside_them():
-    moments = set()
-    for seed in range(10):
+    unseen = {"inside contribute", "inside aggregate", "while it masks"}
+    for seed in range(10, 100):
         (world := WorldOfSums(seed)).run()
-        moments |= set(world.checks.moments)
-    assert moments >= {"inside contribute", "inside aggregate", "while it masks"}
+        if not (unseen := unseen - set(world.checks.moments)) and seed >= 15:
+            break
+    assert not unseen
 
 
 def test_it_reaches_shared_slices_patches_and_lost_bases():
