@@ -45,7 +45,7 @@ class Bounds(msgspec.Struct, array_like=True, frozen=True):
         The weight is rounded up apart. Otherwise arrays whose peaks the arbiter knows would narrow it down.
         """
         places = [place for place, leaf in enumerate(update.layout.leaves.values()) if _has_bound(leaf)]
-        peaks = (update.peaks[place] / update.weight for place in places)
+        peaks = (update.peaks[place] for place in places)
         powers = (int(_next_power(peak) * _next_power(update.weight) * ONE) if peak else 0 for peak in peaks)
         has_negatives = [update.has_negatives[place] for place in places]
         return cls([each.to_bytes(WIDE_BYTES) for each in powers], has_negatives, update.has_whole_weight)

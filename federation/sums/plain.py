@@ -25,7 +25,7 @@ class PlainSum:
         self.weight += update.weight
         for index, (leaf, value) in enumerate(zip(update.layout.leaves.values(), update.values, strict=True)):
             self._is_whole[index] &= update.has_whole_weight and not isinstance(value, float)
-            self._bounds[index] += update.peaks[index]
+            self._bounds[index] += update.peaks[index] * update.weight
             numbers = reals_of(leaf, value)
             if not isinstance(leaf, Array):
                 self._sums[index][0] += wide_numbers(numbers, update.weight)[0]

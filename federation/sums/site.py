@@ -78,7 +78,7 @@ class OwnKeys(Signer):
     def is_signed(self, keys: Keys, form: bytes) -> bool:
         if keys.party == self._arbiter or (keyring := self._keyring()) is None:
             return keys.party != self._arbiter
-        role, _, party_id = keys.party.partition(":")
+        role, _, party_id = keys.party.partition(":")  # `as_party` strips spaces, and so would give a site two names.
         try:
             listed = keyring.listed[Party(role, party_id)]
         except (KeyError, ValueError):
@@ -169,10 +169,11 @@ class Site:
         if not (holding and holding.shares):
             return self.absent(_RESTARTED)
         holding = holding.agree_to(request.parties)
-        reply: Reply = Signature(holding.signature())
         if isinstance(request, Certificate):
             holding, shares = holding.reveal(request.signatures)
-            reply = Revealed(shares)
+            reply: Reply = Revealed(shares)
+        else:
+            reply = Signature(holding.signature())
         if request.phase == "values":
             self.pledge = replace(self.pledge, holding=holding)
         else:

@@ -25,7 +25,7 @@ class Tally(msgspec.Struct, array_like=True):
     def threshold(self) -> int:
         return threshold_of(self.roster)
 
-    def add_signature(self, party: Party, reply: Signature, _: object = None) -> None:
+    def add_signature(self, party: Party, reply: Signature, _: object) -> None:
         key = next(PublicKey(keys.sealing) for keys in self.roster if keys.party == str(party))
         if not key.has_signed(survivors_form(self.view, self.survivors), reply.signature):
             raise CorruptDataError("it did not sign the list of survivors")
@@ -34,7 +34,7 @@ class Tally(msgspec.Struct, array_like=True):
     def certificate(self) -> Certificate:
         return Certificate(self.phase, self.survivors, dict(list(self.signatures.items())[: self.threshold]))
 
-    def check_revealed(self, party: Party, reply: Revealed, _: object = None) -> None:
+    def check_revealed(self, party: Party, reply: Revealed, _: object) -> None:
         if reply.shares.keys() != set(self.sharers) or any(len(each) != SHARE_BYTES for each in reply.shares.values()):
             raise CorruptDataError("its shares are malformed")
 

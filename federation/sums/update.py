@@ -21,7 +21,7 @@ class Update:
         self.weight = _as_weight(weight)
         self.layout, self.values = take_apart(value)
         self.peaks: list[Fraction] = []
-        """Each leaf's largest magnitude, times the weight."""
+        """Each leaf's largest magnitude."""
         self.has_negatives: list[bool] = []
         self.size = len(self.layout.encoded)
         """In bytes."""
@@ -34,7 +34,7 @@ class Update:
                 raise LimitError(f"{name_of(path)} is larger than any float")
             if not all(-_LARGEST < end < _LARGEST for end in ends):
                 raise ConfigError(f"{name_of(path)} holds NaN or infinity, which would spoil the sum")
-            self.peaks.append(max(abs(Fraction(end)) for end in ends) * self.weight)
+            self.peaks.append(max(abs(Fraction(end)) for end in ends))
             self.has_negatives.append(ends[0] < 0)
             self.size += getattr(each, "nbytes", 8)
 

@@ -15,6 +15,7 @@ from federation.wire.frames import Status
 MOST_ARRIVALS = 4096
 """From one peer at a time. Those that have no slice yet take no staging space, so nothing else bounds them."""
 _UNKNOWN_SHARE = 16
+"""Values whose whole size is not yet reserved may take `staging.limit` divided by this, unless there is only one."""
 
 
 class Arrivals:
