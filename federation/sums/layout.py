@@ -4,6 +4,7 @@ import hashlib
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -20,7 +21,8 @@ _INTEGERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 REALS = dict.fromkeys(f"{_NARROW} float32 complex64".split(), "float32")
 REALS |= {"float64": "float64", "complex128": "float64"} | {name: name for name in _INTEGERS.split()}
 """For each dtype that can be summed, numpy's for its numbers. A complex one is two of those."""
-_ONLY_IN_TORCH = _NARROW.split()[1:]
+_ADDED = _NARROW.split()[1:]
+"""numpy has these only with ml_dtypes."""
 
 Key = str | int
 Path = tuple[Key, ...]
@@ -36,7 +38,7 @@ class Array(_Node, frozen=True):
     library: Literal["numpy", "torch"]
 
     def __post_init__(self) -> None:
-        if self.dtype not in REALS or (self.library == "numpy" and self.dtype in _ONLY_IN_TORCH):
+        if self.dtype not in REALS:
             raise ValueError
 
     @property
@@ -75,7 +77,7 @@ class Layout:
     def __init__(self, root: Node) -> None:
         self._root = root
         ends = list(_ends(root, ()))
-        self.leaves = {path: end for path, end in ends if end is not None}
+        self.leaves = {path: _available(end) for path, end in ends if end is not None}
         self._described = {path: str(end or "empty") for path, end in ends}
         self.encoded = msgspec.msgpack.encode(root)
         self.digest = hashlib.sha256(msgspec.msgpack.encode([len(ends), *self._described.items()])).digest()
@@ -97,6 +99,16 @@ class Layout:
             if ours != theirs:
                 return f"{name_of(path)} is {ours} here, and {theirs} in the sum"
         return ""
+
+
+def _available(leaf: Leaf) -> Leaf:
+    """An arbiter needs no ml_dtypes. Without it, the mean stays in the float32 in which it is worked out."""
+    if isinstance(leaf, Array) and leaf.library == "numpy" and leaf.dtype in _ADDED:
+        try:
+            import_module("ml_dtypes")  # From then on, numpy knows its dtypes by name.
+        except ImportError:
+            return Array(REALS[leaf.dtype], leaf.shape, leaf.library)
+    return leaf
 
 
 def take_apart(value: Any) -> tuple[Layout, list[Any]]:
@@ -142,10 +154,11 @@ def _leaf(value: Any, path: Path) -> tuple[Leaf, Any]:
     what, torch = f"of type {type(value).__name__}", sys.modules.get("torch")
     if isinstance(value, int | np.integer | np.bool_):
         return Number(), int(value)
-    if isinstance(value, float | np.floating):
+    if isinstance(value, float | np.floating) or (isinstance(value, np.generic) and value.dtype.name in _ADDED):
         return Number(), float(value)
-    if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
-        if (dtype := value.dtype.name) in REALS and dtype not in _ONLY_IN_TORCH:
+    is_jax = (jax := sys.modules.get("jax")) and isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    if is_jax or (isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray)):
+        if (dtype := value.dtype.name) in REALS:
             return Array(dtype, value.shape, "numpy"), np.asarray(value)
         what = f"an array of {dtype}"
     if torch and isinstance(value, torch.Tensor):
@@ -153,7 +166,9 @@ def _leaf(value: Any, path: Path) -> tuple[Leaf, Any]:
         if (dtype := str(value.dtype).removeprefix("torch.")) in REALS and is_dense:
             return Array(dtype, tuple(value.shape), "torch"), value.detach()
         what = f"a tensor of {dtype}" if is_dense else "a tensor that is not dense"
-    raise EncodingError(f"{name_of(path)} is {what}; a sum takes numbers, numpy's arrays and torch's dense tensors")
+    raise EncodingError(
+        f"{name_of(path)} is {what}; a sum takes numbers, numpy's and jax's arrays and torch's dense tensors"
+    )
 
 
 def _ends(node: Node, path: Path) -> Iterator[tuple[Path, Leaf | None]]:
