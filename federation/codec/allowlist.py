@@ -30,13 +30,20 @@ SIMPLE = CONTAINERS.union(
 )
 """Storing an item in one of these, or using it as an index, can do no more than change data."""
 
-REHEARSED = frozenset().union(
+CLASSES = frozenset(_constructors("pydantic", "model"))
+"""Each takes a class that the policy has let in, and gives a subclass for the pickle to call."""
+
+REHEARSED = CLASSES.union(
     _names("builtins", "Ellipsis range slice"),
-    _constructors("numpy", "item masked_array masked_constant record_array string_array string_dtype view"),
+    _constructors("numpy", "item masked_array masked_constant record_array scalar_type string_array string_dtype view"),
+    _constructors("ml_dtypes", "dtype"),
+    _constructors("jax", "array key_dtype keys scalar_type"),
     _names("federation.files", "build_files"),
     _constructors("arrow", "array batch chunked_array field scalar schema table type"),
     _constructors("scipy", "compressed coordinates diagonals"),
-    _constructors("torch", "device dtype parameter size sparse_tensor tensor"),
+    _constructors("torch", "constant device dtype meta_tensor mkldnn_tensor parameter size sparse_tensor tensor"),
+    _constructors("torch_nested", "jagged nested"),
+    _constructors("torch_quantized", "packed_cell packed_linear quantized"),
     _constructors("pandas", "frame index multi_index range_index series"),
     _constructors("pandas_arrays", "arrow categorical intervals masked periods sparse strings times wrapped"),
     _constructors("pandas_scalars", "dtype interval missing offset period timedelta timestamp"),

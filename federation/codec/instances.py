@@ -5,7 +5,7 @@ import sys
 from enum import Enum
 from typing import Any
 
-from federation.codec.policy import Policy, library_part, module_of, not_allowed
+from federation.codec.policy import Policy, generic_origin, library_part, module_of, not_allowed
 from federation.errors import UnsafePayloadError
 
 
@@ -23,7 +23,7 @@ def unnamed_class(obj: Any, reduced: Any) -> str | None:
         return None
     if reduced[0] is (kind := type(obj)) or (reduced[1] and reduced[1][0] is kind):
         return None
-    return f"{module_of(kind)}.{kind.__qualname__}"
+    return f"{module_of(kind := generic_origin(kind))}.{kind.__qualname__}"
 
 
 def reduce_member(member: Enum) -> Any:
@@ -50,7 +50,7 @@ def set_allowed_state(policy: Policy, obj: Any, state: Any, /) -> None:
     if not policy.trust_code:
         if isinstance(obj, (type, Enum)):
             raise UnsafePayloadError("the value tries to change a class or an enum's member")
-        name = module_of(type(obj)), type(obj).__qualname__
+        name = module_of(kind := generic_origin(type(obj))), kind.__qualname__
         if not policy.permits(*name):
             if not ((checked := policy.check_for(*name)) and checked.set_state):
                 raise not_allowed(*name)

@@ -1,6 +1,7 @@
 """What one peer may make us build, beyond data."""
 
 import importlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,17 @@ from federation.codec.presets import PRESETS, names_in
 from federation.errors import CorruptDataError, FederationError, UnsafePayloadError
 
 _MAX_NAME_CHARS = 200
+_TYPE_ARGUMENTS = re.compile(r"(?<=\w)\[[\w\[\]., |'~-]*\]_*\Z")
+
+
+def _ignore(error: FederationError) -> None:
+    """Unlike a lambda, it can be pickled along with a table."""
 
 
 class Policy(msgspec.Struct, frozen=True):
     allow: frozenset[str] = frozenset()
     trust_code: bool = False
-    on_error: Callable[[FederationError], None] = lambda error: None
+    on_error: Callable[[FederationError], None] = _ignore
     """Sees each decoding error before it is raised, a table's late ones too."""
 
     def permits(self, module: str, name: str) -> bool:
@@ -41,6 +47,12 @@ def module_of(definition: Any) -> str:
     return "__main__" if module == "__mp_main__" else module
 
 
+def generic_origin(kind: type) -> type:
+    """`Reply` for pydantic's `Reply[int]`, which is allowed along with it. Any other class is its own."""
+    origin: type = vars(kind).get("__pydantic_generic_metadata__", {}).get("origin") or kind
+    return origin
+
+
 def look_up(module: str, name: str) -> Any:
     found: Any = importlib.import_module(module)
     *outer_classes, last = name.split(".")
@@ -52,6 +64,8 @@ def look_up(module: str, name: str) -> Any:
 
 
 def not_allowed(module: str, name: str) -> FederationError:
+    if not can_be_listed(name):
+        return not_trusted(module, name)
     advice = "add it to serialization.allow, or the peer to serialization.trust_code_from"
     return _refusal(module, name, f"is not allowed; {advice}", can_be_allowed=True)
 
@@ -75,9 +89,20 @@ def not_found(module: str, name: str) -> FederationError:
     return _refusal(module, name, "cannot be imported here")
 
 
+def not_installed(library: str) -> FederationError:
+    return UnsafePayloadError(f"the value needs {library}, which is not installed here")
+
+
+def can_be_listed(name: str) -> bool:
+    """`serialization.allow` takes no name with type arguments, which some libraries give to the classes they make."""
+    return "[" not in name
+
+
 def is_printable_name(name: str) -> bool:
     """A peer chose it, and it ends up in logs."""
-    return len(name) <= _MAX_NAME_CHARS and all(part.strip("<>").isidentifier() for part in name.split("."))
+    if len(name) > _MAX_NAME_CHARS:
+        return False
+    return all(part.strip("<>").isidentifier() for part in _TYPE_ARGUMENTS.sub("", name).split("."))
 
 
 def _refusal(module: str, name: str, problem: str, can_be_allowed: bool = False) -> FederationError:

@@ -17,7 +17,7 @@ import cloudpickle
 from federation.codec.allowlist import BUILT_IN
 from federation.codec.bulk import InBand
 from federation.codec.contents import Contents
-from federation.codec.libraries import library_reducer, memo
+from federation.codec.libraries import library_reducer, memo, reduce_class
 from federation.codec.policy import (
     Policy,
     library_part,
@@ -41,6 +41,8 @@ def reduce_definition(definition: Any) -> Any:
     module, name = module_of(definition), definition.__qualname__
     if (module, name) in BUILT_IN or module.startswith("federation.codec."):
         return NotImplemented
+    if isinstance(definition, type) and (reduced := reduce_class(definition)) is not NotImplemented:
+        return reduced
     if module != "__main__" and cloudpickle.Pickler(io.BytesIO()).reducer_override(definition) is NotImplemented:
         return NotImplemented
     if not _has_name(definition, module, name):

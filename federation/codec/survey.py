@@ -11,7 +11,7 @@ from federation.codec import instances, shipping
 from federation.codec.allowlist import BUILT_IN
 from federation.codec.layout import Manifest, PairsEntry, Pickled, section
 from federation.codec.opcodes import PickleFile, check_opcodes
-from federation.codec.policy import Policy, is_printable_name
+from federation.codec.policy import Policy, can_be_listed, is_printable_name
 from federation.codec.presets import preset_for
 from federation.codec.risks import risk_of
 from federation.errors import UnsafePayloadError
@@ -44,7 +44,9 @@ def survey(stream: memoryview, manifest: Manifest, policy: Policy) -> Needs:
             unpickler.named, unpickler.code = named, code
             unpickler.load()
     missing = {pair for pair in named if not (policy.permits(*pair) or policy.check_for(*pair))}
-    return Needs(*(sorted(set(filter(is_printable_name, map(".".join, pairs)))) for pairs in (missing, code)))
+    listed = {pair for pair in missing if can_be_listed(".".join(pair))}
+    code |= missing - listed
+    return Needs(*(sorted(set(filter(is_printable_name, map(".".join, pairs)))) for pairs in (listed, code)))
 
 
 def complete(refusal: UnsafePayloadError, needs: Needs) -> None:

@@ -7,9 +7,9 @@ from itertools import repeat
 from typing import Any
 
 from federation.codec import instances, shipping
-from federation.codec.allowlist import BUILT_IN, CHECKED, CONTAINERS, REHEARSED, Name
+from federation.codec.allowlist import BUILT_IN, CHECKED, CLASSES, CONTAINERS, REHEARSED, Name
 from federation.codec.opcodes import PickleFile, check_opcodes
-from federation.codec.policy import Policy, library_part, look_up, not_allowed, not_found
+from federation.codec.policy import Policy, library_part, look_up, not_allowed, not_found, not_installed
 from federation.errors import CorruptDataError, LimitError, UnsafePayloadError, raise_if_shortage
 
 _BOUND_TO_POLICY: dict[Name, Callable[..., Any]] = {
@@ -64,6 +64,9 @@ class _Unpickler(pickle.Unpickler):
                 return library_part(checked, checked.build)
         except (ImportError, AttributeError) as error:
             raise_if_shortage(error)
+            is_ours = is_known or f"{module}.{name}" in CHECKED
+            if is_ours and isinstance(error, ModuleNotFoundError) and error.name:
+                raise not_installed(error.name.partition(".")[0]) from None
             raise not_found(module, name) from None
         raise not_allowed(module, name)
 
@@ -83,9 +86,11 @@ class _Rehearsal(pickle.Unpickler):
     """
 
     def find_class(self, module: str, name: str) -> Any:
+        if module == shipping.__name__ or (module, name) in CLASSES:
+            return _class_stand_in
         if ((module, name) in BUILT_IN and (module, name) not in CONTAINERS) or f"{module}.{name}" in CHECKED:
             return _Finished
-        return _ship_stand_in if module == shipping.__name__ else _Fillable
+        return _Fillable
 
 
 class _Finished:
@@ -101,5 +106,5 @@ class _Fillable(_Finished):
         pass
 
 
-def _ship_stand_in(*arguments: Any) -> type:
+def _class_stand_in(*arguments: Any) -> type:
     return _Fillable

@@ -10,14 +10,17 @@ from federation.codec.unpickling import read_object
 from tests.codec import samples
 from tests.codec.helpers import encoded
 from tests.codec.test_classes import Colour, Point, Slotted, Update
+from tests.codec.test_pydantic import REPLY, Reply
 
 _SEPARATOR = b"\xfe--\xfe"
 _INSTANCES = [Update(0.5), Update.Step(1), Colour.RED, Point(1), Slotted(1)]
-_POLICY = Policy(frozenset(f"{type(each).__module__}.{type(each).__qualname__}" for each in _INSTANCES))
+_GENERIC = Reply[dict[str, list[int] | None]](content={"a": [1]})
+_POLICY = Policy(frozenset([REPLY, *(f"{type(each).__module__}.{type(each).__qualname__}" for each in _INSTANCES)]))
 
 
 def seeds() -> Iterator[bytes]:
-    for value in [*samples.PYTHON, *samples.NUMPY, *samples.PANDAS, *samples.ARROW, *samples.SCIPY, *_INSTANCES]:
+    data = [*samples.PYTHON, *samples.NUMPY, *samples.PANDAS, *samples.ARROW, *samples.SCIPY]
+    for value in [*data, *_INSTANCES, _GENERIC]:
         stream = encoded(value, as_is=True).readable
         root = read_manifest(stream).root
         # Without the frame's length, which a change of length would break too.

@@ -1,4 +1,5 @@
 from federation.codec.contents import Consent, Contents
+from federation.codec.likeness import likeness_of
 from federation.codec.policy import Policy
 from federation.codec.values import decode, encode
 from federation.tables.table import open_received
@@ -42,6 +43,12 @@ def encoded(value, *, code=True, as_is=False):
     stream = Stream()
     encode(value, stream, contents=Contents(Consent(code, as_is)))
     return stream
+
+
+def likeness(value, *, as_is=False):
+    found = likeness_of(value, Consent(True, as_is), len(encoded(value, as_is=as_is).data))
+    assert len(found) == 8
+    return found
 
 
 def round_trip(value, *, as_is=False, **policy):

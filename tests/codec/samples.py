@@ -4,6 +4,7 @@ import datetime as dt
 from collections import Counter, OrderedDict, defaultdict, deque
 from decimal import Decimal
 from fractions import Fraction
+from importlib.util import find_spec
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -49,9 +50,14 @@ NUMPY = [
     *(np.float16(1.5), np.float64(2), np.longdouble(3), np.uint64(4), np.True_, np.complex64(1j)),
     *(np.str_(""), np.str_("数"), np.bytes_(b"a"), np.void(b"ab"), np.datetime64("2027-01"), _WITH_OBJECTS[0]),
     *(np.dtype(">i4"), np.dtype("O"), np.dtype("U"), np.dtype("M8"), np.dtype(("f4", (2, 3))), _WITH_OBJECTS.dtype),
+    *(np.float32, np.bool_, np.str_, np.object_, np.datetime64),
 ]
 if hasattr(np.dtypes, "StringDType"):
     NUMPY += [np.array(["a", "b" * 40], "T"), np.array(["a", None], np.dtypes.StringDType(na_object=None))]
+if find_spec("ml_dtypes"):
+    from ml_dtypes import bfloat16, float4_e2m1fn, int4
+
+    NUMPY += [np.ones(2, bfloat16), np.ones(2, [("a", float4_e2m1fn), ("b", int4, 2)]), int4(-3), bfloat16]
 
 _DAYS = pd.date_range("2027-03-27", periods=3, tz="Europe/Paris", name="day")
 _COLUMNS = {

@@ -20,7 +20,7 @@ from tests.codec.helpers import Call, Stream, encoded
 
 VAST = 1 << 21
 SURPRISES = [
-    *(None, -1, VAST, "O", (VAST,), (VAST, VAST), np.dtype("O"), np.dtype(f"V{VAST}"), np.array([None])),
+    *(None, -1, VAST, "O", (VAST,), (VAST, VAST), np.dtype("O"), np.dtype(f"V{VAST}"), np.array([None]), np.void),
     # A few bytes each, until something walks over them.
     *(range(VAST), [range(VAST)], pd.RangeIndex(VAST), np.zeros((VAST, 0)), np.zeros(VAST, [])),
     *(pd.arrays.SparseArray(np.zeros(VAST), fill_value=0), sparse.coo_array((VAST, 1))),
@@ -44,8 +44,9 @@ def genuine_calls():
             return reduced
 
     everything = [samples.PYTHON, samples.NUMPY, samples.PANDAS, samples.ARROW, samples.SCIPY]
-    memo.set({Contents: Contents(EVERYTHING)})
+    outer = memo.set({Contents: Contents(EVERYTHING)})
     Recorder(StreamWriter(Stream()), 5, buffer_callback=lambda _: None).dump(everything)
+    memo.reset(outer)
     return [(key[0], arguments) for key, arguments in calls.items()]
 
 

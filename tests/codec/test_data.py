@@ -1,9 +1,12 @@
 """What arrives with no configuration."""
 
 import pickle
+import re
 import subprocess
 import sys
 from collections import OrderedDict
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,7 +14,6 @@ import pytest
 
 from federation import Table
 from federation.codec.allowlist import BUILT_IN
-from federation.codec.policy import look_up
 from tests.codec import samples
 from tests.codec.helpers import encoded, round_trip
 
@@ -98,17 +100,17 @@ def test_an_array_is_used_where_it_lies():
 
 
 def test_every_constructor_is_on_the_allow_list_and_exists():
-    modules = {module for module, _ in BUILT_IN if module.startswith("federation") and not module.endswith("torch")}
-    for module in modules:
-        defined = {name for name in look_up(module, "__dict__") if name.startswith("build_")}
-        assert defined == {name for owner, name in BUILT_IN if owner == module}
+    for module in {module for module, _ in BUILT_IN if module.startswith("federation")}:
+        # From the source, since no environment has all the libraries.
+        defined = re.findall(r"^def (build_\w+)", Path(find_spec(module).origin).read_text(), re.MULTILINE)
+        assert set(defined) == {name for owner, name in BUILT_IN if owner == module}
 
 
 def test_libraries_are_imported_only_on_use():
     script = (
         "import sys, numpy, datetime; from tests.codec.helpers import round_trip;"
-        "round_trip([numpy.eye(2), range(3), datetime.date.today()]);"
-        "assert not {'pandas', 'pyarrow', 'scipy', 'torch'} & set(sys.modules)"
+        "round_trip([numpy.eye(2), range(3), numpy.float32, datetime.date.today()]);"
+        "assert not {'jax', 'ml_dtypes', 'pandas', 'pyarrow', 'pydantic', 'scipy', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 

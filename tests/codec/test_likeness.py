@@ -22,7 +22,7 @@ from federation.codec.values import decode_own, encode
 from federation.files import Files
 from federation.tables import Table
 from tests.codec import samples
-from tests.codec.helpers import Stream, encoded
+from tests.codec.helpers import Stream, encoded, likeness
 
 GRID = np.random.default_rng(0).random((700, 400))
 
@@ -42,12 +42,6 @@ class Options(dict):
 
 class Key:
     pass
-
-
-def likeness(value, *, as_is=False):
-    found = likeness_of(value, Consent(True, as_is), len(encoded(value, as_is=as_is).data))
-    assert len(found) == 8
-    return found
 
 
 def restored(value):

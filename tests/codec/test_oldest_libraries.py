@@ -30,8 +30,10 @@ def run_there(*arguments, stdin=b""):
 
 def test_the_codec_tests_pass_there():
     options = ["-q", "-p", "no:cacheprovider", "--noconftest", "--ignore", __file__]
-    options += ["--ignore", "tests/codec/test_models.py"]  # FATE's environment lacks those libraries.
-    options += ["--ignore", "tests/codec/test_plain.py"]  # Its subject is Python's own types.
+    for name in "jax", "ml_dtypes", "models", "pydantic":  # FATE's environment lacks those libraries.
+        options += ["--ignore", f"tests/codec/test_{name}.py"]
+    options += ["--ignore", "tests/codec/test_plain.py"]  # Its subject is Python's own types, as with these.
+    options += ["-k", "not (plain_values_arrive_equal or large_bytes or test_properties and opcode)"]
     assert b"skipped" not in run_there("-m", "pytest", *options, "tests/codec").splitlines()[-1]
 
 

@@ -1,18 +1,25 @@
 """Skipped without torch; `test_oldest_libraries` runs these where there is one."""
 
 import pickle
+from itertools import permutations
 
 import numpy as np
 import pytest
 
-from federation import CorruptDataError, FederationError, UnsafePayloadError
-from tests.codec.helpers import Call, encoded, round_trip
+from federation import CorruptDataError, FederationError, UnsafePayloadError, needs
+from federation.errors import EncodingError
+from tests.codec.helpers import Call, encoded, likeness, round_trip
 
 torch = pytest.importorskip("torch")
 
-from federation.codec.libraries.torch import _DTYPES, build_sparse_tensor, build_tensor  # noqa: E402
+from federation.codec.libraries.torch import build_sparse_tensor, build_tensor  # noqa: E402
+from federation.codec.libraries.torch_dense import DTYPES, is_quantized  # noqa: E402
+from federation.codec.libraries.torch_nested import build_jagged, build_nested  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse [BC]S", "ignore:The PyTorch API of nested", "ignore:ComplexHalf")
 
 GRID = torch.arange(6.0).reshape(2, 3)
+PLAIN_DTYPES = [dtype for dtype in DTYPES.values() if not is_quantized(dtype)]
 
 
 @pytest.mark.parametrize(
@@ -20,7 +27,7 @@ GRID = torch.arange(6.0).reshape(2, 3)
     [
         *(GRID.to(dtype) for dtype in (torch.bfloat16, torch.float16, torch.bool, torch.int8, torch.complex128)),
         *(GRID.T, GRID.bfloat16()[:, ::2], GRID[0].expand(2, 3), GRID[1, 1], GRID[:0], (GRID * 1j).conj()),
-        GRID.clone().requires_grad_(),
+        *((GRID * 1j).conj().imag.T, GRID.clone().requires_grad_()),
         torch.nn.Parameter(GRID.bfloat16()),
         torch.nn.Parameter(GRID, requires_grad=False),
     ],
@@ -32,17 +39,110 @@ def test_tensors_arrive_equal_and_writable(tensor):
     assert not received.detach().zero_().any()
 
 
-@pytest.mark.filterwarnings("ignore:Sparse CSR")
-@pytest.mark.parametrize("convert", ["to_sparse", "to_sparse_csr"])
-def test_sparse_tensors(convert):
-    tensor = getattr(GRID, convert)()
+@pytest.mark.parametrize("dtype", PLAIN_DTYPES, ids=str)
+def test_every_dtype_arrives_bit_for_bit(dtype):
+    bits = torch.arange(12 * dtype.itemsize).remainder(2 if dtype == torch.bool else 251).byte().reshape(3, -1)
+    whole, transposed, rows = round_trip([(tensor := bits.view(dtype)), tensor.T, tensor[::2]])
+    assert whole.dtype == transposed.dtype == rows.dtype == dtype
+    assert whole.view(torch.uint8).equal(bits)
+    assert transposed.T.view(torch.uint8).equal(bits)
+    assert rows.view(torch.uint8).equal(bits[::2])
+
+
+def test_a_dtype_of_a_later_torch_is_named():
+    with pytest.raises(UnsafePayloadError, match="torch.float3_e1m1, which cannot be imported here"):
+        round_trip(Call(build_tensor, "float3_e1m1", np.uint8([2]), False))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (4, 3, 1, 1), (2, 1, 3, 3), (1, 1, 1, 1), (2, 3, 2, 1, 2)])
+def test_a_tensor_keeps_its_strides(shape):
+    plain = torch.randn(shape)
+    form = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    tensors = [
+        torch.empty(shape, memory_format=form).copy_(plain),
+        *map(plain.permute, permutations(range(len(shape)))),
+    ]
+    tensors.append(torch.nn.Parameter(tensors[0]))
+    for received, tensor in zip(round_trip(tensors), tensors, strict=True):
+        assert (received.stride(), received._base) == (tensor.stride(), None)
+        assert received.equal(tensor)
+    assert likeness(tensors[0]) == likeness(plain)
+
+
+def test_a_slice_keeps_its_memory_format():
+    tensor = torch.randn(4, 6, 3, 3).to(memory_format=torch.channels_last)[::2, 1:4]
     received = round_trip(tensor)
-    assert received.layout == tensor.layout
-    assert received.to_dense().equal(GRID)
+    assert received.is_contiguous(memory_format=torch.channels_last)
+    assert received.equal(tensor)
+
+
+BLOCKS = torch.arange(32.0).reshape(2, 4, 4).remainder(5) + 1
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        *(GRID.to_sparse(), GRID.to_sparse(1), GRID.to_sparse_csr(), GRID.bfloat16().to_sparse_csc()),
+        *(BLOCKS[0].to_sparse_bsr((2, 2)), BLOCKS.to_sparse_bsc((2, 1)), BLOCKS.to_sparse_csr(dense_dim=1)),
+        *(torch.zeros(2, 2).to_sparse_csc(), GRID.to_sparse_csc().requires_grad_()),
+        *(GRID.to_mkldnn(), GRID.bfloat16().to_mkldnn(), GRID.to_mkldnn().requires_grad_()),
+    ],
+    ids=lambda tensor: str(tensor.layout),
+)
+def test_other_layouts(tensor):
+    received = round_trip(tensor)
+    assert (received.layout, received.requires_grad) == (tensor.layout, tensor.requires_grad)
+    torch.testing.assert_close(received.to_dense(), tensor.to_dense(), rtol=0, atol=0)
+    assert likeness(received) == likeness(tensor)
+
+
+def test_unsorted_indices_arrive_sorted():
+    sparse = torch.arange(900.0).remainder(7).sub(4).relu().reshape(30, 30).to_sparse_csr()
+    starts, places, blocks = [[0, 2, 3]] * 2, [[1, 0, 0], [0, 1, 1]], torch.randn(2, 3, 2, 2)
+    for tensor in sparse @ sparse, torch.sparse_bsc_tensor(starts, places, blocks, check_invariants=False):
+        assert round_trip(tensor).to_dense().equal(tensor.to_dense())
+
+
+@pytest.mark.parametrize("places", [[1, 1], [0, 2]])
+def test_bad_indices_fail_at_the_sender(places):
+    with pytest.raises(EncodingError, match="bad indices"):
+        encoded(torch.sparse_csr_tensor([0, 2], places, [1.0, 2.0], (1, 2), check_invariants=False))
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+def test_nested_tensors(layout):
+    tensor = torch.nested.nested_tensor([GRID, GRID[:0], GRID[1:]], layout=layout, requires_grad=True)
+    value = [tensor, tensor.detach().transpose(1, 2), 2 * tensor.detach()]
+    received = round_trip(value)
+    for ours, theirs in zip(received, value, strict=True):
+        assert (ours.layout, ours.requires_grad, ours.is_leaf) == (layout, theirs.requires_grad, True)
+        torch.testing.assert_close(ours.unbind(), theirs.unbind(), rtol=0, atol=0)
+    assert (received[0] + received[2]).unbind()[0].equal(3 * GRID)
+    assert likeness(received) == likeness(value)
+
+
+def test_what_lies_between_jagged_rows_stays_behind():
+    def sent(secret):
+        values, offsets = with_secret(secret)[:, 0], torch.tensor([0, 2, 3])
+        return encoded(torch.nested.nested_tensor_from_jagged(values, offsets, lengths=torch.tensor([1, 1])))
+
+    assert sent(83.0).data == sent(7.0).data
+    assert [row.tolist() for row in sent(83.0).decoded().unbind()] == [[1], [3]]
+
+
+def test_a_meta_tensor():
+    received = round_trip(torch.nn.Parameter(GRID.bfloat16().T.to("meta")))
+    assert (received.is_meta, received.dtype, received.shape, received.stride()) == (
+        True,
+        torch.bfloat16,
+        (3, 2),
+        (1, 3),
+    )
 
 
 def test_descriptions_of_tensors():
-    value = [torch.bfloat16, GRID.shape, torch.device("cpu")]
+    value = [*DTYPES.values(), GRID.shape, torch.device("cpu"), torch.channels_last, torch.per_channel_affine]
+    value += [torch.sparse_bsr, torch._mkldnn, torch.jagged]
     assert repr(round_trip(value)) == repr(value)
 
 
@@ -67,10 +167,13 @@ def test_state_dicts_load_and_train():
     torch.testing.assert_close(ours[0].state_dict(), theirs[0].state_dict())
 
 
-def test_a_tensor_that_we_cannot_check_needs_trust():
-    with pytest.raises(UnsafePayloadError, match="torch.Tensor.*trust_code_from"):
-        round_trip(GRID.to("meta"))
-    assert round_trip(GRID.to("meta"), trust_code=True).is_meta
+def test_a_subclass_needs_trust_and_a_dtype_that_torch_can_unpickle():
+    tagged = GRID.as_subclass(Tagged)
+    assert needs(tagged).code == [f"{__name__}.Tagged"]
+    with pytest.raises(UnsafePayloadError, match="Tagged.*trust_code_from"):
+        round_trip(tagged)
+    with pytest.raises(EncodingError, match="subclass of Tensor that holds torch.float8_e5m2"):
+        encoded(tagged.to(torch.float8_e5m2))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +182,20 @@ def test_a_tensor_that_we_cannot_check_needs_trust():
         Call(build_tensor, "int64", np.array([None]), False),
         Call(build_tensor, "bool", np.uint8([2]), False),
         Call(build_tensor, "qint8", np.uint8([2]), False),
+        Call(build_tensor, "uint8", np.uint8([1, 2]), False, ((3,), (1,))),
+        Call(build_tensor, "uint8", np.uint8([1, 2]), False, ((2,), (0,))),
+        Call(build_tensor, "uint8", np.uint8([1, 2]), False, ((2, 1), (1, 1 << 60))),
+        Call(build_tensor, "uint8", np.uint8([1, 2, 3, 4]), False, ((2, 2), (1, 1))),
         Call(build_sparse_tensor, "coo", (2,), [torch.tensor([[2]])], torch.ones(1), False),
+        Call(build_sparse_tensor, "coo", (2,), [torch.tensor([[2]], device="meta")], torch.ones(1), False),
+        Call(build_sparse_tensor, "csc", (2, 1), [torch.tensor([0, 1]), torch.tensor([2])], torch.ones(1), False),
+        Call(build_sparse_tensor, "csr", (2, 99), [torch.tensor([0, 50, 1]), torch.tensor([0])], torch.ones(1), False),
+        Call(build_nested, "float32", [range(9)], False),
+        Call(build_nested, "float32", [GRID, GRID[0]], False),
+        Call(build_jagged, GRID, torch.tensor([0, 9, 2]), 1, False),
+        Call(build_jagged, GRID, torch.tensor([0, 3]), 1, False),
+        Call(build_jagged, GRID, torch.tensor([-1, 2]), 1, False),
+        Call(build_jagged, GRID, torch.tensor([0, 2]), 3, False),
     ],
 )
 def test_forged_tensors_are_refused(forged):
@@ -114,7 +230,8 @@ def with_secret(secret):
 
 
 KINDS = {
-    **{str(dtype): lambda grid, dtype=dtype: grid.to(dtype)[::2, ::2] for dtype in _DTYPES.values()},
+    **{str(dtype): lambda grid, dtype=dtype: grid.to(dtype)[::2, ::2] for dtype in (torch.bfloat16, torch.complex128)},
+    "transposed": lambda grid: grid.T[::2, ::2],
     "a row": lambda grid: grid[0, :1],
     "a parameter": lambda grid: torch.nn.Parameter(grid[::2, ::2]),
     "a subclass": lambda grid: grid[::2, ::2].as_subclass(Tagged),
@@ -123,6 +240,8 @@ KINDS = {
     "COO": lambda grid: torch.sparse_coo_tensor([[0, 1]], grid[0, ::2], check_invariants=True),
     "CSR": lambda grid: torch.sparse_csr_tensor([0, 1], [0], grid[0, :1], check_invariants=True),
     "CSC": lambda grid: torch.sparse_csc_tensor([0, 1], [0], grid[0, :1], check_invariants=True),
+    "BSR": lambda grid: torch.sparse_bsr_tensor([0, 1], [0], grid[None, ::2, ::2], check_invariants=True),
+    "by channel": lambda grid: torch.quantize_per_channel(grid, grid[:, 0], grid[:, 2].long(), 0, torch.qint8)[:1, :1],
     "nested": lambda grid: torch.nested.nested_tensor([grid[::2], grid[:1]]).chunk(3, -1)[0],
 }
 
@@ -135,10 +254,10 @@ def test_a_view_carries_nothing_else_of_its_storage(kind, in_code):
         return encoded((lambda: tensor) if in_code else {"x": tensor})
 
     planted = sent(83.0).data
-    if kind in ("a subclass", "a subclass of parameter", "quantized", "nested"):  # torch's pickle holds an address.
-        assert (b"SSS" if kind == "quantized" else np.float32(83).tobytes()) not in planted
+    if kind in ("a subclass", "a subclass of parameter"):  # torch's pickle holds an address.
+        assert np.float32(83).tobytes() not in planted
     else:
-        assert planted == sent(0.0).data
+        assert planted == sent(7.0).data
     arrived = sent(83.0).decoded(trust_code=True)
     arrived, tensor = arrived() if in_code else arrived["x"], KINDS[kind](with_secret(83.0))
     expected = torch.nn.Parameter(tensor.data) if kind == "a subclass of parameter" else tensor  # As with pickle.

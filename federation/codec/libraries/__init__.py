@@ -20,6 +20,7 @@ Reducer = Callable[[Any], Any]
 
 _BY_PACKAGE = {
     **dict.fromkeys(["collections", "federation", "fractions", "uuid", "zoneinfo"], ("python",)),
+    **dict.fromkeys(["jax", "jaxlib"], ("jax",)),
     "numpy": ("numpy",),
     "pandas": ("pandas", "pandas_arrays", "pandas_scalars"),
     "polars": ("polars",),
@@ -27,7 +28,8 @@ _BY_PACKAGE = {
     "scipy": ("scipy",),
     "torch": ("torch",),
 }
-
+_WITH_CLASSES = {"jax", "numpy", "pydantic"}
+"""Some of their classes are data, which `reduce_class` takes apart."""
 
 memo: ContextVar[dict[object, Any]] = ContextVar("memo")
 """Where reducers can remember things until the pickle at hand is finished. It has the value's `Contents`."""
@@ -43,6 +45,18 @@ def _find_reducer(kind: type) -> Reducer | None:
             if reducer:
                 return reducer
     return None
+
+
+def reduce_class(kind: type) -> Any:
+    for library in sorted(_WITH_CLASSES.intersection(str(base.__module__).partition(".")[0] for base in kind.__mro__)):
+        if (reduced := importlib.import_module(f"{__name__}.{library}").reduce_class(kind)) is not NotImplemented:
+            return reduced
+    return NotImplemented
+
+
+def is_encoding() -> bool:
+    """Whether the pickle at hand is the codec's, and so may be for a peer."""
+    return memo.get(None) is not None
 
 
 def is_as_is() -> bool:

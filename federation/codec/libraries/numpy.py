@@ -10,6 +10,7 @@ import numpy as np
 from federation.codec.bulk import attach, claim
 from federation.codec.layout import StreamWriter
 from federation.codec.libraries import ONE_LAYOUT, Reducer, is_as_is, is_shape, memo, require
+from federation.codec.libraries.numpy_padding import has_padding, is_ml_type, visible_bytes
 from federation.codec.shipping import reduce_opaque
 from federation.errors import LimitError, UnsafePayloadError
 
@@ -21,9 +22,9 @@ MAX_PADDING_BYTES = 4096
 
 _CHUNK_BYTES = 1 << 20
 _USER_DEFINED = 2
-_EXTENDED_MANTISSA_BITS, _EXTENDED_BYTES = 63, 10
-"""x86's long double leaves the rest of its 16 bytes as it found them."""
 _TYPE_CODE = re.compile(r"\|O|[<>|][biufcSUV]\d{1,10}|[<>][mM]8(\[([1-9]\d{0,8})?[a-zA-Z]{1,2}\])?", re.ASCII)
+_SCALAR_TYPES = {np.dtype(np.dtype(code).str).type for code in np.typecodes["All"]}
+"""Those that their dtype's code gives back."""
 _VIEWS: dict[str, type[Array]] = {"matrix": np.matrix, "recarray": np.recarray}
 
 
@@ -47,6 +48,13 @@ def reducer_for(kind: type) -> Reducer | None:
     if issubclass(kind, np.generic):
         return lambda scalar: (build_scalar, (_describe(scalar.dtype), _scalar_bytes(scalar)))
     return None
+
+
+def reduce_class(kind: type) -> Any:
+    """A scalar type, which often stands for its dtype. A pickle can call a class that it names, but not this one."""
+    if issubclass(kind, np.generic) and (is_ml_type(kind) or kind in _SCALAR_TYPES):
+        return build_scalar_type, (np.dtype(kind),)
+    return NotImplemented
 
 
 def is_raw(array: Array) -> bool:
@@ -85,6 +93,10 @@ def _pointer_free(description: str | Dtype) -> Dtype:
 def _reduce_dtype(dtype: Any) -> Any:
     if dtype.kind == "T":
         return build_string_dtype, (dtype.coerce, *([dtype.na_object] if hasattr(dtype, "na_object") else []))
+    if is_ml_type(dtype.type) and dtype.names is None:
+        from federation.codec.libraries.ml_dtypes import reduce_dtype
+
+        return reduce_dtype(dtype)
     if dtype.isbuiltin == _USER_DEFINED or dtype.kind not in "biufcmMSUVO":
         return reduce_opaque(dtype)
     metadata = None if dtype.metadata is None else dict(dtype.metadata)
@@ -97,12 +109,12 @@ def _reduce_dtype(dtype: Any) -> Any:
 
 
 def build_dtype(code: str, metadata: dict[str, Any] | None) -> Dtype:
-    return _with_metadata(_parse_type_code(code), metadata)
+    return with_metadata(_parse_type_code(code), metadata)
 
 
 def build_subarray_dtype(base: Dtype, shape: Shape, metadata: dict[str, Any] | None) -> Dtype:
     require(isinstance(base, np.dtype) and is_shape(shape), "dtype")
-    return _with_metadata(np.dtype((base, shape)), metadata)
+    return with_metadata(np.dtype((base, shape)), metadata)
 
 
 def build_struct_dtype(
@@ -116,7 +128,7 @@ def build_struct_dtype(
         for column, entry in zip(layout.values(), (name, dtype, offset, title), strict=True):
             column.append(entry)
     # numpy refuses a field that overlaps one with objects.
-    return _with_metadata(np.dtype(layout | {"itemsize": itemsize}, align=bool(aligned)), metadata)
+    return with_metadata(np.dtype(layout | {"itemsize": itemsize}, align=bool(aligned)), metadata)
 
 
 def build_string_dtype(coerce: bool, *missing: Any) -> Dtype:
@@ -126,7 +138,7 @@ def build_string_dtype(coerce: bool, *missing: Any) -> Dtype:
     return np.dtypes.StringDType(coerce=coerce, **options)
 
 
-def _with_metadata(dtype: Dtype, metadata: dict[str, Any] | None) -> Dtype:
+def with_metadata(dtype: Dtype, metadata: dict[str, Any] | None) -> Dtype:
     return dtype if metadata is None else np.dtype(dtype, metadata=metadata)
 
 
@@ -147,8 +159,8 @@ def _write_bytes(array: Array, stream: StreamWriter) -> None:
     """In C order. A strided or padded array is copied, but only a little at a time."""
     if not array.nbytes:
         return
-    if array.nbytes <= _CHUNK_BYTES or not array.ndim or (array.flags.c_contiguous and not _has_padding(array.dtype)):
-        stream.write(_visible_bytes(array).data)
+    if array.nbytes <= _CHUNK_BYTES or not array.ndim or (array.flags.c_contiguous and not has_padding(array.dtype)):
+        stream.write(visible_bytes(array).data)
     elif len(array) == 1:
         _write_bytes(array[0, ...], stream)
     else:
@@ -157,41 +169,16 @@ def _write_bytes(array: Array, stream: StreamWriter) -> None:
             _write_bytes(array[start : start + step], stream)
 
 
-def _visible_bytes(array: Array) -> Array:
-    """With zeros for padding, where a view of some of an array's fields has the other fields."""
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if _has_padding(array.dtype):
-        return (data.reshape(-1, array.itemsize) * _bytes_in_use(array.dtype)).reshape(-1)
-    return data
-
-
 def _scalar_bytes(scalar: np.generic) -> bytes:
-    return (_visible_bytes(np.asarray(scalar)) if _has_padding(scalar.dtype) else scalar).tobytes()
-
-
-@lru_cache(256)
-def _has_padding(dtype: Dtype) -> bool:
-    return (dtype.names is not None or dtype.char in "gG") and not _bytes_in_use(dtype).all()
-
-
-def _bytes_in_use(dtype: Dtype) -> Array:
-    if dtype.subdtype:
-        return np.tile(_bytes_in_use(dtype.base), math.prod(dtype.shape))
-    used = np.full(dtype.itemsize, dtype.names is None)
-    for field, offset, *_ in (dtype.fields or {}).values():
-        used[offset : offset + field.itemsize] |= _bytes_in_use(field)
-    if dtype.char in "gG" and np.finfo(dtype).nmant == _EXTENDED_MANTISSA_BITS:
-        floats = used.reshape(-1, np.dtype(np.longdouble).itemsize)
-        (floats if dtype.isnative else floats[:, ::-1])[:, _EXTENDED_BYTES:] = False
-    return used
+    return (visible_bytes(np.asarray(scalar)) if has_padding(scalar.dtype) else scalar).tobytes()
 
 
 def _reduce_subclass(array: Array) -> Any:
     array = _unmasked_only(array)
-    if array.nbytes and not array.dtype.hasobject and _has_padding(array.dtype):
+    if array.nbytes and not array.dtype.hasobject and has_padding(array.dtype):
         array = array.copy("C")
         plain = np.asarray(array).reshape(-1)
-        plain.view(np.uint8)[:] = _visible_bytes(plain)
+        plain.view(np.uint8)[:] = visible_bytes(plain)
     return reduce_opaque(array)
 
 
@@ -285,6 +272,12 @@ def build_scalar(description: str | Dtype, data: bytes) -> Any:
     dtype = _pointer_free(description)
     require(type(data) is bytes and len(data) == dtype.itemsize, "scalar")
     return np.frombuffer(data, dtype)[0]
+
+
+def build_scalar_type(dtype: Dtype) -> type:
+    require(isinstance(dtype, np.dtype) and dtype.kind != "T", "dtype")
+    kind: type = dtype.type
+    return kind
 
 
 def build_text_scalar(text: str | bytes) -> Any:

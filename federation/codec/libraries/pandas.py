@@ -11,6 +11,7 @@ from federation.codec.libraries import Reducer, is_as_is, refuse_unless_as_is, r
 from federation.codec.libraries.numpy import Array, is_array
 from federation.codec.libraries.pandas_arrays import is_values, values_of
 
+_GRID_KINDS = "biufcmMOS"
 _MAX_UNMERGED_COLUMNS = 100
 """pandas warns of a frame in more pieces than this."""
 
@@ -40,13 +41,13 @@ def _with_extras(data: Any, attrs: dict[Any, Any], allows_duplicates: bool) -> A
 
 def _series(values: Any, index: pd.Index | None = None, name: Any = None) -> pd.Series:
     require(is_values(values), "series")
-    # Without the dtype, pandas would turn a column of objects into strings or dates.
-    return pd.Series(values, index, values.dtype, name, copy=False)
+    # Without the dtype, pandas would turn a column of objects into strings or dates. It refuses to be told bfloat16.
+    return pd.Series(values, index, None if values.dtype.kind == "V" else values.dtype, name, copy=False)
 
 
 def _reduce_frame(frame: pd.DataFrame) -> Any:
-    dtypes = set(frame.dtypes)
-    if len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype) and frame.shape[1] > _MAX_UNMERGED_COLUMNS:
+    dtype = dtypes.pop() if len(dtypes := set(frame.dtypes)) == 1 else None
+    if isinstance(dtype, np.dtype) and dtype.kind in _GRID_KINDS and frame.shape[1] > _MAX_UNMERGED_COLUMNS:
         data = frame.to_numpy()
     else:
         data = [values_of(column) for _, column in frame.items()]
@@ -61,7 +62,7 @@ def build_frame(index: pd.Index, columns: pd.Index, data: Array | list[Any], *ex
         require(all(len(column) == len(index) for column in series.values()), "frame")
         frame = pd.DataFrame(series, pd.RangeIndex(len(index)), copy=len(data) > _MAX_UNMERGED_COLUMNS)
     else:
-        require(is_array(data, "biufcmMOS", 2), "frame")
+        require(is_array(data, _GRID_KINDS, 2), "frame")
         frame = pd.DataFrame(data, dtype=data.dtype, copy=False)
     frame.index, frame.columns = index, columns
     return noted(_with_extras(frame, *extras))

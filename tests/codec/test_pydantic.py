@@ -1,0 +1,97 @@
+"""Generic models, whose classes pydantic makes as they are needed."""
+
+import datetime as dt
+import typing
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+import pytest
+from pydantic import BaseModel, Field
+
+from federation import CorruptDataError, Table, UnsafePayloadError, needs
+from federation.codec.libraries.pydantic import build_model
+from tests.codec.helpers import Call, encoded, likeness, round_trip
+
+T = TypeVar("T")
+
+
+class Reply(BaseModel, Generic[T]):
+    content: T
+
+
+class Score(BaseModel):
+    loss: float
+
+
+class Count(Reply[int]):
+    pass
+
+
+REPLY, SCORE = f"{__name__}.Reply", f"{__name__}.Score"
+
+
+@pytest.mark.parametrize(
+    ("argument", "content", "names"),
+    [
+        *((argument, 1, [REPLY]) for argument in (int, Any, int | None, Literal[1, "a"])),
+        (None, None, [REPLY]),
+        (dt.date, dt.date(2027, 1, 2), [REPLY]),
+        (dict[str, list[float]], {"a": [1.5]}, [REPLY]),
+        (tuple[int, ...], (1, 2), [REPLY]),
+        (tuple[()], (), [REPLY]),
+        (Reply[str], {"content": "a"}, [REPLY]),
+        (list[Score], [{"loss": 1}], [REPLY, SCORE]),
+        (list[Score], [], [REPLY, SCORE]),
+    ],
+)
+def test_a_generic_model_arrives_once_its_classes_are_allowed(argument, content, names):
+    reply = Reply[argument](content=content)
+    assert (needs(reply).allow, needs(reply).code) == (names, [])
+    with pytest.raises(UnsafePayloadError, match=f"holds {names[-1]}, which is not allowed"):
+        round_trip(reply, allow=set(names[:-1]))
+    for policy in {"allow": set(names)}, {"trust_code": True}:
+        received, kind, rows = encoded([reply, type(reply), Table.from_pairs({1: reply})], code=False).decoded(**policy)
+        assert (received, type(received), kind, list(rows)) == (reply, type(reply), type(reply), [(1, reply)])
+        assert likeness(received) == likeness(reply)
+
+
+@pytest.mark.parametrize("argument", [typing.List, typing.List[int], typing.Optional[typing.Sequence[int]]])  # noqa: UP006, UP045
+def test_the_older_spellings(argument):
+    assert round_trip(reply := Reply[argument](content=[1]), allow={REPLY}) == reply
+
+
+def test_a_subclass_has_a_name_of_its_own():
+    assert needs(Count(content=1)).allow == [f"{__name__}.Count"]
+    with pytest.raises(UnsafePayloadError, match="Count"):
+        round_trip(Count(content=1), allow={REPLY})
+
+
+def test_an_argument_that_may_hold_anything_needs_trust():
+    reply = Reply[Annotated[int, Field(gt=0)]](content=1)
+    assert "_operator.getitem" in needs(reply).allow
+    with pytest.raises(UnsafePayloadError, match="trust the peer with everything"):
+        round_trip(reply, allow={REPLY})
+    assert round_trip(reply, trust_code=True) == reply
+
+
+@pytest.mark.parametrize(
+    "forged",
+    [
+        Call(build_model, Reply, ("1 / 0",)),
+        Call(build_model, Reply, (("list", ("1 / 0",)),)),
+        Call(build_model, Reply, (("Union", ("int", "1 / 0")),)),
+        Call(build_model, Reply, (("Literal", (range(3),)),)),
+        Call(build_model, {(int,): 1}, (("int", None),)),
+    ],
+)
+def test_nothing_of_a_peers_is_evaluated(forged):
+    with pytest.raises(CorruptDataError, match="malformed generic model"):
+        round_trip(forged, allow={REPLY, "builtins.int"})
+
+
+def test_any_other_class_with_arguments_in_its_name_needs_trust(monkeypatch):
+    """As those of pydantic 1 have."""
+    monkeypatch.setitem(globals(), "Box[int, str]", kind := type("Box[int, str]", (), {}))
+    assert (needs(kind()).allow, needs(kind()).code) == ([], [f"{__name__}.Box[int, str]"])
+    with pytest.raises(UnsafePayloadError, match=r"Box\[int, str\], which can only travel as code"):
+        round_trip(kind())
+    assert type(round_trip(kind(), trust_code=True)) is kind
