@@ -1,5 +1,6 @@
 """A whole value as one stream: its pickle, its buffers, then each table in it. A bare table is no exception."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -63,7 +64,7 @@ def decode(views: Views, policy: Policy, open_table: Opener[_Table]) -> tuple[An
     with reported(policy):
         stream = views.readable
         manifest = read_manifest(stream)
-    policy = Policy(policy.allow, policy.trust_code, partial(_explain, stream, manifest, policy))
+    policy = Policy(policy.allow, policy.trust_code, partial(_explain, os.getpid(), stream, manifest, policy))
     with reported(policy):
         tables = [open_table(entry, stream, policy) for entry in manifest.tables]
         buffers = [section(views.writable, span) for span in manifest.root.buffers]
@@ -71,11 +72,12 @@ def decode(views: Views, policy: Policy, open_table: Opener[_Table]) -> tuple[An
         return read_object(section(stream, manifest.root.pickle), buffers, policy, provided), tables
 
 
-def _explain(stream: memoryview, manifest: Manifest, policy: Policy, error: FederationError) -> None:
+def _explain(pid: int, stream: memoryview, manifest: Manifest, policy: Policy, error: FederationError) -> None:
     if isinstance(error, UnsafePayloadError) and error._refused:
         complete(error, survey(stream, manifest, policy))
         error._refused = None
-    policy.on_error(error)
+    if os.getpid() == pid:  # A forked process may read a table's rows, but the connection is not its own.
+        policy.on_error(error)
 
 
 def decode_own(stream: memoryview) -> Any:

@@ -13,6 +13,7 @@ from federation.codec.layout import ColumnsEntry, Span, StreamWriter, section
 from federation.codec.policy import Policy
 from federation.codec.tabular import Columns, columns_of
 from federation.codec.values import reported
+from federation.tables.handing import Handout
 from federation.tables.source import Partitioner, RowRange, Source, overlap
 
 _ROWS_PER_CONVERSION = 4096
@@ -55,11 +56,14 @@ class ColumnSource(Source):
 class EncodedColumns(ColumnSource):
     """An Arrow IPC stream from a peer, used where it lies."""
 
+    is_encoded = True
+
     def __init__(self, stream: memoryview, where: Span, policy: Policy) -> None:
         self.data, self.where, self._policy = section(stream, where), where, policy
         self.schema = read_schema(self.data)
         self._rows = sum(batch.num_rows for batch in read_batches(self.data))
         self._checked: set[int] = set()
+        self._handout = Handout(self.data)
 
     def count(self) -> int:
         return self._rows
@@ -72,6 +76,9 @@ class EncodedColumns(ColumnSource):
                     check_batch(batches[index])
                 self._checked.add(index)
             yield part
+
+    def _for_own_process(self) -> tuple[Any, ...]:
+        return EncodedColumns, (self._handout, (0, len(self.data)), Policy())
 
 
 def size_of(batch: pa.RecordBatch) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import mmap
+import pickle
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from federation.codec.visible import rebuilt_batch
 from federation.errors import ConfigError, CorruptDataError
 from federation.staging.disk import typed_errors
 from federation.tables.columnar import ColumnSource, within
+from federation.tables.handing import Handout
 from federation.tables.pair_columns import table_of
 from federation.tables.source import RowRange
 
@@ -32,7 +34,7 @@ def columns_of(data: Any) -> ColumnSource:
     if isinstance(data, pa.Table | pa.RecordBatch | pa.RecordBatchReader):
         _check_index(data.schema)
     if isinstance(data, pa.RecordBatchReader):
-        return with_named_index(HeldColumns(copied_to_disk(data.schema, _batches_of(data))))
+        return with_named_index(copied_to_disk(data.schema, _batches_of(data)))
     try:
         return with_named_index(HeldColumns(data if isinstance(data, pa.Table) else table_of(data)))
     except ConfigError:
@@ -78,6 +80,21 @@ class HeldColumns(ColumnSource):
         return (part for _, part in within(self._table.to_batches(), span))
 
 
+class _CopiedColumns(HeldColumns):
+    """An Arrow IPC stream of our own."""
+
+    def __init__(self, stream: memoryview) -> None:
+        super().__init__(pa.ipc.open_stream(pa.py_buffer(stream)).read_all())
+        self._handout = Handout(stream)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For the codec, which must not be given the stream."""
+        return HeldColumns, (self._table,), {"keeps_categories": self.keeps_categories}
+
+    def _for_own_process(self) -> tuple[Any, ...]:
+        return _CopiedColumns, (self._handout,), {"keeps_categories": self.keeps_categories}
+
+
 class DatasetColumns(ColumnSource):
     """Scanned anew at each use."""
 
@@ -95,6 +112,19 @@ class DatasetColumns(ColumnSource):
             options["fragment_scan_options"] = scan
         with _scanning("dataset"):
             yield from (part for _, part in within(self._dataset.to_batches(**options), span))
+
+    def _for_own_process(self) -> tuple[Any, ...] | None:
+        try:
+            pickle.dumps(self._dataset)
+        except (TypeError, ValueError, pickle.PicklingError):  # As with one that is filtered, or in memory.
+            return self._copy._for_own_process()
+        return None
+
+    @cached_property
+    def _copy(self) -> ColumnSource:
+        copy = copied_to_disk(self.schema, self.batches((0, None)))
+        copy.keeps_categories = self.keeps_categories
+        return copy
 
     @cached_property
     def _count(self) -> int:
@@ -117,7 +147,7 @@ class _WithIndex(ColumnSource):
             labels = labels[len(batch) :]
 
 
-def copied_to_disk(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
+def copied_to_disk(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> ColumnSource:
     """A reader can be read only once, and only until its caller closes it. The copy is mapped, not loaded."""
     with tempfile.TemporaryFile() as file:
         writer = pa.ipc.new_stream(file, schema)
@@ -127,7 +157,7 @@ def copied_to_disk(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.T
         writer.close()
         file.flush()
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return pa.ipc.open_stream(pa.py_buffer(content)).read_all()
+    return _CopiedColumns(memoryview(content))
 
 
 def _batches_of(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import mmap
+import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, MappingView
+from functools import cached_property
 from itertools import count, islice
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from federation.codec.contents import EVERYTHING, Contents
 from federation.codec.layout import PairsEntry, Pickled, StreamWriter
@@ -17,6 +19,7 @@ from federation.codec.rows import Pair, read_pairs, write_batches, write_pairs
 from federation.codec.tabular import Columns
 from federation.codec.values import reported
 from federation.errors import FederationError
+from federation.tables.handing import Handout
 from federation.tables.source import Partitioner, RowRange, Source, overlap
 from federation.wire.frames import Buffer
 
@@ -50,9 +53,14 @@ class HeldPairs(PairSource):
     def rows(self, span: RowRange) -> Iterator[Pair]:
         return islice(self._pairs, *span)
 
+    def _for_own_process(self) -> tuple[Any, ...] | None:
+        return (HeldPairs, (list(self._pairs),)) if isinstance(self._pairs, MappingView) else None
+
 
 class EncodedPairs(PairSource):
     """Batches in a stream, each decoded when it is reached."""
+
+    is_encoded = True
 
     def __init__(self, stream: memoryview, batches: list[tuple[int, Pickled]], policy: Policy) -> None:
         self._stream, self.batches, self.policy = stream, batches, policy
@@ -69,6 +77,18 @@ class EncodedPairs(PairSource):
                 yield from pairs[wanted.start : wanted.stop]
             first_row += rows
 
+    def _for_own_process(self) -> tuple[Any, ...]:
+        handout, start = self._handout
+        batches = [(rows, batch.moved_by(-start)) for rows, batch in self.batches]
+        # The rows stay encoded, so the same names are allowed there. The callback belongs to the connection.
+        return EncodedPairs, (handout, batches, Policy(self.policy.allow, self.policy.trust_code))
+
+    @cached_property
+    def _handout(self) -> tuple[Handout, int]:
+        """The part of the stream that has the batches, and where it starts."""
+        spans = [span for _, batch in self.batches for span in (batch.pickle, *batch.buffers)] or [(0, 0)]
+        return Handout(self._stream[spans[0][0] : sum(spans[-1])]), spans[0][0]
+
 
 class StreamedPairs(PairSource):
     """An iterator can be read only once, so it is copied to a temporary file, as far as anybody has asked.
@@ -84,7 +104,7 @@ class StreamedPairs(PairSource):
         self._batches: list[_Copied] = []
         self._copy: EncodedPairs | None = None
         self._is_broken = False
-        self._lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}
 
     def count(self) -> int:
         return self._copied().count()
@@ -109,6 +129,14 @@ class StreamedPairs(PairSource):
             stream.contents.add_all(contents)
         return _entry(batches, partitioner)
 
+    def _for_own_process(self) -> tuple[Any, ...]:
+        return self._copied()._for_own_process()
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """One for each process, since a fork may come while another thread holds it."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
     def _batch_at(self, number: int) -> _Copied | None:
         with self._lock:
             if number == len(self._batches) or self._is_broken:
@@ -131,6 +159,7 @@ class StreamedPairs(PairSource):
         self._is_broken, self._writer.contents = True, Contents(EVERYTHING)
         if batch := next(self._unread, None):
             self._batches.append(_Copied(*batch, self._writer.position, self._writer.contents))
+            self._file.flush()
         elif self._copy is None:
             self._copy = EncodedPairs(self._file.finish(), [each[:2] for each in self._batches], _OWN)
         self._is_broken = False
@@ -145,33 +174,41 @@ class _Copied(NamedTuple):
 
 
 class _Spool:
-    """A temporary file, which is made at the first write."""
+    """A temporary file, which is made at the first write. A forked process goes on in a copy of its own."""
 
     def __init__(self) -> None:
         self.size = 0
         self._file: IO[bytes] | None = None
+        self._pid = 0
         self._mapped = memoryview(b"")
 
     def expect(self, size: int) -> None:
         pass
 
     def write(self, data: Buffer) -> None:
-        if self._file is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
+        if self._file is None or self._pid != os.getpid():
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, file.close)
+            for start in range(0, self.size, _PIECE_BYTES):
+                file.write(self.read(start, min(self.size, start + _PIECE_BYTES)))
+            self._file, self._pid = file, os.getpid()
         self.size += self._file.write(data)
 
+    def flush(self) -> None:
+        if self._file:
+            self._file.flush()
+
     def read(self, start: int, stop: int) -> bytes:
+        """Of what has been flushed. It leaves the file's position alone, which a forked process shares."""
         if self._file is None:
             return bytes(self._mapped[start:stop])
-        self._file.seek(start)
-        content = self._file.read(stop - start)
-        self._file.seek(self.size)
+        content = b""
+        while start + len(content) < stop:  # One call reads at most 2 GiB.
+            content += os.pread(self._file.fileno(), stop - start - len(content), start + len(content))
         return content
 
     def finish(self) -> memoryview:
         if self._file:
-            self._file.flush()
             self._mapped = memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
             self._file.close()
             self._file = None

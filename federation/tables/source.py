@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from federation.codec.layout import StreamWriter, TableEntry
+from federation.codec.libraries import is_encoding
 from federation.codec.tabular import Columns
+from federation.errors import EncodingError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -20,6 +22,9 @@ Partitioner = Callable[[int], list[int]]
 
 
 class Source(ABC):
+    is_encoded = False
+    """Whether it holds the stream of a whole value, of which its rows are only a part."""
+
     @abstractmethod
     def columns(self) -> Columns | None:
         """None if its rows are the chunks of files."""
@@ -35,6 +40,15 @@ class Source(ABC):
 
     @abstractmethod
     def write_to(self, stream: StreamWriter, span: RowRange, partitioner: Partitioner) -> TableEntry: ...
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if is_encoding() and self.is_encoded:
+            raise EncodingError("a received table cannot go within code or a row; send it as a part of the value")
+        return (None if is_encoding() else self._for_own_process()) or super().__reduce_ex__(protocol)
+
+    def _for_own_process(self) -> tuple[Any, ...] | None:
+        """What `__reduce__` would give, if pickle needs help. It holds rows beyond a partition, so no peer gets it."""
+        return None
 
 
 def overlap(span: RowRange, first_row: int, rows: int) -> range:

@@ -229,6 +229,10 @@ class Table(Tabular):
         if self._on_release:
             self._on_release()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """An engine's hold on the rows stays with the process that fetched them."""
+        return vars(self) | {"_distribute": None, "_on_release": None}
+
     def __repr__(self) -> str:
         return f"<Table with {self.partitions} partitions>"
 

@@ -22,7 +22,7 @@ from federation.tables.files.search import find_files, listed
 from federation.tables.files.source import DataFile, FileColumns, readable
 from federation.tables.files.table_formats import TableFormat, reading, table_format_of
 from federation.tables.files.tsv import open_tsvs
-from federation.tables.held import HeldColumns, copied_to_disk
+from federation.tables.held import copied_to_disk
 
 
 def open_files(
@@ -68,14 +68,16 @@ def open_files(
     return FileColumns(parts, with_range_index(schema, None) if range_index(schema) else schema)
 
 
-def _copy_of_table(path: str, table: TableFormat, columns: Sequence[str] | None, rule: RowFilter | None) -> HeldColumns:
+def _copy_of_table(
+    path: str, table: TableFormat, columns: Sequence[str] | None, rule: RowFilter | None
+) -> ColumnSource:
     """The library's order of rows may differ from one scan to the next, so there is only one."""
     with reading(path, table) as reader:
         if unknown := sorted(set(columns or ()) - set(reader.schema.names)):
             raise ConfigError(f"{Location.of(path)} has no column {unknown[0]!r}; check columns=")
         schema = pa.schema(map(reader.schema.field, columns or reader.schema.names))
         batches = (rebuilt_batch(batch, rule.passing(batch)) if rule else batch for batch in reader)
-        return HeldColumns(copied_to_disk(schema, (batch.select(schema.names) for batch in batches)))
+        return copied_to_disk(schema, (batch.select(schema.names) for batch in batches))
 
 
 def _opened(
