@@ -9,7 +9,8 @@ import click
 from federation.arguments import as_parties
 from federation.cli.failures import Failure
 from federation.cli.options import load_party_file, session_option
-from federation.config.schema import Serialization
+from federation.config.schema import Config, Serialization
+from federation.party import Party
 from federation.runtime import heap
 
 
@@ -44,14 +45,19 @@ def flower(
         raise Failure("Flower is not installed; install fedbus with its `flower` extra")
     from federation.integrations.flower.app import App, parse_settings
     from federation.integrations.flower.client import take_part
+    from federation.integrations.flower.party_file import PartyFile
     from federation.integrations.flower.server import serve
 
-    # Flower's records are plain data, so no peer has a reason to send more.
-    config = replace(load_party_file(party_file, session), serialization=Serialization())
-    (party,) = as_parties(server, dict.fromkeys(config.everyone))
+    def read(path: Path) -> tuple[Config, Party]:
+        # Flower's records are plain data, so no peer has a reason to send more.
+        config = replace(load_party_file(path, session), serialization=Serialization())
+        return config, as_parties(server, dict.fromkeys(config.everyone))[0]
+
+    (config, party), path = read(party_file), party_file.absolute()  # The app may change its folder.
+    file = PartyFile(config, lambda: read(path)[0])
     app, overrides, own = App(app_dir), parse_settings(run_config), parse_settings(node_config)
     heap.keep_freed(1 << 30)  # Flower copies the model several times in each round, into blocks of the same sizes.
     if party == config.party:
-        serve(config, app, overrides, wait, fresh=fresh)
+        serve(file, app, overrides, wait, fresh=fresh)
     else:
-        take_part(config, app, party, own, fresh=fresh)
+        take_part(file, app, party, own, fresh=fresh)

@@ -21,12 +21,12 @@ def make(folder):
     arrays, config, metrics = ArrayRecord([np.float32([1, 2])]), ConfigRecord({"lr": 0.5}), MetricRecord({"n": [3, 4]})
     records = records_of(RecordDict({"arrays": arrays, "config": config, "metrics": metrics}))
     request, reply = (
-        Request("app 1.0", 7, {"rounds": 2}, "train", "1", 60.0, records),
-        Reply(records, (2, "ValueError")),
+        Request("app 1.0", 7, {"rounds": 2}, "train", "1", 60.0, records, 1.5e9, "5"),
+        Reply(records, (2, "ValueError"), 30.0),
     )
     checkpoint = Checkpoint(7, records, 9, True, {"5": reply}, {"8": request})
     folder.mkdir(parents=True)
-    for message in Welcome("ab", "app 1.0", ["5", "8"], 9, ["5"]), request, reply, checkpoint:
+    for message in Welcome("ab", "app 1.0", ["5", "8"], 9, ["5"], 1.6e9), request, reply, checkpoint:
         (folder / f"flower.{type(message).__name__.lower()}").write_bytes(encoded(as_value(message)).data)
     with tempfile.TemporaryDirectory() as scratch:
         for name, content in FILES.items():

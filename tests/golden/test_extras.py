@@ -9,6 +9,7 @@ from federation import CorruptDataError
 from federation.config import load_config
 from federation.integrations.flower import state
 from federation.integrations.flower.messages import Checkpoint, Reply, Request, Welcome, content_of, from_value
+from federation.integrations.flower.party_file import PartyFile
 from tests.codec.helpers import Stream
 from tests.golden.make_extras import FILES
 from tests.jobs import HOST
@@ -16,7 +17,7 @@ from tests.jobs import HOST
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("extras-version*")), ids=lambda folder: folder.name)
 def sample(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "sample")
+    return shutil.copytree(request.param, tmp_path / request.param.name)
 
 
 def value_in(file):
@@ -39,7 +40,7 @@ def test_a_folder_is_saved(sample, tmp_path):
 def restored_in(folder):
     settings = {"session": "golden", "party": HOST, "parties": [HOST], "state_dir": folder}
     config = load_config(settings, broker={"url": (folder / "bus").as_uri()})
-    with state.join(config, config.party, fresh=False) as fed:
+    with state.join(PartyFile(config, lambda: config), config.party, fresh=False) as fed:
         return state.restore(fed, config)
 
 
@@ -56,12 +57,16 @@ def test_flowers_state_opens(sample):
 
 
 def test_flowers_messages_open(sample):
-    assert from_value(value_in(sample / "flower.welcome"), Welcome) == Welcome("ab", "app 1.0", ["5", "8"], 9, ["5"])
+    welcome = from_value(value_in(sample / "flower.welcome"), Welcome)
+    version = 2 if sample.name == "extras-version3" else 1
+    now, created_at, after, ttl = (0, 0, "", None) if version == 1 else (1.6e9, 1.5e9, "5", 30.0)
+    assert welcome == Welcome("ab", "app 1.0", ["5", "8"], 9, ["5"], now, version=version)
     request = from_value(value_in(sample / "flower.request"), Request)
-    assert request == Request("app 1.0", 7, {"rounds": 2}, "train", "1", 60.0, request.content)
+    facts = "app 1.0", 7, {"rounds": 2}, "train", "1", 60.0
+    assert request == Request(*facts, request.content, created_at, after, version=version)
     assert_whole(request.content)
     reply = from_value(value_in(sample / "flower.reply"), Reply)
-    assert reply.error == (2, "ValueError")
+    assert (reply.error, reply.ttl) == ((2, "ValueError"), ttl)
     assert_whole(reply.content)
 
 

@@ -1,5 +1,6 @@
 """The app that the operator gave us. No code comes from another party."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ def parse_settings(texts: tuple[str, ...]) -> Settings:
         raise ConfigError(f"cannot read the settings: {error}") from None
 
 
+@cache
 def node_id(party: Party) -> int:
     """The same at every party, in whatever order their files list it."""
     return int.from_bytes(fingerprint(str(party))[:7]) + 2  # Flower keeps 0 and 1 for itself.
@@ -62,4 +64,4 @@ def node_id(party: Party) -> int:
 def enter(run_id: int, node: int, node_config: Settings, state: RecordDict, run_config: Settings) -> Context:
     """Flower's `Message` also reads who we are from a global."""
     TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = node, run_id, node
-    return Context(run_id, node, node_config, state, run_config)
+    return Context(run_id, node, node_config, state, run_config, series_id=run_id)

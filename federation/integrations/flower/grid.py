@@ -6,20 +6,23 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from copy import copy, deepcopy
 from typing import Any
 
-from flwr.app import Error, Message, Metadata, RecordDict
-from flwr.common.constant import ErrorCode
+from flwr.app import Error, Message, RecordDict
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
+from flwr.supercore.constant import NodeStatus
 from flwr.supercore.run import Run
 
 from federation.connection import Federation
-from federation.errors import CorruptDataError, LimitError, PeerAbortedError, PeerLostError
+from federation.errors import ConfigError, CorruptDataError, LimitError, PeerAbortedError, PeerLostError
 from federation.integrations.flower import messages
 from federation.integrations.flower.app import App, Settings, node_id
-from federation.integrations.flower.messages import Reply, Request, Welcome
+from federation.integrations.flower.exchange import Exchange, expiry_of, unavailable
+from federation.integrations.flower.messages import Reply, Request, Welcome, message_id, records_of
 from federation.party import Party
 from federation.protocol.views import Presence
 from federation.wire.frames import as_reason
@@ -28,22 +31,12 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 _SENDING_THREADS = 8
+_LATE_BYTES = 1 << 30
+"""Of replies that missed their timeout. A slow client would otherwise leave a model in memory in every round."""
 _LOST_REASON = "it came back without the request"
+_UNKNOWN_REASON = "the message was never sent, its ttl has passed, or its reply was pulled before"
 CLIENTS_FAULT = (PeerLostError, PeerAbortedError, LimitError, CorruptDataError)
-
-
-@dataclass
-class _Asked:
-    party: Party
-    tag: str
-    metadata: Metadata
-    expires_at: float
-    reply: Message | None = None
-
-    def answer(self, content: RecordDict | Error) -> None:
-        """The first answer stands. Who it is from, and what it answers, is for us to say and not for the client."""
-        request = Message(metadata=self.metadata, content=RecordDict())  # type: ignore[call-overload]
-        self.reply = self.reply or Message(content, reply_to=request)
+_Pulled = tuple[Party | None, Message]
 
 
 class FederatedGrid(Grid):
@@ -52,10 +45,9 @@ class FederatedGrid(Grid):
     ) -> None:
         """`save` is given the next free serial, before any earlier one is used."""
         self._fed, self._app, self._run, self._run_config, self._save = fed, app, run, run_config, save
-        self._clients = {node_id(party): party for party in fed.parties()}
-        self._places = {party: place for place, party in enumerate(fed.parties())}
-        self._next_serial = next_serial
-        self._asked: dict[str, _Asked] = {}
+        self._next_serial, self._judged_at = next_serial, -math.inf
+        self._exchanges: dict[str, Exchange] = {}
+        """By message id, oldest first, until the reply is pulled."""
         self._changed = threading.Condition()
         self._fault: Exception | None = None
         self._stopping = threading.Event()
@@ -74,7 +66,7 @@ class FederatedGrid(Grid):
 
     @property
     def run(self) -> Run:
-        return self._run
+        return deepcopy(self._run)
 
     def create_message(
         self, content: RecordDict, message_type: str, dst_node_id: int, group_id: str, ttl: float | None = None
@@ -82,115 +74,162 @@ class FederatedGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
-        found = self._presence(self._clients.values())
-        return [node for node, party in self._clients.items() if found[party] is Presence.ONLINE]
+        found = self._presence(self._fed.parties())
+        return [node_id(party) for party in found if found[party] is Presence.ONLINE]
+
+    def get_nodes(self) -> list[NodeInfo]:
+        return [NodeInfo(node_id=node, status=NodeStatus.ONLINE) for node in self.get_node_ids()]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        return self._push(messages, math.inf)
+        """A send that still waits for room once the messages have expired goes on by itself."""
+        message_ids, sends = self._push(listed := list(messages))
+        expires_at = max((expiry_of(message.metadata) for message in listed), default=0)
+        wait(sends, min(expires_at - time.time(), threading.TIMEOUT_MAX))
+        self.check()
+        return message_ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        """In the party file's order, so that a sum over them comes out the same every time."""
         with self._changed:
-            self._give_up_hopeless(asked := {each: self._asked[each] for each in message_ids if each in self._asked})
-            done = [self._asked.pop(message_id) for message_id, each in asked.items() if each.reply]
-        return [each.reply for each in sorted(done, key=lambda each: self._places[each.party]) if each.reply]
+            return self._in_order(self._pull(dict.fromkeys(message_ids)))
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        deadline, judged_at = math.inf if timeout is None else time.monotonic() + timeout, 0.0
-        message_ids = self._push(messages, deadline)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        waiting = dict.fromkeys(message_ids := self._push(list(messages))[0])
         del messages
         with self._changed:
-            waiting = {each: self._asked[each] for each in message_ids}
-            while waiting and (now := time.monotonic()) < deadline:
-                if now - judged_at >= _POLL_SECONDS:
-                    self._give_up_hopeless(waiting)
-                    judged_at = now
-                if waiting := {message_id: each for message_id, each in waiting.items() if not each.reply}:
-                    self._changed.wait(min(_POLL_SECONDS, deadline - now))
-            replies = self.pull_messages(message_ids)
-            for message_id in message_ids:
-                if late := self._asked.pop(message_id, None):
-                    log.warning("going on without %s, which did not answer in time", late.party)
-        return replies
+            pulled = self._pull(waiting)
+            while waiting and (left := deadline - time.monotonic()) > 0:
+                self._changed.wait(min(_POLL_SECONDS, left))
+                pulled |= self._pull(waiting)
+            for late in map(self._exchanges.__getitem__, waiting):
+                log.warning("going on without %s, which did not answer in time", late.party)
+                late.is_late = True
+        return self._in_order({each: pulled[each] for each in message_ids if each in pulled})
 
-    def _push(self, messages: Iterable[Message], deadline: float) -> list[str]:
-        """Those that differ only in their receiver are one value, which is uploaded once.
+    def _pull(self, message_ids: dict[str, None]) -> dict[str, _Pulled]:
+        """Takes the ids that have a reply out of `message_ids`."""
+        self._give_up_hopeless()
+        pulled, now = dict[str, _Pulled](), time.time()
+        for each in list(message_ids):
+            if exchange := self._exchanges.get(each):
+                exchange.expire(now)
+                if not exchange.reply:
+                    continue
+                pulled[each] = self._exchanges.pop(each).party, exchange.reply
+            else:
+                pulled[each] = None, unavailable(self._run.run_id, each, _UNKNOWN_REASON)
+            del message_ids[each]
+        return pulled
 
-        A send that still waits for room at the deadline, or once the messages have expired, goes on by itself.
-        """
-        listed, groups = list(messages), dict[object, list[dict[Party, Message]]]()
+    def _in_order(self, pulled: dict[str, _Pulled]) -> list[Message]:
+        """That of the party file, so that a sum over them comes out the same every time."""
+        places = {party: place for place, party in enumerate([*self._fed.parties(), None])}
+        return [reply for _, reply in sorted(pulled.values(), key=lambda each: places.get(each[0], math.inf))]
+
+    def _push(self, listed: list[Message]) -> tuple[list[str], list[Future[None]]]:
+        """Those that differ only in their receiver are one value, which is uploaded once."""
         for message in listed:
-            about = message.metadata
-            if (party := self._clients.get(about.dst_node_id)) is None or about.reply_to_message_id:
-                raise ValueError(f"a message is a reply, or is for node {about.dst_node_id}, which is no client")
-            alike = groups.setdefault((id(message.content), about.message_type, about.group_id, about.ttl), [{}])
-            if party in alike[-1]:
-                alike.append({})
-            alike[-1][party] = message
-        values = [group for alike in groups.values() for group in alike]
+            self._check_message(message)
+        clients = {node_id(party): party for party in self._fed.parties()}
+        values, exchanges, message_ids = dict[object, tuple[str, Request, list[Party]]](), list[Exchange](), []
         with self._changed:
-            tags = self._new_tags(len(values))
-            for tag, group in zip(tags, values, strict=True):
-                for party, message in group.items():
-                    about = message.metadata
-                    vars(about)["_message_id"] = message_id = _message_id(party, tag)
-                    self._asked[message_id] = _Asked(party, tag, about, time.monotonic() + about.ttl)
+            last_tags = self._on_their_way({clients.get(message.metadata.dst_node_id) for message in listed})
+            for message in listed:
+                about = message.metadata
+                if (party := clients.get(about.dst_node_id)) is None:
+                    log.warning("not sending a message to node %d, which is no client", about.dst_node_id)
+                    message_ids.append("")  # As in Flower, where pulling it gives an error reply.
+                    continue
+                after = last_tags.get(party, "")
+                if (key := (id(message.content), about.message_type, about.group_id, about.ttl, after)) not in values:
+                    values[key] = str(self._next_serial + len(values)), self._request_for(message, after), []
+                tag, request, receivers = values[key]
+                last_tags[party], request.created_at = tag, max(request.created_at, about.created_at)
+                vars(about)["_message_id"] = message_id(party, tag)
+                receivers.append(party)
+                message_ids.append(about.message_id)
+                exchanges.append(Exchange(party, tag, copy(about)))
+            self._next_serial += len(values)
+            self._save(self._next_serial)
+            self._exchanges |= {each.request.message_id: each for each in exchanges}
         threads = ThreadPoolExecutor(_SENDING_THREADS)  # So that a slow client holds back no other.
-        sends = [threads.submit(self._send, tag, group) for tag, group in zip(tags, values, strict=True)]
         try:
-            longest_ttl = max((message.metadata.ttl for message in listed), default=0)
-            wait(sends, min(deadline - time.monotonic(), longest_ttl, threading.TIMEOUT_MAX))
+            return message_ids, [threads.submit(self._send, *value) for value in values.values()]
         finally:
             threads.shutdown(wait=False)
-        self.check()
-        return [message.metadata.message_id for message in listed]
 
-    def _new_tags(self, count: int) -> list[str]:
-        self._next_serial += count
-        self._save(self._next_serial)
-        return [str(serial) for serial in range(self._next_serial - count, self._next_serial)]
+    def _check_message(self, message: Message) -> None:
+        about = message.metadata
+        if about.reply_to_message_id or (about.run_id, about.src_node_id) != (self._run.run_id, SUPERLINK_NODE_ID):
+            raise ValueError("a message to push is a reply, or was not made by the server of this run")
+        if not (about.ttl > 0 and expiry_of(about) > time.time()):
+            raise ValueError("a message to push has expired, since its ttl counts from when it was made")
 
-    def _send(self, tag: str, group: dict[Party, Message]) -> None:
+    def _on_their_way(self, parties: set[Party | None]) -> dict[Party, str]:
+        """The tag of each one's last request that a new one could overtake."""
+        tags = dict[Party, str]()
+        for each in reversed(self._exchanges.values()):
+            if each.party in parties and not (each.reply or each.party in tags or self._is_delivered(each)):
+                tags[each.party] = each.tag
+        return tags
+
+    def _is_delivered(self, exchange: Exchange) -> bool:
+        return self._fed._is_acknowledged(exchange.party, messages.REQUEST, exchange.tag)
+
+    def _request_for(self, message: Message, after: str) -> Request:
+        about, run = message.metadata, (self._app.name, self._run.run_id, self._run_config)
+        return Request(*run, about.message_type, about.group_id, about.ttl, records_of(message.content), after=after)
+
+    def _send(self, tag: str, request: Request, parties: list[Party]) -> None:
         try:
-            self._send_request(tag, group)
+            self._send_request(tag, request, parties)
         except Exception as error:
             self._fault = error
 
-    def _send_request(self, tag: str, group: dict[Party, Message]) -> None:
-        message = next(iter(group.values()))
-        about, content = message.metadata, messages.records_of(message.content)
-        request = Request(
-            self._app.name, self._run.run_id, self._run_config, about.message_type, about.group_id, about.ttl, content
-        )
-        receivers = [party for party, found in self._presence(group).items() if not found.is_away]
+    def _send_request(self, tag: str, request: Request, parties: list[Party]) -> None:
+        receivers = [party for party, found in self._presence(parties).items() if not found.is_away]
+        for party in set(parties).difference(receivers):
+            self._give_up(message_id(party, tag), ErrorCode.NODE_UNAVAILABLE, "it is away")
         try:
             self._fed.remote(messages.as_value(request), messages.REQUEST, tag, receivers)
         except CLIENTS_FAULT as error:
             if error.peer is None:
                 raise
-            self._give_up(_message_id(error.peer, tag), ErrorCode.NODE_UNAVAILABLE, str(error))
-        for party in group.keys() - receivers:
-            self._give_up(_message_id(party, tag), ErrorCode.NODE_UNAVAILABLE, "it is away")
+            self._give_up(message_id(error.peer, tag), ErrorCode.NODE_UNAVAILABLE, str(error))
+        except ConfigError as error:
+            if not self._has_left(error.peer):
+                raise
+            self._send_request(tag, request, receivers)
+
+    def _has_left(self, party: Party | None) -> bool:
+        """The party file may lose a client at any moment, and `remote` then refuses it."""
+        return party is not None and self._fed._presence([party])[party].is_away
 
     def _presence(self, parties: Iterable[Party]) -> dict[Party, Presence]:
         self.check()
         return self._fed._presence(list(parties))
 
-    def _give_up_hopeless(self, asked: dict[str, _Asked]) -> None:
+    def _give_up_hopeless(self) -> None:
+        """Also those that nobody pulls, so that a client that comes back does not train for them."""
+        self.check()
+        if time.monotonic() - self._judged_at < _POLL_SECONDS:
+            return
+        self._judged_at, now = time.monotonic(), time.time()
         while error := self._fed._take_failure():
-            self._give_up(_message_id(error.peer, str(error.tag)), ErrorCode.MESSAGE_UNAVAILABLE, str(error))
-        found = self._presence(each.party for each in asked.values())
-        for message_id, each in asked.items():
-            if found[each.party].is_away:
-                self._give_up(message_id, ErrorCode.NODE_UNAVAILABLE, "it has left or gone silent")
-            elif time.monotonic() > each.expires_at:
-                self._give_up(message_id, ErrorCode.MESSAGE_UNAVAILABLE, "the message's ttl has passed")
+            self._give_up(message_id(error.peer, str(error.tag)), ErrorCode.MESSAGE_UNAVAILABLE, str(error))
+        found = self._presence({each.party for each in self._exchanges.values() if not each.reply})
+        for key, each in list(self._exchanges.items()):
+            if each.is_late and now >= each.expires_at:
+                del self._exchanges[key]
+            elif not each.reply and found[each.party].is_away:
+                self._give_up(key, ErrorCode.NODE_UNAVAILABLE, "it has left or gone silent")
+            else:
+                each.expire(now)
 
-    def _give_up(self, message_id: str, code: int, reason: str) -> None:
+    def _give_up(self, key: str, code: int, reason: str) -> None:
         with self._changed:
-            if (asked := self._asked.get(message_id)) and not asked.reply:
-                log.warning("going on without %s: %s", asked.party, reason)
-                asked.answer(Error(code, f"{asked.party}: {reason}"))
+            if (exchange := self._exchanges.get(key)) and not exchange.reply:
+                exchange.fail(code, reason)
                 self._changed.notify_all()
 
     def _listen(self) -> None:
@@ -200,10 +239,10 @@ class FederatedGrid(Grid):
                     if name == messages.JOIN:
                         self._welcome(party, tag)
                     elif name == messages.REPLY:
-                        self._take_reply(_message_id(party, tag), value)
+                        self._take_reply(message_id(party, tag), value)
                     elif name == messages.LOST and isinstance(value, list):
                         for each in value:
-                            self._give_up(_message_id(party, each), ErrorCode.MESSAGE_UNAVAILABLE, _LOST_REASON)
+                            self._give_up(message_id(party, each), ErrorCode.MESSAGE_UNAVAILABLE, _LOST_REASON)
                     del value
             except (PeerLostError, PeerAbortedError):
                 pass  # Every client is away, and any may come back.
@@ -215,12 +254,11 @@ class FederatedGrid(Grid):
 
     def _welcome(self, party: Party, join_tag: str) -> None:
         with self._changed:
-            awaited = [each.tag for each in self._asked.values() if each.party == party and not each.reply]
-            welcome = Welcome(join_tag, self._app.name, awaited, self._next_serial, self._delivered(party, awaited))
+            now, unanswered = time.time(), (each for each in self._exchanges.values() if not each.reply)
+            awaited = [each for each in unanswered if each.party == party and now < each.expires_at]
+            tags, delivered = [each.tag for each in awaited], [each.tag for each in awaited if self._is_delivered(each)]
+            welcome = Welcome(join_tag, self._app.name, tags, self._next_serial, delivered, now)
         threading.Thread(target=self._greet, args=(party, welcome), daemon=True).start()
-
-    def _delivered(self, party: Party, tags: list[str]) -> list[str]:
-        return [tag for tag in tags if self._fed._is_acknowledged(party, messages.REQUEST, tag)]
 
     def _greet(self, party: Party, welcome: Welcome) -> None:
         """On a thread of its own, since that client's window may be full."""
@@ -229,19 +267,25 @@ class FederatedGrid(Grid):
         except CLIENTS_FAULT as error:
             log.info("could not welcome %s: %s", party, error)
         except Exception as error:
-            self._fault = error
+            if not (isinstance(error, ConfigError) and self._has_left(party)):
+                self._fault = error
 
-    def _take_reply(self, message_id: str, value: Any) -> None:
+    def _take_reply(self, key: str, value: Any) -> None:
         try:
             reply = messages.from_value(value, Reply)
             content = messages.content_of(reply.content)
         except CorruptDataError as error:
-            return self._give_up(message_id, ErrorCode.REPLY_MESSAGE_UNAVAILABLE, str(error))
+            return self._give_up(key, ErrorCode.REPLY_MESSAGE_UNAVAILABLE, str(error))
         with self._changed:
-            if asked := self._asked.get(message_id):
-                asked.answer(Error(reply.error[0], as_reason(reply.error[1] or "")) if reply.error else content)
+            if (exchange := self._exchanges.get(key)) and not exchange.reply:  # The first answer stands.
+                failure = Error(reply.error[0], as_reason(reply.error[1] or "")) if reply.error else None
+                exchange.answer(failure or content, messages.size_of(reply.content), reply.ttl)
+                if exchange.is_late:
+                    self._make_room_for(exchange)
                 self._changed.notify_all()
 
-
-def _message_id(party: Party, tag: str) -> str:
-    return f"{tag}@{party}"
+    def _make_room_for(self, newest: Exchange) -> None:
+        total = newest.size
+        for each in reversed(self._exchanges.values()):
+            if each.is_late and each.size and each is not newest and (total := total + each.size) > _LATE_BYTES:
+                each.fail(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, "its late reply has made room for newer ones")

@@ -7,6 +7,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from federation.errors import CorruptDataError
 from federation.integrations.flower.app import Settings
+from federation.party import Party
 
 JOIN, WELCOME, REQUEST, REPLY = "flower.join", "flower.welcome", "flower.request", "flower.reply"
 """The values' names. A reply has the tag of its request."""
@@ -24,7 +25,8 @@ class Record(msgspec.Struct):
 
 
 class _Versioned(msgspec.Struct, kw_only=True):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
+    """Version 1 lacks `now`, `created_at`, `after` and a reply's `ttl`."""
 
 
 class Welcome(_Versioned):
@@ -37,9 +39,11 @@ class Welcome(_Versioned):
     next_serial: int
     delivered: list[str] = []
     """The awaited ones that the client has acknowledged."""
+    now: float = 0
+    """By the server's clock, which alone says when a request expires."""
 
     def wants(self, tag: str) -> bool:
-        return tag in self.awaited or (tag.isdecimal() and int(tag) >= self.next_serial)
+        return tag in self.awaited or serial_of(tag) >= self.next_serial
 
 
 class Request(_Versioned):
@@ -50,11 +54,16 @@ class Request(_Versioned):
     group_id: str
     ttl: float
     content: list[Record]
+    created_at: float = 0
+    after: str = ""
+    """The tag of the last request to the same clients that this one may overtake."""
 
 
 class Reply(_Versioned):
     content: list[Record] = []
     error: tuple[int, str | None] | None = None
+    ttl: float | None = None
+    """If it is to expire before its request does."""
 
 
 class Checkpoint(_Versioned):
@@ -71,6 +80,18 @@ class Checkpoint(_Versioned):
 
 
 _Kind = TypeVar("_Kind", bound=_Versioned)
+
+
+def serial_of(tag: str) -> int:
+    return int(tag) if tag.isdecimal() else -1
+
+
+def message_id(party: Party, tag: str) -> str:
+    return f"{tag}@{party}"
+
+
+def size_of(records: list[Record]) -> int:
+    return sum(len(record.scalars) + sum(len(array[-1]) for array in record.arrays) for record in records)
 
 
 def as_value(message: _Versioned) -> Any:

@@ -10,27 +10,27 @@ from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import ServerApp
 from flwr.supercore.run import Run
 
-from federation.config import Config
 from federation.connection import Federation
 from federation.errors import FederationError
 from federation.integrations.flower import state
 from federation.integrations.flower.app import App, Settings, enter, node_id
 from federation.integrations.flower.grid import FederatedGrid
 from federation.integrations.flower.messages import Checkpoint, content_of, records_of
+from federation.integrations.flower.party_file import PartyFile
 from federation.runs.joined import JoinedFederation
 from federation.wire.envelope import fingerprint
 
 log = logging.getLogger(__name__)
 
 
-def serve(config: Config, app: App, overrides: Settings, wait: float, *, fresh: bool) -> None:
-    run_config, server_app = app.run_config(overrides), app.load("serverapp", ServerApp)
-    with state.join(config, config.party, fresh=fresh) as fed:
+def serve(file: PartyFile, app: App, overrides: Settings, wait: float, *, fresh: bool) -> None:
+    config, run_config, server_app = file.config, app.run_config(overrides), app.load("serverapp", ServerApp)
+    with state.join(file, config.party, fresh=fresh) as fed:
         if (saved := state.restore(fed, config)).is_over:
             log.warning("the app had already returned, so this only ends its run")
         else:
             run = Run.create_empty(saved.run_id or 1 + int.from_bytes(fingerprint(fed.run_id)[:7]))
-            run.fab_id, run.fab_version, run.override_config = app.id, app.version, overrides
+            run.fab_id, run.fab_version, run.override_config, run.series_id = app.id, app.version, overrides, run.run_id
             context = enter(run.run_id, SUPERLINK_NODE_ID, {}, content_of(saved.state), dict(run_config))
             saving = threading.Lock()
 
@@ -68,8 +68,12 @@ def _excuse_clients(fed: JoinedFederation) -> None:
 
 def _wait_for_clients(fed: Federation, grid: FederatedGrid, seconds: float) -> None:
     """Otherwise the first round would have only the quickest."""
-    deadline, clients = time.monotonic() + seconds, {node_id(party): party for party in fed.parties()}
-    while (absent := clients.keys() - grid.get_node_ids()) and time.monotonic() < deadline:
+    deadline = time.monotonic() + seconds
+    while True:
+        online = set(grid.get_node_ids())
+        if not (absent := [str(party) for party in fed.parties() if node_id(party) not in online]):
+            return
+        if time.monotonic() >= deadline:
+            log.warning("starting without %s, which may join later", ", ".join(absent))
+            return
         time.sleep(0.05)
-    if absent:
-        log.warning("starting without %s, which may join later", ", ".join(str(clients[node]) for node in absent))
