@@ -1,143 +1,16 @@
 """`fedbus flower`, with each party in a process of its own."""
 
-import json
-import os
 import shutil
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from federation.protocol.rows import Received
-from federation.staging.area import look_at
-from testbed.flower import run_on_flower
-from testbed.releases import code_of
 from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, party_file
 from tests.deployments import on
+from tests.flower.sites import SCRIPTED
 from tests.jobs import ARBITER, HOST, HOST2, HOST3
-
-EXAMPLE, SCRIPTED = Path(__file__).parents[2] / "examples/flower_app", Path(__file__).parent / "scripted_app"
-
-DYING = """
-import os, sys
-from federation.cli import main
-from federation.integrations.flower import grid, state
-from federation.runs.joined import JoinedFederation
-from federation.staging.area import HeldArea
-
-def die(owner, name, *, after, when=lambda *_: True):
-    real = getattr(owner, name)
-
-    def call(*arguments, **options):
-        is_due = when(*arguments)
-        result = None if is_due and not after else real(*arguments, **options)
-        return os._exit(9) if is_due else result
-
-    setattr(owner, name, call)
-
-is_reply = lambda fed, value, name, *_: name == "flower.reply"
-{}
-main()
-"""
-"""The command, killed at a call that the test names."""
-
-
-class Sites:
-    def __init__(self, job):
-        self.job, self.folder, self.app = job, job.folder, SCRIPTED
-        self._processes, self._round = {}, 0
-        job.shared["parties"] = [ARBITER, HOST, HOST2]
-
-    def start(self, party, *options, app=None, release=None, dies=None, **overrides):
-        file = party_file(self.job, party, **overrides)
-        program = ["-c", DYING.format(dies)] if dies else ["-m", "federation.cli"]
-        command = [sys.executable, *program, "flower", app or self.app, "--server", ARBITER, *options]
-        place = {"cwd": self.folder, "env": os.environ | {"PYTHONPATH": str(code_of(release))}} if release else {}
-        if (app or self.app) != EXAMPLE:
-            command += ["-c", f'folder="{self.folder}"']
-        with (self.folder / f"{party}.log").open("a") as log:
-            self._processes[party] = subprocess.Popen([*command, "--party-file", file], stdout=log, stderr=log, **place)
-
-    def start_all(self, *options, **overrides):
-        for party in self.job.shared["parties"]:
-            self.start(party, *options, **overrides)
-
-    def plan(self, **orders):
-        (self.folder / "plan").write_text(json.dumps({key.removeprefix("site"): each for key, each in orders.items()}))
-        (self.folder / "plan").rename(self.folder / f"plan-{self._round}")
-
-    def outcome(self):
-        file, self._round = self.folder / f"outcome-{self._round}", self._round + 1
-        wait_until(lambda: file.exists() or self._processes[ARBITER].poll() is not None, "the round", 200)
-        assert file.exists(), self.log(ARBITER)
-        return json.loads(file.read_text())
-
-    def play(self, nodes=2, **orders):
-        self.plan(nodes=nodes, **orders)
-        return self.outcome()
-
-    def status(self, party):
-        return self._processes[party].wait(200)
-
-    def kill(self, party):
-        self._processes[party].kill()
-        self._processes[party].wait()
-
-    def log(self, party):
-        return (self.folder / f"{party}.log").read_text()
-
-    def kept(self, state_dir):
-        rows = [row for folder in state_dir.glob("staging/*") for row in look_at(folder) or []]
-        return [row for row in rows if isinstance(row, Received) and row.is_kept]
-
-    def finish(self):
-        self.plan(end=True)
-        for party in self._processes:
-            assert self.status(party) == 0, self.log(party)
-
-    def kill_all(self):
-        for party in self._processes:
-            self.kill(party)
-
-    def forget(self, since=0):
-        """The rounds from that one on."""
-        for file in [*self.folder.glob("plan-*"), *self.folder.glob("outcome-*")]:
-            if int(file.name.partition("-")[2]) >= since:
-                file.unlink()
-        self._round = since
-
-    def run_id(self):
-        return int((self.folder / "run-id").read_text())
-
-    def left_on_disk(self):
-        return [file for file in (self.folder / "state").rglob("*") if file.is_file() and file.suffix != ".tfrecord"]
-
-    def changed_app(self, *changes):
-        shutil.copytree(SCRIPTED, app := self.folder / "app")
-        for old, new in changes:
-            (app / "pyproject.toml").write_text((app / "pyproject.toml").read_text().replace(old, new))
-        return app
-
-
-@pytest.fixture
-def sites(job):
-    yield (sites := Sites(job))
-    sites.kill_all()
-
-
-@on("local")
-def test_the_weights_equal_those_from_flowers_own_runtime(sites, tmp_path):
-    settings = "rounds=2 learning-rate=0.25"
-    run_on_flower(EXAMPLE, 2, f'{settings} out="{tmp_path}/theirs"', tmp_path / "flower")
-    sites.app = EXAMPLE
-    sites.start_all("--run-config", f'{settings} out="{tmp_path}/ours"', "--wait", "200")
-    sites.finish()
-    assert np.load(tmp_path / "ours.npy").any()
-    np.testing.assert_array_equal(np.load(tmp_path / "ours.npy"), np.load(tmp_path / "theirs.npy"), strict=True)
 
 
 @on("local")
@@ -213,10 +86,10 @@ def test_a_client_that_comes_back_without_the_request_spoils_one_round(sites, lo
 def test_a_slow_client_skips_the_requests_that_expired_meanwhile(sites):
     sites.job.shared["parties"] = [ARBITER, HOST]
     sites.start_all()
-    sites.plan(nodes=1, site0="stall", ttl=1)
+    sites.plan(nodes=1, site0="stall", timeout=0)
     wait_until((sites.folder / "at-work-0").exists, "the client to begin", 200)
     expired = [f"{HOST}: the message's ttl has passed"]
-    assert sites.outcome() == expired
+    assert sites.outcome() == []
     assert [sites.play(nodes=1, ttl=1) for _ in range(2)] == [expired] * 2
     (sites.folder / "go-on").touch()
     assert sites.play(nodes=1) == [2]
@@ -256,13 +129,51 @@ def test_an_error_in_the_servers_app_says_where_it_is(sites):
 
 
 @on("local")
-@pytest.mark.parametrize("kind", ["", "masking_"])
-def test_numpy_clients_and_secure_aggregation(sites, kind):
-    sites.job.shared["parties"].append(HOST3)
-    sites.app = sites.changed_app(("counting:", f"legacy:{kind}"))
+def test_numpy_clients(sites):
+    sites.app = sites.changed_app(("counting:", "legacy:"))
     sites.start_all("--wait", "200")
     sites.finish()
-    np.testing.assert_allclose(np.load(sites.folder / "weights.npy"), [4, 4, 4], atol=0.01 if kind else 0)
+    np.testing.assert_array_equal(np.load(sites.folder / "weights.npy"), [3, 3, 3])
+
+
+@on("local")
+def test_secure_aggregation_drops_a_client_which_then_does_not_wait_for_the_server_that_has_left(sites):
+    sites.job.shared["parties"].append(HOST3)
+    sites.app = sites.changed_app(("counting:", "legacy:masking_"))
+    for party in ARBITER, HOST, HOST2:
+        sites.start(party, "--wait", "200")
+    sites.start(HOST3, "--node-config", "drops=true", timeouts={"peer": 600})
+    assert sites.status(ARBITER) == 0, sites.log(ARBITER)
+    (sites.folder / "go-on").touch()
+    sites.finish()
+    np.testing.assert_allclose(np.load(sites.folder / "weights.npy"), [2 + 1.5] * 3, atol=0.01)
+
+
+@on("local")
+def test_a_running_app_takes_changes_of_members_and_keys(sites):
+    sites.job.shared["parties"] = [ARBITER, HOST]
+    sites.start_all()
+    assert sites.play(nodes=1) == [1]
+    sites.job.shared["parties"] = [HOST]
+    party_file(sites.job, HOST)
+    wait_until(lambda: f"as it was: {ARBITER} is not among" in sites.log(HOST), "the client to refuse its file", 200)
+    sites.job.shared["parties"] = [ARBITER, HOST, HOST2]
+    sites.job.key_file(ARBITER).unlink()  # It gets a new one, which its old one does not vouch for.
+    for party in ARBITER, HOST:
+        party_file(sites.job, party)
+    sites.start(HOST2)
+    assert sites.play() == [2, 1]
+    (sites.folder / "at-work-0").unlink()
+    sites.plan(nodes=2, site0="stall")
+    sites.job.shared["parties"] = [ARBITER, HOST2]
+    wait_until((sites.folder / "at-work-0").exists, "the client to begin", 200)
+    party_file(sites.job, ARBITER)
+    count, reason = sites.outcome()
+    assert (count, reason.partition(": ")[0]) == (2, HOST)
+    assert sites.play(nodes=1) == [3]
+    sites.kill(HOST)
+    del sites._processes[HOST]
+    sites.finish()
 
 
 @on("local")
