@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import apps, relay, rounds, sites, sums
+from benchmarks import apps, collectives, relay, rounds, sites, sums
 from benchmarks.chart import draw
 from benchmarks.setups import SETUPS, Brokers
 from testbed.fate import fate_python, fedbus_dependencies
@@ -21,7 +21,7 @@ from testbed.flare import flare_python
 REFERENCE = ["ping", "burst", "array", "pairs", "arrow"]
 WORKLOADS = [*REFERENCE, "tensors", "huge"]
 _FURTHER = {
-    "rabbitmq": ["calls", "huge", "stragglers", "scale", "round", "flower", "asyncio", "sums"],
+    "rabbitmq": ["calls", "huge", "stragglers", "scale", "round", "flower", "asyncio", "sums", "torch"],
     "embedded": ["backlog"],
     "relay": ["flower", "relay-costs"],
 }
@@ -33,7 +33,7 @@ _COMPARED = [
     ("relay-50ms-up", "array", "relay"),
 ]
 """A setup, a workload, and the earlier setup whose speed it is given as a share of."""
-_REPORTS = sites.WORKLOADS | apps.WORKLOADS | relay.WORKLOADS | sums.WORKLOADS
+_REPORTS = sites.WORKLOADS | apps.WORKLOADS | relay.WORKLOADS | sums.WORKLOADS | collectives.WORKLOADS
 _CAN_RUN = {
     "fedbus": WORKLOADS,
     "fate": ["ping", "array", "pairs", "tensors"],

@@ -46,7 +46,7 @@ class Result(NamedTuple):
 
 
 def report(broker: Broker, most_weights: int, rivals: list[str]) -> Iterator[str]:
-    files = {case: _weights(most_weights, case) for case in ("float32", "bfloat16", "frozen")}
+    files = {case: weight_files(most_weights, case) for case in ("float32", "bfloat16", "frozen")}
     results = {case: _over_fedbus(broker, files[case], _RECEIVERS) for case in files}
     alone, full = _over_fedbus(broker, files["float32"], 1), results["float32"]
     yield f"The model has {files['float32'][0].stat().st_size / 1e6:.0f} MB in float32."
@@ -61,7 +61,7 @@ def report(broker: Broker, most_weights: int, rivals: list[str]) -> Iterator[str
         yield f"float32 to {_RECEIVERS} over {rival}: {seconds:.1f} s ({seconds / full.seconds:.1f}x)"
 
 
-def _weights(most: int, case: str) -> list[Path]:
+def weight_files(most: int, case: str) -> list[Path]:
     with installing(f"distilgpt2-{most}-{_ROUNDS}") as (folder, is_missing):
         if is_missing:
             folder.mkdir(exist_ok=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from testbed.servers import Server
 
 _PRIVATE = "--user", "--map-root-user", "--net", "--mount"
-_SHAPING = "tbf rate 40mbit burst 64kb latency 100ms"
+_SHAPING = "tbf rate {} burst 64kb latency 100ms"
 
 
 class Network:
@@ -34,12 +34,19 @@ class Network:
         for site in (0, 1):
             self._run(f"ip link add site{site} up type bridge")
             self._run(f"ip link set link{site} master site{site} up")
-            self._run(f"tc qdisc add dev link{site} root {_SHAPING}")
+            self._run(f"tc qdisc add dev link{site} root {_SHAPING.format('40mbit')}")
         for number, (name, site) in enumerate(self._sites.items()):
             (namespace := self._folder / "netns" / name).touch()
             self._run("unshare", f"--net={namespace}", "true")
             self._run(f"ip link add port{number} master site{site} up type veth peer name eth0 netns", str(namespace))
             self._ip(name, "link set lo up", "link set eth0 up", f"address add {self.addresses[name]}/24 dev eth0")
+
+    def shape(self, host: str, up: str, down: str | None) -> None:
+        """Gives it a line of its own, with rates such as `100mbit`."""
+        there = f"--net={self._folder / 'netns' / host}"
+        self._run("nsenter", there, *f"tc qdisc replace dev eth0 root {_SHAPING.format(up)}".split())
+        if down:
+            self._run(f"tc qdisc replace dev port{list(self._sites).index(host)} root {_SHAPING.format(down)}")
 
     def confine(self, host: str, only: str) -> None:
         """Leaves it with a route to one other host."""

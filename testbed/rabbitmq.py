@@ -132,6 +132,17 @@ class RabbitNode:
         )
 
 
+class RabbitService(RabbitNode):
+    """For a host of a `Network`, where it listens on the usual ports of every address."""
+
+    def __init__(self, folder: Path, user: str, password: str, *, frugal: bool = True) -> None:
+        self._login = f"default_user = {user}\ndefault_pass = {password}"
+        super().__init__(folder, frugal=frugal)
+
+    def _listeners(self) -> str:
+        return f"listeners.tcp.default = 5672\nmanagement.tcp.port = 15672\n{self._login}"
+
+
 class RabbitCluster:
     def __init__(self, folder: Path) -> None:
         self.nodes = [RabbitNode(folder / f"node{number}") for number in range(3)]

@@ -47,7 +47,7 @@ class Sessions:
         for config in self._configs:
             for rows in map(_rows_in, folders_of_all_sessions(config)):
                 if not run_in(rows)[1]:
-                    yield from (row for row in rows if isinstance(row, Run))
+                    yield from (row for row in rows if isinstance(row, Run) and row.is_resumable)
 
 
 def run_to_go_on_with(configs: Sequence[Config]) -> tuple[str | None, set[str]]:
@@ -55,7 +55,7 @@ def run_to_go_on_with(configs: Sequence[Config]) -> tuple[str | None, set[str]]:
     rows = {str(config.party): _rows_in(staging_folder(config)) for config in configs}
     stored = {party: run_in(own) for party, own in rows.items()}
     unfinished = {party: run for party, (run, is_finished) in stored.items() if run and not is_finished}
-    for run in sorted(unfinished.values(), key=lambda run: run.id, reverse=True):
+    for run in sorted((run for run in unfinished.values() if run.is_resumable), key=lambda run: run.id, reverse=True):
         within = {party for party, own in unfinished.items() if own.id == run.id}
         finished = {str(config.party) for config in configs if last_finished_run(config, DISK) == run.id}
         finished |= {party for party, (own, is_finished) in stored.items() if own and own.id == run.id and is_finished}

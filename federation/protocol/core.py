@@ -6,7 +6,7 @@ The driver sets the clock and calls one method at a time. Afterwards it performs
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum, auto
 from functools import partial
 from operator import attrgetter
@@ -137,7 +137,8 @@ class Core:
         listeners, scheduler = self._listeners, self._scheduler = Listeners(), Scheduler(clock, ledger, config.window)
         peers = self._peers = Peers(own, clock, ledger, scheduler)
         broker = self._broker = Broker(clock, peers)
-        space = self._space = Space(config.staging, clock, ledger, free_disk, keeps_unsaved=bool(run))
+        keeps_unsaved = run is not None and run.is_resumable
+        space = self._space = Space(config.staging, clock, ledger, free_disk, keeps_unsaved=keeps_unsaved)
         limits = config.window, message_capacity(config.max_message_size), int.from_bytes(incarnation[:7])
         windows = self._windows = Windows(partial(Window, clock, scheduler, listeners, *limits))
         spare = min(config.staging.limit, max(0, free_disk)) // 4
@@ -324,7 +325,15 @@ class Core:
     def incoming(self, parties: Sequence[Party] | None, deadline: float, ignored: tuple[str, ...]) -> Ticket[Answers]:
         asked = None if parties is None else [self._peers[party] for party in parties]
         parts = self._waits, self._inbox, self._space
-        return choosing.Incoming(*parts, deadline, ignored, self._membership, self._peers, asked)
+        return choosing.Incoming(
+            *parts, deadline, lambda label: not label[1].startswith(ignored), self._membership, self._peers, asked
+        )
+
+    def first_of(
+        self, parties: Sequence[Party], is_wanted: Callable[[Label], bool], deadline: float
+    ) -> Ticket[Answers]:
+        parts, asked = (self._waits, self._inbox, self._space), [self._peers[party] for party in parties]
+        return choosing.FirstOf(*parts, deadline, is_wanted, self._membership, self._peers, asked)
 
     def on_undecodable(self, row: Received, error: FederationError, is_damaged: bool) -> None:
         if self._life is not Life.CLOSED:

@@ -65,6 +65,8 @@ class Run(_Row, frozen=True, tag=10):
     leader: str
     previous: str = ""
     """The last one that we finished, if that is known."""
+    is_resumable: bool = True
+    """If not, it ends with the process, and what that leaves on the disk is of no use."""
 
     key: ClassVar[Key] = ("joined",)
 

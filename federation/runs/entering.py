@@ -4,11 +4,14 @@ The leader goes on with the run that it has not finished, or else makes one up. 
 its own unfinished run, or in the lobby, and asks the leader. It moves to another run by opening another connection.
 """
 
+import os
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from threading import Event
 from typing import Any
+
+import msgspec
 
 from federation.audit.log import last_finished_run
 from federation.config import Config
@@ -24,13 +27,18 @@ from federation.staging.disk import typed_errors
 
 
 class Entrance:
-    def __init__(self, leader: Party, cancelled: Event, *, is_fresh: bool) -> None:
+    def __init__(
+        self, leader: Party, cancelled: Event, *, is_fresh: bool, resumes: bool = True, instead_of: str = ""
+    ) -> None:
+        """`instead_of` is a run that has no use for us, so that we wait for the next."""
         self._leader, self._cancelled, self._is_fresh = leader, cancelled, is_fresh
+        self._resumes, self._instead_of = resumes, instead_of
 
     def enter(self, config: Config, system: System, engine: Any) -> Lifetime:
         leads = config.party == self._leader
-        unfinished, previous = self._tidy(config, system, may_go_on=not (leads and self._is_fresh))
-        run = unfinished or Run(_new_id(system) if leads else LOBBY, config.session, str(self._leader), previous)
+        unfinished, previous = self._tidy(config, system, may_go_on=self._resumes and not (leads and self._is_fresh))
+        facts = config.session, str(self._leader), self._instead_of or previous, self._resumes
+        run = unfinished or Run(_new_id(system) if leads else LOBBY, *facts)
         admitted = None
         while True:
             if run.id == LOBBY:
@@ -43,7 +51,7 @@ class Entrance:
             life.discard()
             if run.id != LOBBY:
                 log.warning("the leader has left run %s, so we give it up, with what we had saved", run.id)
-            run = Run(admitted.run, config.session, run.leader, previous)
+            run = Run(admitted.run, *facts)
         if run is unfinished and self._is_fresh:
             log.warning("going on with run %s, since only the leader, %s, can start over", run.id, self._leader)
         elif run is unfinished:
@@ -53,7 +61,7 @@ class Entrance:
     def _ask(self, life: Lifetime, run: Run, known: Admitted | None) -> Admitted:
         driver, waiter = life.endpoint.driver, life.endpoint.waiter
         try:
-            admission = driver.apply(driver.core.admission, known, self._is_fresh)
+            admission = driver.apply(driver.core.admission, known, self._is_fresh or not self._resumes)
             waiter.settle()
             return waiter.wait(admission, is_cancelled=self._cancelled.is_set) if admission else Admitted(run.id)
         except BaseException:
@@ -71,8 +79,16 @@ class Entrance:
                     raise CorruptDataError(f"{error}; FEDBUS_FRESH=1 gives up what this party has stored") from None
                 rows = []
             run, is_finished = run_in(rows)
+            if run and not (is_finished or run.is_resumable):
+                area.destroy()
+                return None, run.previous
             if run and not is_finished and may_go_on and run.leader == str(self._leader):
                 return run, run.previous
+            if run and not (is_finished or self._is_fresh or self._resumes):
+                raise ConfigError(
+                    f"join() has left run {run.id} of session {config.session!r} unfinished; use another session, or "
+                    "give that run up with FEDBUS_FRESH=1"
+                )
             if run and not (is_finished or self._is_fresh):
                 raise ConfigError(
                     f"our unfinished run {run.id} is led by {run.leader}, and not by {self._leader}; name that leader "
@@ -87,6 +103,13 @@ class Entrance:
         if run and not is_finished:
             log.warning("starting over as asked, and giving up run %s with what we had saved", run.id)
         return None, run.id if run and is_finished else last_finished_run(config, system.disk)
+
+
+def is_fresh_asked() -> bool:
+    try:
+        return msgspec.convert(os.environ.get("FEDBUS_FRESH", "").strip() or "0", bool, strict=False)
+    except msgspec.ValidationError:
+        raise ConfigError("FEDBUS_FRESH must be 1 or 0") from None
 
 
 def _is_undelivered(row: Row) -> bool:

@@ -1,13 +1,10 @@
 """`join`, and the connection that it gives."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from threading import Event
 from types import TracebackType
 from typing import Any
-
-import msgspec
 
 from federation.arguments import Parties, as_parties
 from federation.config import Config, ConfigSource
@@ -15,7 +12,7 @@ from federation.connection import Federation, party_file_reader
 from federation.errors import ConfigError
 from federation.party import Party
 from federation.protocol.rows import Checkpoint
-from federation.runs.entering import Entrance
+from federation.runs.entering import Entrance, is_fresh_asked
 from federation.runtime.exits import is_signalled
 from federation.runtime.lifetime import Lifetime
 from federation.runtime.system import System
@@ -123,8 +120,4 @@ def entrance_for(
     leaders = as_parties(config.everyone[0] if leader is None else leader, config.everyone)
     if len(leaders) != 1:
         raise ConfigError("the leader must be one party")
-    try:
-        is_asked = msgspec.convert(os.environ.get("FEDBUS_FRESH", "").strip() or "0", bool, strict=False)
-    except msgspec.ValidationError:
-        raise ConfigError("FEDBUS_FRESH must be 1 or 0") from None
-    return Entrance(leaders[0], cancelled or Event(), is_fresh=bool(fresh) or is_asked)
+    return Entrance(leaders[0], cancelled or Event(), is_fresh=is_fresh_asked() or bool(fresh))

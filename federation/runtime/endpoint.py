@@ -260,7 +260,7 @@ def _open_area(config: Config, system: System, run: Run | None) -> StagingArea:
         area = undo.enter_context(closing(StagingArea(config, system.disk, system.thresholds)))
         rows = area.journal.rows()
         stored, is_finished = run_in(rows)
-        if stored and not is_finished and not (run and run.id == stored.id):
+        if stored and stored.is_resumable and not is_finished and not (run and run.id == stored.id):
             raise ConfigError(
                 f"{config.party} has not finished run {stored.id} of session {config.session!r}; go on with join(), "
                 "use another session, or give the run up with `fedbus clean`"

@@ -8,7 +8,7 @@ import pytest
 
 from testbed.network import Network
 from testbed.pulsar import PulsarNode, write_config
-from testbed.rabbitmq import RabbitNode
+from testbed.rabbitmq import RabbitService
 from testbed.servers import wait_until
 from tests.cli.helpers import assert_demo_agrees, finish
 from tests.jobs import GUEST, HOST, MIB, noise
@@ -16,11 +16,6 @@ from tests.test_compose import BROKERS, DEPLOYMENTS, PATH, ROOT, login, make_key
 
 OUTAGE_SECONDS = 100
 """Longer than heartbeats keep a silent connection, and shorter than the default `timeouts.peer`."""
-
-
-class RabbitService(RabbitNode):
-    def _listeners(self):
-        return "listeners.tcp.default = 5672\nmanagement.tcp.port = 15672"
 
 
 def start_broker(network, name, service, folder):
@@ -33,9 +28,7 @@ def start_broker(network, name, service, folder):
         write_config(folder / "pulsar.conf", node.config)
         network.serve(name, node.command(), folder, None)
     else:
-        node = RabbitService(folder)
-        with (folder / "rabbitmq.conf").open("a") as config:
-            config.write("default_user = {}\ndefault_pass = {}\n".format(*login(service)))
+        node = RabbitService(folder, *login(service))
         network.serve(name, ["rabbitmq-server"], folder, node.environment)
 
 

@@ -3,7 +3,7 @@
 Each ends with a choice, which the driver then fetches as `get` would.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 
 from federation.errors import DuplicateTransferError, FederationError
@@ -17,7 +17,7 @@ from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.receive.arrival import Arrival
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.space import Space
-from federation.protocol.rows import FAILED, Received, ReceiveState
+from federation.protocol.rows import FAILED, Label, Received, ReceiveState
 from federation.protocol.waits.waiting import Wait, Waits
 from federation.wire.frames import Status
 
@@ -175,17 +175,14 @@ class Incoming(_Choosing):
         inbox: Inbox,
         space: Space,
         deadline: float,
-        ignored_names: tuple[str, ...],
+        is_wanted: Callable[[Label], bool],
         membership: Membership,
         peers: Peers,
         asked: list[Peer] | None,
     ) -> None:
-        """With none `asked` it waits for all the others, and for those who join meanwhile.
-
-        It passes over the values whose names begin with one of `ignored_names`.
-        """
+        """With none `asked` it waits for all the others, and for those who join meanwhile."""
         super().__init__(waits, inbox, space, membership.config.resume, None, deadline)
-        self._ignored_names, self._membership, self._known = ignored_names, membership, peers
+        self._is_wanted, self._membership, self._known = is_wanted, membership, peers
         self._asked = {peer.name: peer for peer in asked or ()}
         self._is_for_all, self._listed_in = asked is None, object()
 
@@ -207,7 +204,7 @@ class Incoming(_Choosing):
         return is_over
 
     def _first_from(self, peer: str) -> Received | None:
-        return next((row for row in self._candidates(peer) if not row.label[1].startswith(self._ignored_names)), None)
+        return next((row for row in self._candidates(peer) if self._is_wanted(row.label)), None)
 
     def _place(self, row: Received) -> tuple[bool, int]:
         return row.state is ReceiveState.READY, row.order
@@ -226,3 +223,12 @@ class Incoming(_Choosing):
         errors = [self._trouble_with(peer) for peer in self._asked.values() if not self._has_closed(peer)]
         if errors and None not in errors and not self._is_holding_back:
             raise next(filter(None, errors))
+
+
+class FirstOf(Incoming):
+    """For a job that cannot go on without a party, which may be the one that was to send."""
+
+    def _judge(self) -> None:
+        for peer in self._asked.values():
+            if not self._has_closed(peer) and (error := self._trouble_with(peer)):
+                raise error

@@ -1,0 +1,64 @@
+"""The backend of `torch.distributed`. Its tests run where torch is installed."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from testbed.fate import fate_python, fedbus_environment
+from tests.cli.helpers import fedbus
+from tests.codec.test_oldest_libraries import run_there
+from tests.deployments import on
+from tests.jobs import GUEST, HOST
+
+pytestmark = pytest.mark.timeout(1800)  # The first run installs the environment.
+ROOT = Path(__file__).parents[2]
+
+CRASH_ONCE = """
+import pathlib, sys, time, torch, torch.distributed as dist
+import federation.integrations.torch
+dist.init_process_group("fedbus", init_method="fedbus://")
+dist.all_reduce(total := torch.ones(1))
+if dist.get_rank() == 1 and not (mark := pathlib.Path(sys.argv[1], "crashed")).exists():
+    while not list(mark.parent.glob("state/audit/*")) or list(mark.parent.glob("state/staging/*-site-1-*/")):
+        time.sleep(0.01)  # Until the other has finished.
+    mark.touch()
+    raise KeyError
+print("total", total.item())
+"""
+
+
+@pytest.mark.parametrize("subject", ["collectives", "failures", "objects", "training"])
+def test_the_backend_passes_its_tests(subject):
+    file = f"tests/distributed/inside_{subject}.py"
+    assert b"skipped" not in run_there("-m", "pytest", "-q", "-p", "no:cacheprovider", "--noconftest", file)
+
+
+@on("rabbitmq", "relay")
+def test_a_model_is_trained_twice_through_a_broker(job):
+    files = [job.folder / f"{rank}.yaml" for rank in range(2)]
+    for file, party in zip(files, [GUEST, HOST], strict=True):
+        file.write_text(json.dumps(job.config(party), default=str))
+    assert json.loads(run_there("-m", "tests.distributed.over_a_broker", *files)) == [[[[1.5]] * 2] * 2] * 2
+
+
+def run(folder, *arguments):
+    command = [fate_python(), "-m", "federation.cli", "run", folder, "--", fate_python(), *arguments]
+    return subprocess.run(command, env=fedbus_environment() | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+
+
+def test_fedbus_run_starts_every_rank_again_though_some_had_finished(tmp_path):
+    fedbus("init", tmp_path, "--parties", "site:1,site:2", check=True)
+    assert "KeyError" in run(tmp_path, "-c", CRASH_ONCE, tmp_path).stderr
+    again = run(tmp_path, "-c", CRASH_ONCE, tmp_path)
+    assert (again.returncode, again.stdout.count("total 2.0")) == (0, 2)
+    assert "unfinished" not in again.stderr
+
+
+def test_the_diloco_example_learns_the_whole_curve(tmp_path):
+    fedbus("init", tmp_path, "--parties", "site:1,site:2,site:3", check=True)
+    done = run(tmp_path, ROOT / "examples/diloco.py")
+    first, *_, last = map(float, re.findall(r"loss (\S+)", done.stdout))
+    assert (done.returncode, last < 0.01 < first) == (0, True), done.stdout + done.stderr
