@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -64,10 +65,11 @@ def _run(network: Network, scratch: Path, backend: str, files: list[Path], *, is
             own = {"FEDBUS_CONFIG": f"site-{host}.yaml", "GLOO_SOCKET_IFNAME": "lo" if is_local else "eth0"}
             ranks.append(subprocess.Popen(command, env=fedbus_environment() | own, stdout=subprocess.PIPE))
             stack.callback(ranks[-1].kill)
-        outputs = [each.communicate()[0] for each in ranks]
-        if any(each.returncode for each in ranks):
-            raise RuntimeError(f"a rank failed over {backend}")
-    return dict(json.loads(outputs[0].splitlines()[-1]))
+        while (codes := {each.poll() for each in ranks}) != {0}:
+            if any(codes):
+                raise RuntimeError(f"a rank failed over {backend}")
+            time.sleep(0.5)
+        return dict(json.loads(ranks[0].communicate()[0].splitlines()[-1]))
 
 
 WORKLOADS = {"torch": report}

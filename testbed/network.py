@@ -12,6 +12,8 @@ from testbed.servers import Server
 
 _PRIVATE = "--user", "--map-root-user", "--net", "--mount"
 _SHAPING = "tbf rate {} burst 64kb latency 100ms"
+_OWN_MEMORY = "sh", "-c", 'mount --types tmpfs tmpfs /dev/shm && exec "$@"', "sh"
+"""A killed squid leaves its shared memory there, and OpenMP names its own by process id, which is 1 on every host."""
 
 
 class Network:
@@ -29,7 +31,6 @@ class Network:
         lines = ["127.0.0.1 localhost", *(f"{address} {name}" for name, address in self.addresses.items())]
         (self._folder / "hosts").write_text("\n".join(lines) + "\n")
         self._run("mount --bind", str(self._folder / "hosts"), "/etc/hosts")
-        self._run("mount --types tmpfs tmpfs /dev/shm")  # A killed squid leaves its shared memory there.
         self._run("ip link add link0 type veth peer name link1")
         for site in (0, 1):
             self._run(f"ip link add site{site} up type bridge")
@@ -55,7 +56,7 @@ class Network:
     def on(self, host: str, command: Sequence[str], folder: Path) -> list[str]:
         """A command that runs this one on that host, and takes its children along when it is killed."""
         there = ["nsenter", f"--net={self._folder / 'netns' / host}", "env", f"--chdir={folder}"]
-        return [*self._inside, *there, "unshare", "--pid", "--fork", "--kill-child", *command]
+        return [*self._inside, *there, "unshare", "--pid", "--mount", "--fork", "--kill-child", *_OWN_MEMORY, *command]
 
     def serve(self, host: str, command: Sequence[str], folder: Path, environment: Mapping[str, str] | None) -> Server:
         self._servers.append(Server(self.on(host, command, folder), folder / "output.log", environment))

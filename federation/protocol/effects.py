@@ -151,6 +151,8 @@ class Patching(Struct, frozen=True):
     line_rate: float
     """In bytes a second."""
     bases: list[KeptValue | Received]
+    name: str | None
+    """The value's."""
 
 
 class Publish(Struct, frozen=True):

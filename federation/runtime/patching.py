@@ -1,5 +1,7 @@
 """Makes and applies the patches that the core asks for, on the publishing and the reading threads."""
 
+from functools import lru_cache
+
 from msgspec.structs import replace
 
 from federation.errors import CorruptDataError
@@ -10,10 +12,10 @@ from federation.staging.bases import StoredBase
 from federation.wire.compression import decompress
 from federation.wire.envelope import Message
 from federation.wire.frames import Buffer, Patch, Slice, ValueFrame
-from federation.wire.matching import Matcher
+from federation.wire.matching import Matcher, Misses
 from federation.wire.patches import apply_patch, make_patch
 
-_MATCHERS = 16
+_MATCHERS, _NAMES = 16, 256
 _LEAST_SAVING_BYTES = 64
 """More than a patch's frame adds."""
 
@@ -24,6 +26,7 @@ class Patcher:
     def __init__(self, driver: Driver) -> None:
         self._values = driver.area.values
         self._matchers: dict[Key, Matcher] = {}
+        self._misses_of = lru_cache(_NAMES)(lambda name: Misses())
 
     def shortest(self, stored: StoredSlice, payload: Buffer, patching: Patching) -> tuple[Slice | Patch, Buffer]:
         frame, matchers = stored.frame, []
@@ -34,7 +37,8 @@ class Patcher:
             self._matchers[key] = matchers[-1]
         while len(self._matchers) > _MATCHERS:
             del self._matchers[next(iter(self._matchers))]
-        patch = make_patch(decompress(memoryview(payload), frame.size), frame.offset, matchers, patching.line_rate)
+        data = decompress(memoryview(payload), frame.size)
+        patch = make_patch(data, frame.offset, matchers, patching.line_rate, self._misses_of(patching.name))
         if patch is None or len(patch.payload) > len(payload) - _LEAST_SAVING_BYTES:
             return frame, payload
         return Patch(frame.attempt, frame.position, frame.stride, frame.size, patch.base), patch.payload

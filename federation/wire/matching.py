@@ -30,7 +30,7 @@ _SEARCHED_BLOCKS, _SEARCHES, _GUESSES = 4, 3, 3
 _COMPARING_BYTES_PER_SECOND, _SEARCHING_BYTES_PER_SECOND = 700e6, 25e6
 """On one core."""
 _CREDIT_SECONDS = 0.03
-_SAMPLED_WORDS = 64
+_SAMPLED_WORDS = _LONGEST_PAUSE_SLICES = 64
 _MOST_PLACES = 4096
 """It bounds the time for which taking the fingerprints holds up other messages, and their memory."""
 _PARITY = np.array([number.bit_count() % 2 for number in range(256)], np.uint32)
@@ -56,7 +56,7 @@ class Match(NamedTuple):
 
     @classmethod
     def of_nothing(cls, blocks: Blocks, base: bytes | None = None) -> "Match":
-        return cls(base, np.zeros(len(blocks), np.int64), np.zeros_like(blocks), np.zeros(len(blocks)))
+        return cls(base, np.zeros(len(blocks), np.int64), np.zeros(blocks.shape, np.uint8), np.zeros(len(blocks)))
 
     @property
     def is_found(self) -> NDArray[np.bool_]:
@@ -68,6 +68,22 @@ def blocks_of(data: Buffer) -> Blocks:
     step = min(_BLOCK_BYTES, -(-len(data) // WIDTH) * WIDTH)
     content = np.frombuffer(data, np.uint8)
     return (np.pad(content, (0, -len(data) % step)) if len(data) % step else content).reshape(-1, step)
+
+
+class Misses:
+    """The slices in a row, of the values of one name, that no base had anything in common with.
+
+    Gradients are such, and bring new bases each round. Searching those would take longer than sending the values.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def is_search_due(self) -> bool:
+        return self._count.bit_count() <= 1 or not self._count % _LONGEST_PAUSE_SLICES
+
+    def note(self, *, is_found: bool) -> None:
+        self._count = 0 if is_found else self._count + 1
 
 
 class Matcher:
@@ -84,7 +100,7 @@ class Matcher:
     def earn(self, seconds: float) -> None:
         self._credit = min(_CREDIT_SECONDS, self._credit + seconds)
 
-    def match(self, blocks: Blocks, offset: int, size: int) -> Match | None:
+    def match(self, blocks: Blocks, offset: int, size: int, *, may_search: bool) -> Match | None:
         """`offset` and `size` are those of the slice. None if it has no credit to look."""
         if self._credit < -_CREDIT_SECONDS:
             return None
@@ -92,7 +108,7 @@ class Matcher:
         for shift in dict.fromkeys([self._shift, 0]):
             self._try(shift, blocks, offset, size, match)
         first = 0
-        for _ in range(_SEARCHES):
+        for _ in range(_SEARCHES if may_search else 0):
             if self._credit < 0 or not len(missing := first + np.flatnonzero(~match.is_found[first:])):
                 break
             first = int(missing[0])
@@ -108,16 +124,15 @@ class Matcher:
         if match.is_found.all():
             return False
         self._credit -= size / _COMPARING_BYTES_PER_SECOND
-        xored = blocks.copy()
-        xored.reshape(-1)[:size] ^= self._base.read(offset + shift, size)
+        theirs = blocks_of(self._base.read(offset + shift, size).data)
         step = -(-blocks.shape[1] // WIDTH // _SAMPLED_WORDS)
-        ours, changes = (each.reshape(len(blocks), -1, WIDTH)[:, ::step] for each in (blocks, xored))
-        shares, by_chance = (changes == 0).mean(axis=1), (ours == np.roll(ours, 1, axis=1)).mean(axis=1)
+        ours, before = (each.reshape(len(blocks), -1, WIDTH)[:, ::step].copy() for each in (blocks, theirs))
+        shares, by_chance = (ours == before).mean(axis=1), (ours == np.roll(ours, 1, axis=1)).mean(axis=1)
         is_alike = ((shares - by_chance).max(axis=1) >= _ALIKE) | (shares.min(axis=1) == 1)
         starts = offset + shift + blocks.shape[1] * np.arange(len(blocks))
         is_inside = (starts > -blocks.shape[1]) & (starts < self._base.size)
         is_new = is_alike & is_inside & ~match.is_found
-        match.sources[is_new], match.xored[is_new] = starts[is_new], xored[is_new]
+        match.sources[is_new], match.xored[is_new] = starts[is_new], blocks[is_new] ^ theirs[is_new]
         match.likeness[is_new] = shares[is_new].mean(axis=1)
         if is_new.any():
             self._shift = shift

@@ -6,6 +6,7 @@ Nothing here needs to know where a tensor starts or what type it has.
 
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,13 +18,13 @@ from numpy.typing import NDArray
 from federation.errors import CorruptDataError
 from federation.wire.compression import compress, decompress
 from federation.wire.frames import Buffer, Count
-from federation.wire.matching import WIDTH, Base, Blocks, Match, Matcher, blocks_of
+from federation.wire.matching import WIDTH, Base, Blocks, Match, Matcher, Misses, blocks_of
 
 _PLANES_BYTES_PER_SECOND = 120e6
 """How fast one core makes planes and takes them apart again. They must save more time on the line than that."""
 _SAMPLED_BLOCKS = 4
 _LOOKING_SHARE, _FASTEST_BYTES_PER_SECOND = 0.05, 180e6
-"""Looking at a base in vain may take this share of the time that the line adds to what a transfer takes anyway."""
+"""Looking at the bases in vain may take this share of the time that the line adds to what a transfer takes anyway."""
 
 
 class _Kind(IntEnum):
@@ -57,13 +58,18 @@ class Patched(NamedTuple):
 _decoder = msgspec.msgpack.Decoder(_Patch)
 
 
-def make_patch(data: Buffer, offset: int, matchers: Sequence[Matcher], line_rate: float) -> Patched | None:
+def make_patch(
+    data: Buffer, offset: int, matchers: Sequence[Matcher], line_rate: float, misses: Misses
+) -> Patched | None:
     """None if it would save no time on a line of that many bytes a second. `offset` is the slice's in its stream."""
     blocks = blocks_of(data)
     for matcher in matchers:
-        matcher.earn(_LOOKING_SHARE * len(data) * max(0, 1 / line_rate - 1 / _FASTEST_BYTES_PER_SECOND))
-    matches = {matcher: found for matcher in matchers if (found := matcher.match(blocks, offset, len(data)))}
+        matcher.earn(_LOOKING_SHARE * len(data) * max(0, 1 / line_rate - 1 / _FASTEST_BYTES_PER_SECOND) / len(matchers))
+    look = partial(Matcher.match, blocks=blocks, offset=offset, size=len(data), may_search=misses.is_search_due())
+    matches = {matcher: found for matcher in matchers if (found := look(matcher))}
     useful = [matcher for matcher, found in matches.items() if found.is_found.any()]
+    if matches:
+        misses.note(is_found=bool(useful))
     best = max(useful, key=lambda matcher: matches[matcher].likeness.sum(), default=None)
     if best is None and not _repays(blocks, line_rate):
         return None

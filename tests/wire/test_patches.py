@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from federation import CorruptDataError
-from federation.wire.matching import Matcher
+from federation.wire.matching import Matcher, Misses
 from federation.wire.patches import apply_patch, make_patch
 
 STRIDE, SLOW, GIGABIT = 983_040, 12.5e6, 125e6
@@ -21,13 +22,13 @@ class Base:
         return np.frombuffer(part.ljust(size, b"\0"), np.uint8)
 
 
-def share_sent(new, *olds, rate=SLOW, stride=STRIDE):
+def share_sent(new, *olds, rate=SLOW, stride=STRIDE, misses=None):
     """Also checks that each patch gives its slice back."""
     bases = {bytes([number]): Base(old, bytes([number])) for number, old in enumerate(olds)}
-    matchers, sent = [Matcher(base) for base in bases.values()], 0
+    matchers, sent, misses = [Matcher(base) for base in bases.values()], 0, misses or Misses()
     for offset in range(0, len(new), stride):
         data = new[offset : offset + stride]
-        if patch := make_patch(data, offset, matchers, rate):
+        if patch := make_patch(data, offset, matchers, rate, misses):
             assert apply_patch(patch.payload, len(data), bases.get(patch.base)) == data
         sent += min(len(data), len(patch.payload if patch else data))
     return sent / len(new)
@@ -103,7 +104,7 @@ def test_any_patch_gives_its_slice_back(size, stride, shift, kind):
 @given(st.data())
 def test_a_wrong_base_or_a_damaged_patch_is_noticed(data):
     old, new = weights(10_000).tobytes(), trained(weights(10_000)).tobytes()
-    payload = bytearray(make_patch(new, 0, [Matcher(Base(old))], SLOW).payload)
+    payload = bytearray(make_patch(new, 0, [Matcher(Base(old))], SLOW, Misses()).payload)
     for base in None, Base(new), Base(old[:-1]):
         with pytest.raises(CorruptDataError):
             apply_patch(payload, len(new), base)
@@ -122,3 +123,14 @@ def test_an_unrelated_base_costs_a_fast_line_little_and_is_still_found_where_it_
     new[count:] = old[count:]
     assert share_sent(new.tobytes(), old.tobytes(), rate=100e6, stride=1 << 20) < 0.56
     assert len(looks) < 12
+
+
+def test_values_that_never_fit_their_bases_are_seldom_searched_for_but_found_once_they_do(monkeypatch):
+    looks, guesses, misses = [], Matcher._guesses, Misses()
+    monkeypatch.setattr(Matcher, "_guesses", lambda *arguments: looks.append(1) or guesses(*arguments))
+    values = [weights(1 << 18, seed).tobytes() for seed in range(13)]
+    for old, new in itertools.pairwise(values):
+        share_sent(new, old, rate=1e5, stride=1 << 16, misses=misses)
+    assert len(looks) < 12 * 16 / 8
+    shares = [share_sent(b"moved" + values[0], values[0], stride=1 << 16, misses=misses) for _ in range(5)]
+    assert shares[-1] < 0.01

@@ -7,7 +7,7 @@ from functools import partial
 from hashlib import blake2b
 from sys import exception
 from threading import Lock
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -182,6 +182,11 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    def _get_backend(self, device: torch.device) -> Self:
+        """torch asks it what it supports."""
+        return self
+
+    supports_coalescing = supports_splitting = supports_time_estimate = False
     monitored_barrier = _unsupported("monitored_barrier")
     split_group, merge_remote_group = _unsupported("split_group"), _unsupported("merge_remote_group")
     _start_coalescing = _end_coalescing = _unsupported("coalescing for a device")

@@ -129,7 +129,7 @@ class Messages:
             return None
         if not (all(peer.features & Feature.PATCH for peer in peers) and all(each.may_be_slow() for each in speeds)):
             return None
-        return Patching(rate, [] if name is None else self._bases.held_by(peers, name))
+        return Patching(rate, [] if name is None else self._bases.held_by(peers, name), name)
 
     def _must_keep(self, peer: Peer) -> bool:
         """While both of us are there to repair a loss, the broker need not store what the outbox does."""
