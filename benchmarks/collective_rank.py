@@ -1,6 +1,6 @@
 """One rank of the `torch` workload. Runs in the environment of `testbed.fate`, and prints its times as JSON.
 
-It takes the backend, its `init_method`, the rank, and the files of a model's weights in successive rounds.
+It takes the backend, its `init_method`, the rank, the number of runs, and a model's weights in successive rounds.
 """
 
 import json
@@ -48,13 +48,13 @@ def _broadcast(file: str) -> float:
     return seconds
 
 
-def main(backend: str, init_method: str, rank: str, *files: str) -> None:
+def main(backend: str, init_method: str, rank: str, runs: str, *files: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group(backend, init_method, rank=int(rank), world_size=_RANKS)
     first, *later = map(_broadcast, files)
     one = torch.zeros(1)
     times = {
-        "all_reduce": statistics.median(map(_all_reduce, range(3))),
+        "all_reduce": statistics.median(map(_all_reduce, range(int(runs)))),
         "first broadcast": first,
         "later broadcast": statistics.mean(later),
         "small all_reduce": _timed(lambda: [dist.all_reduce(one) for _ in range(_SMALL_CALLS)]) / _SMALL_CALLS,

@@ -1,7 +1,6 @@
 """`torch.distributed` among four ranks, over fedbus and over gloo. The kernel shapes the same lines for both."""
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -42,16 +41,14 @@ def report(_: Broker, runs: int) -> Iterator[str]:
             if rates:
                 for host in _RANKS:
                     network.shape(host, *rates)
-            results = [
-                [_run(network, folder, backend, files, is_local=not rates) for backend in ("fedbus", "gloo")]
-                for _ in range(runs)
-            ]
-            for call in results[0][0]:
-                ours, theirs = (statistics.median(run[call] for run in each) for each in zip(*results, strict=True))
-                yield f"{call}, {line}: {ours:.3g} s, and {theirs:.3g} s over gloo ({theirs / ours:.2f}x)"
+            ours, theirs = (_run(network, folder, each, files, runs, is_local=not rates) for each in ("fedbus", "gloo"))
+            for call, seconds in ours.items():
+                yield f"{call}, {line}: {seconds:.3g} s, and {theirs[call]:.3g} s over gloo ({theirs[call] / seconds:.2f}x)"
 
 
-def _run(network: Network, scratch: Path, backend: str, files: list[Path], *, is_local: bool) -> dict[str, float]:
+def _run(
+    network: Network, scratch: Path, backend: str, files: list[Path], runs: int, *, is_local: bool
+) -> dict[str, float]:
     with tempfile.TemporaryDirectory(dir=scratch) as folder, ExitStack() as stack:
         options = ["--parties", ",".join(f"site:{host}" for host in _RANKS), "--session", Path(folder).name]
         options += ["--broker", f"amqp://fed:fed@{'127.0.0.1' if is_local else 'broker'}"]
@@ -60,7 +57,15 @@ def _run(network: Network, scratch: Path, backend: str, files: list[Path], *, is
         )
         init_method, ranks = "fedbus://" if backend == "fedbus" else f"file://{folder}/store", []
         for rank, host in enumerate(_RANKS):
-            command = [str(fate_python()), "-m", "benchmarks.collective_rank", backend, init_method, str(rank)]
+            command = [
+                str(fate_python()),
+                "-m",
+                "benchmarks.collective_rank",
+                backend,
+                init_method,
+                str(rank),
+                str(runs),
+            ]
             command = network.on("broker" if is_local else host, [*command, *map(str, files)], Path(folder))
             own = {"FEDBUS_CONFIG": f"site-{host}.yaml", "GLOO_SOCKET_IFNAME": "lo" if is_local else "eth0"}
             ranks.append(subprocess.Popen(command, env=fedbus_environment() | own, stdout=subprocess.PIPE))

@@ -11,7 +11,7 @@ from federation.config.editing import PartyList
 from federation.party import as_party
 from federation.wire.keys import PublicKey
 
-_NEXT = "A running job takes this when it calls reload(), and a relay by itself."
+_NEXT = "A running job takes this when it calls reload(), and a relay or `fedbus flower` by itself."
 
 
 @click.group()

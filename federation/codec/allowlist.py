@@ -38,6 +38,7 @@ REHEARSED = CLASSES.union(
     _constructors("numpy", "item masked_array masked_constant record_array scalar_type string_array string_dtype view"),
     _constructors("ml_dtypes", "dtype"),
     _constructors("jax", "array key_dtype keys scalar_type"),
+    _constructors("generics", "alias"),
     _names("federation.files", "build_files"),
     _constructors("arrow", "array batch chunked_array field scalar schema table type"),
     _constructors("scipy", "compressed coordinates diagonals"),

@@ -1,5 +1,6 @@
 """Generic models, whose classes pydantic makes as they are needed."""
 
+import dataclasses
 import datetime as dt
 import typing
 from typing import Annotated, Any, Generic, Literal, TypeVar
@@ -8,6 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from federation import CorruptDataError, Table, UnsafePayloadError, needs
+from federation.codec.libraries.generics import build_alias
 from federation.codec.libraries.pydantic import build_model
 from tests.codec.helpers import Call, encoded, likeness, round_trip
 
@@ -95,3 +97,18 @@ def test_any_other_class_with_arguments_in_its_name_needs_trust(monkeypatch):
     with pytest.raises(UnsafePayloadError, match=r"Box\[int, str\], which can only travel as code"):
         round_trip(kind())
     assert type(round_trip(kind(), trust_code=True)) is kind
+
+
+@dataclasses.dataclass
+class Box(Generic[T]):
+    content: T
+
+
+@pytest.mark.parametrize("argument", [int, dict[str, float | None], Box[list[Box[str]]]])
+def test_a_plain_generic_class_needs_only_its_own_entry(argument):
+    box, name = Box[argument](1), f"{__name__}.Box"
+    assert needs(box).allow == [name]
+    received = round_trip(box, allow={name})
+    assert (received, received.__orig_class__) == (box, Box[argument])
+    with pytest.raises(CorruptDataError, match="malformed generic model"):
+        round_trip(Call(build_alias, Box, ("1 / 0",)), allow={name})

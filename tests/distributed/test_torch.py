@@ -1,6 +1,7 @@
 """The backend of `torch.distributed`. Its tests run where torch is installed."""
 
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -12,6 +13,7 @@ from tests.cli.helpers import fedbus
 from tests.codec.test_oldest_libraries import run_there
 from tests.deployments import on
 from tests.jobs import GUEST, HOST
+from tests.test_manual import blocks
 
 pytestmark = pytest.mark.timeout(1800)  # The first run installs the environment.
 ROOT = Path(__file__).parents[2]
@@ -62,3 +64,12 @@ def test_the_diloco_example_learns_the_whole_curve(tmp_path):
     done = run(tmp_path, ROOT / "examples/diloco.py")
     first, *_, last = map(float, re.findall(r"loss (\S+)", done.stdout))
     assert (done.returncode, last < 0.01 < first) == (0, True), done.stdout + done.stderr
+
+
+def test_the_manuals_script(tmp_path):
+    (script,), (commands,) = blocks("torch.md", "python"), blocks("torch.md", "sh")
+    (tmp_path / "train.py").write_text(script)
+    environment = fedbus_environment() | {"PATH": f"{fate_python().parent}{os.pathsep}{os.environ['PATH']}"}
+    commands = f'fedbus() {{ python -m federation.cli "$@"; }}\n{commands}'
+    output = subprocess.check_output(["bash", "-ec", commands], cwd=tmp_path, env=environment, text=True)
+    assert output.count("the mean gradient is 1.5") == 2

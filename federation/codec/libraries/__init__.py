@@ -27,6 +27,7 @@ _BY_PACKAGE = {
     "pyarrow": ("arrow",),
     "scipy": ("scipy",),
     "torch": ("torch",),
+    "typing": ("generics",),
 }
 _WITH_CLASSES = {"jax", "numpy", "pydantic"}
 """Some of their classes are data, which `reduce_class` takes apart."""
