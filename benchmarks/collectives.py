@@ -43,7 +43,8 @@ def report(_: Broker, runs: int) -> Iterator[str]:
                     network.shape(host, *rates)
             ours, theirs = (_run(network, folder, each, files, runs, is_local=not rates) for each in ("fedbus", "gloo"))
             for call, seconds in ours.items():
-                yield f"{call}, {line}: {seconds:.3g} s, and {theirs[call]:.3g} s over gloo ({theirs[call] / seconds:.2f}x)"
+                rival = f"{theirs[call]:.3g} s over gloo ({theirs[call] / seconds:.2f}x)"
+                yield f"{call}, {line}: {seconds:.3g} s, and {rival}"
 
 
 def _run(
