@@ -131,9 +131,9 @@ class Lifetime:
                 if self._begin_closing():
                     self.endpoint.close(is_clean=is_clean)
 
-    def _on_collected(self, _: object) -> None:
-        """The collector may run on any thread, and within any step."""
-        if self.is_open and os.getpid() == self._pid:
+    def _on_collected(self, _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """The collector may run on any thread, within any step, and after this module's names are gone."""
+        if not is_finalizing() and self.is_open and os.getpid() == self._pid:
             with suppress(RuntimeError):  # The interpreter is ending, so the exit hook is about to run.
                 threading.Thread(target=self._close_unheld, name="fedbus-ending", daemon=False).start()
 

@@ -19,7 +19,8 @@ def compress(data: Buffer) -> Buffer:
     if len(zstandard.compress(sample, 1)) > _WORTHWHILE_RATIO * len(sample):
         return data
     packed = zstandard.compress(data, 1)
-    return packed if len(packed) < len(data) else data
+    # zstandard's result keeps the memory of the worst case, which no budget that goes by length would know of.
+    return bytes(memoryview(packed)) if len(packed) < len(data) else data
 
 
 def decompress(payload: memoryview, size: int) -> Buffer:

@@ -256,6 +256,7 @@ def play_autograd(rank):
     dist.all_reduce(images := torch.arange(24.0).view(1, 2, 3, 4).to(memory_format=torch.channels_last))
     whole = torch.arange(6.0) * (rank + 1)
     dist.all_gather_into_tensor(whole, whole[2 * rank :][:2])
+    dist.all_gather_into_tensor(whole.add_(rank), whole[:2])
     return weight.grad.tolist(), total.tolist(), images.tolist(), images.stride(), whole.tolist()
 
 

@@ -145,12 +145,21 @@ def test_groups_can_follow_each_other_and_leave_nothing(ranks):
 def test_a_script_need_not_destroy_its_group(ranks):
     def play(rank):
         join()
-        work = dist.broadcast(tensor := torch.full([2_000_000], float(rank)), 1, async_op=True)
+        dist.broadcast(tensor := torch.full([2_000_000], float(rank)), 1)
         if rank == 2:
             dist.irecv(torch.empty(1), 0)  # Nothing ever comes.
-        return rank == 1 or (work.wait() and tensor.mean().item())
+        return tensor.mean().item()
 
-    assert ranks.run(play, backend=None) == [1, True, 1]
+    assert ranks.run(play, backend=None) == [1] * 3
+
+
+def test_a_forked_rank_that_exits_with_a_call_under_way_keeps_nobody_waiting(ranks):
+    def play(rank):
+        join()
+        dist.all_reduce(torch.ones(1), async_op=True) if rank else dist.recv(torch.empty(1), 1)
+
+    first, *_ = ranks.start_all(play, backend=None)
+    assert "rank 1 (site:b): the peer aborted: SystemExit" in first.error()
 
 
 def test_another_jobs_checkpoint_is_not_given_up(ranks):

@@ -1,6 +1,7 @@
 """torch's object collectives obey the allow-list and `egress`."""
 
 import json
+import os
 from contextlib import closing
 
 import pandas as pd
@@ -23,18 +24,18 @@ class Note:
 
 
 class Trap:
-    """Makes a folder wherever it is unpickled."""
+    """Makes a folder wherever another process unpickles it."""
 
     def __init__(self, path):
-        self._path = str(path)
+        self._path = path
 
     def __reduce__(self):
-        import os
+        return spring, (str(self._path), os.getpid())
 
-        return os.mkdir, (self._path,)
 
-    def __deepcopy__(self, memo):
-        return self
+def spring(path, sender):
+    if os.getpid() != sender:
+        os.mkdir(path)
 
 
 @pytest.fixture
@@ -84,6 +85,7 @@ CALLS = [all_gather, gather, broadcast, scatter, send, consolidate]
 def test_objects_arrive_as_over_gloo(ranks):
     def play(rank):
         value = {"rank": rank, "weights": torch.full([3], rank), "rows": list(range(20_000 * rank))}
+        assert all_gather(rank, {"loss": torch.ones(1, requires_grad=True) * rank})[2]["loss"].item() == 2
         assert all_gather(rank, value)[rank]["weights"].data_ptr() != value["weights"].data_ptr()
         return repr([call(rank, value) for call in CALLS])
 
@@ -97,7 +99,7 @@ def test_no_call_unpickles_what_is_not_allowed(ranks):
             try:
                 call(rank, Trap(ranks.folder / "sprung") if rank == 1 else None)
             except federation.UnsafePayloadError as error:
-                refusals.append((call, str(error.peer), "mkdir" in str(error)))
+                refusals.append((call, str(error.peer), "spring" in str(error)))
             except dist.DistBackendError:
                 assert (call, rank > 0) == (consolidate, True)
         return refusals

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
 from torch.distributed.algorithms.join import Join
@@ -85,12 +86,27 @@ def sharded_optimizer(rank):
     return change_of(model, train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.001)))
 
 
+def accelerated(rank):
+    model = Accelerator(cpu=True).prepare(network(rank))
+    return change_of(model, train(model))
+
+
 def diloco(rank):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/diloco.py"))
     return nn.utils.parameters_to_vector(example["train"](rounds=2, inner_steps=3).parameters()).detach()
 
 
-PLAYS = data_parallel, sparse_gradients, uneven_inputs, half_precision, low_rank, post_local, sharded_optimizer, diloco
+PLAYS = (
+    data_parallel,
+    sparse_gradients,
+    uneven_inputs,
+    half_precision,
+    low_rank,
+    post_local,
+    sharded_optimizer,
+    diloco,
+    accelerated,
+)
 
 
 @pytest.fixture(scope="module")

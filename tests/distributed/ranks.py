@@ -53,6 +53,7 @@ class Ranks:
             if backend == "fedbus":
                 join()
             elif backend:
+                os.environ.update(RANK=str(rank), WORLD_SIZE=str(self.size), LOCAL_RANK="0", MASTER_ADDR="127.0.0.1")
                 dist.init_process_group(backend, (self.folder / backend).as_uri(), rank=rank, world_size=self.size)
             value = play(rank, *arguments)
             if backend and dist.is_initialized():

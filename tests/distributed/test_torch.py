@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,12 @@ if dist.get_rank() == 1 and not (mark := pathlib.Path(sys.argv[1], "crashed")).e
     mark.touch()
     raise KeyError
 print("total", total.item())
+"""
+FAILING = """
+import sys, torch, torch.distributed as dist
+import federation.integrations.torch
+dist.init_process_group("fedbus", init_method="fedbus://")
+dist.all_reduce(torch.ones(1), async_op=True) if dist.get_rank() else dist.recv(torch.ones(1), 1)
 """
 
 
@@ -56,7 +63,17 @@ def test_fedbus_run_starts_every_rank_again_though_some_had_finished(tmp_path):
     assert "KeyError" in run(tmp_path, "-c", CRASH_ONCE, tmp_path).stderr
     again = run(tmp_path, "-c", CRASH_ONCE, tmp_path)
     assert (again.returncode, again.stdout.count("total 2.0")) == (0, 2)
-    assert "unfinished" not in again.stderr
+    assert ("unfinished" in again.stderr, "Exception" in again.stderr) == (False, False)
+
+
+@pytest.mark.parametrize(("ending", "told"), [("raise KeyError", "KeyError"), ("sys.exit(1)", "SystemExit")])
+def test_a_script_that_fails_with_a_call_under_way_tells_the_others(tmp_path, ending, told):
+    fedbus("init", tmp_path, "--parties", "site:1,site:2", check=True)
+    start = partial(subprocess.Popen, [fate_python(), "-c", FAILING + ending], stderr=subprocess.PIPE, text=True)
+    ranks = [start(env=fedbus_environment() | {"FEDBUS_CONFIG": tmp_path / f"site-{each}.yaml"}) for each in (1, 2)]
+    errors = [each.communicate(timeout=200)[1] for each in ranks]
+    assert f"DistBackendError: rank 1 (site:2): the peer aborted: {told}" in errors[0]
+    assert [(each.returncode, "Exception ignored" in "".join(errors)) for each in ranks] == [(1, False)] * 2
 
 
 def test_the_diloco_example_learns_the_whole_curve(tmp_path):

@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 from itertools import pairwise
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from federation import LimitError
-from federation.wire.compression import decompress
+from federation.wire.compression import compress, decompress
 from federation.wire.frames import Closing, Dtype, Header, Slice
 from federation.wire.slicing import Slicer, StreamDigest, stride_for
 from tests.wire.helpers import ATTEMPT, cut, frames_of
@@ -61,3 +62,13 @@ def test_only_slices_that_shrink_are_compressed():
 def test_a_name_that_cannot_fit_a_message_is_refused():
     with pytest.raises(LimitError, match="max_message_size"):
         Slicer(Header(ATTEMPT, "n" * CAPACITY, "tag", Dtype.OBJECT), CAPACITY, print)
+
+
+def test_a_compressed_slice_holds_no_more_memory_than_its_length():
+    data = bytes(1 << 20)
+    tracemalloc.start()
+    try:
+        kept = [compress(data) for _ in range(20)]
+        assert tracemalloc.get_traced_memory()[0] < sum(map(len, kept)) + len(data)
+    finally:
+        tracemalloc.stop()

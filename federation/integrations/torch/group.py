@@ -20,7 +20,7 @@ from federation.integrations.torch.point_to_point import Messages
 from federation.integrations.torch.reductions import operation_for
 from federation.integrations.torch.sparse import all_reduce_sparse
 from federation.integrations.torch.step import COLLECTIVE, Step
-from federation.integrations.torch.tensors import check_plain, flat, on_cpu, store
+from federation.integrations.torch.tensors import apart_from, check_plain, flat, on_cpu, store
 from federation.integrations.torch.work import Work
 from federation.integrations.torch.world import World
 
@@ -162,7 +162,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             self.world.close(exception())
 
     def abort(self) -> None:
-        self.world.close(FederationError("the process group was aborted"))
+        self.world.fail(FederationError("the process group was aborted"))
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.seconds = timeout.total_seconds()
@@ -209,9 +209,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             raise ValueError("all_to_all must expect from this rank as many elements as it sends to it")
 
         def run(step: Step, data: Pieces) -> Pieces:
-            parts = _cut(data, sent)
-            parts[self._rank] = parts[self._rank].clone()  # The output may be the very same tensor.
-            return collectives.all_to_all(step, parts, expected)
+            return collectives.all_to_all(step, _cut(data, sent), expected)
 
         return self._start("all_to_all", inputs, outputs, run)
 
@@ -234,7 +232,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         sources, targets = list(map(on_cpu, inputs)), list(outputs)
 
         def run(step: Step) -> None:
-            pieces = collective(step, list(map(flat, sources)))
+            pieces = apart_from(targets, collective(step, list(map(flat, sources))))
             for number, target in enumerate(targets):
                 store(target, pieces if len(targets) == 1 else [pieces[number]])
 

@@ -24,10 +24,10 @@ class Lanes:
                 self._start(lane)
         return future
 
-    def wait_for(self, is_awaited: Callable[[Hashable], bool]) -> None:
-        """Until those lanes are empty."""
+    def wait_for(self, is_awaited: Callable[[Hashable], bool], seconds: float | None) -> bool:
+        """Whether those lanes have become empty in time."""
         with self._changed:
-            self._changed.wait_for(lambda: not any(map(is_awaited, self._lanes)))
+            return self._changed.wait_for(lambda: not any(map(is_awaited, self._lanes)), seconds)
 
     def join(self, seconds: float) -> None:
         """A thread that is within torch when the interpreter ends would crash it."""

@@ -5,13 +5,14 @@ groups, the tensor holds only a token. The object follows its token as an ordina
 and the audit log all know what it is, and between whom it passes.
 """
 
-import copy
+import pickle
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -57,7 +58,7 @@ def _token_to_object(original: Callable[..., Any], tensor: Any, size: Any, group
         return original(tensor, size, group, *rest, **more)
     world, token = ours.world, bytes(tensor[:TOKEN_BYTES].tolist())
     if own := world.objects.get(token):
-        return copy.deepcopy(own.value)
+        return pickle.loads(cloudpickle.dumps(own.value))  # A copy, as torch gives. No peer has touched it.
     with world.guard():
         if len(token) < TOKEN_BYTES or (rank := int.from_bytes(token[:_RANK_BYTES])) >= len(world.parties):
             raise CorruptDataError("a peer has sent a tensor in place of an object")

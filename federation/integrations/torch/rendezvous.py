@@ -47,8 +47,16 @@ def new_group(options: Any, _: object) -> Group:
             raise NotImplementedError(f"new_group can use {BACKEND!r} only if init_process_group has")
         return Group(default.world, ranks, seconds)
     _check_place(config := _party_file(), options.group_rank, options.group_size)
+    _announce(options.group_rank, options.group_size)
     timeouts = replace(config.timeouts, join=min(config.timeouts.join, seconds))
     return Group(World(replace(config, timeouts=timeouts)), None, seconds)
+
+
+def _announce(rank: int, size: int) -> None:
+    """As `torchrun` would. Without these, libraries such as accelerate ignore the group, and each site trains alone."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    for name, value in {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}.items():
+        os.environ.setdefault(name, value)
 
 
 def _party_file() -> Config:

@@ -38,6 +38,12 @@ def from_bytes(array: Array, dtype: torch.dtype) -> torch.Tensor:
     return data != 0 if dtype == torch.bool else data.view(dtype)
 
 
+def apart_from(outputs: Sequence[torch.Tensor], pieces: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A rank's own piece is part of its input, which may lie within an output, and be overwritten before it is read."""
+    storages = {output.untyped_storage().data_ptr() for output in outputs if output.is_cpu}
+    return [piece.clone() if piece.untyped_storage().data_ptr() in storages else piece for piece in pieces]
+
+
 def store(output: torch.Tensor, pieces: Sequence[torch.Tensor]) -> None:
     """As with torch's own backends, autograd does not see the change."""
     target = output.data

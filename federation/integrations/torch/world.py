@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.util import Finalize
 from threading import Lock
 from typing import Any
@@ -29,9 +29,10 @@ from federation.errors import (
     is_success,
 )
 from federation.integrations.torch.lanes import Lanes
-from federation.protocol.clock import COURTESY_SECONDS
+from federation.protocol.clock import COURTESY_SECONDS, GRACE_SECONDS
 from federation.runs.together import start_together
 from federation.runtime import log
+from federation.runtime.exits import has_returned, is_signalled, main_frame
 
 
 class OutOfStepError(FederationError):
@@ -50,6 +51,7 @@ class World:
         self.objects: WeakValueDictionary[bytes, Any] = WeakValueDictionary()
         """Those of the object collectives under way, by the token that stands for each in a tensor."""
         self._lanes, self._failing, self._pid = Lanes(), Lock(), os.getpid()
+        self._main = main_frame()
         self._failure: tuple[str, BaseException | None] | None = None
         try:
             self.fed = start_together(config)
@@ -89,15 +91,21 @@ class World:
                 log.warning("leaving the process group: %s", text)
             self.fed.abort(self._reason_for_peers(error))
 
-    def close(self, error: BaseException | None) -> None:
-        """`error` is the one in flight, as in a `finally` block."""
+    def close(self, error: BaseException | None, *, is_sure: bool = True) -> None:
+        """`error` is the one in flight, as in a `finally` block. Unless it `is_sure`, there may be one unseen."""
         atexit.unregister(self._close_at_exit)
         self._finalizer.cancel()
+        error = None if is_success(error) and not is_signalled(error) else error
+        patience = None if is_sure and error is None else GRACE_SECONDS
         try:
-            if error is not None and not is_success(error):
+            if not self._lanes.wait_for(lambda lane: not isinstance(lane, Receiving), patience):
+                self.fail(error or SystemExit())
+            elif error is not None:
+                if isinstance(error, Exception):  # The others can still finish the calls that we have finished.
+                    with suppress(FederationError):
+                        self.fed.flush()
                 self.fail(error)
-            self._lanes.wait_for(lambda lane: not isinstance(lane, Receiving))
-            if self._note_failure("the process group was destroyed", None):
+            elif self._note_failure("the process group was destroyed", None):
                 self.fed.close()
         except FederationError as failure:
             raise dist.DistBackendError(self._describe(failure)) from failure
@@ -109,7 +117,8 @@ class World:
 
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:
-            self.close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+            error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+            self.close(error, is_sure=has_returned(self._main))
 
     def _note_failure(self, text: str, cause: BaseException | None) -> bool:
         """Whether it is the first."""
