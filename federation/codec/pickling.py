@@ -12,7 +12,7 @@ from federation.codec.contents import Contents
 from federation.codec.instances import reduce_instance, reduce_member, unnamed_class
 from federation.codec.layout import Pickled, StreamWriter
 from federation.codec.libraries import Reducer, library_reducer, memo
-from federation.codec.shipping import needs_cloudpickle, reduce_definition, reduce_opaque
+from federation.codec.shipping import needs_cloudpickle, reduce_definition, reduce_opaque, with_callable_class
 from federation.errors import EncodingError, FederationError
 
 
@@ -58,7 +58,7 @@ class _Pickler(pickle.Pickler):
             return reduced
         if name := unnamed_class(obj, reduced := reduce_instance(obj)):
             self.classes.add(name)
-        return reduced
+        return with_callable_class(reduced)
 
 
 def _find_reducer(kind: type) -> Reducer | None:

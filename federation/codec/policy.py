@@ -64,7 +64,7 @@ def look_up(module: str, name: str) -> Any:
 
 
 def not_allowed(module: str, name: str) -> FederationError:
-    if not can_be_listed(name):
+    if not can_be_listed(f"{module}.{name}"):
         return not_trusted(module, name)
     advice = "add it to serialization.allow, or the peer to serialization.trust_code_from"
     return _refusal(module, name, f"is not allowed; {advice}", can_be_allowed=True)
@@ -94,8 +94,8 @@ def not_installed(library: str) -> FederationError:
 
 
 def can_be_listed(name: str) -> bool:
-    """`serialization.allow` takes no name with type arguments, which some libraries give to the classes they make."""
-    return "[" not in name
+    """Not one with type arguments, nor the function that applies any such arguments, which may evaluate a string."""
+    return "[" not in name and name != "_operator.getitem"
 
 
 def is_printable_name(name: str) -> bool:

@@ -8,6 +8,7 @@ import io
 import pickle
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache, partial
 from inspect import signature
 from types import FunctionType, ModuleType
 from typing import Any
@@ -20,6 +21,7 @@ from federation.codec.contents import Contents
 from federation.codec.libraries import library_reducer, memo, reduce_class
 from federation.codec.policy import (
     Policy,
+    generic_origin,
     library_part,
     look_up,
     module_of,
@@ -51,6 +53,23 @@ def reduce_definition(definition: Any) -> Any:
     with suppress(Exception):  # The code has no consent, or uses a global that cannot go. The name can still serve.
         code = _dumps(definition)
     return shipped, (module, name, True, code)
+
+
+def with_callable_class(reduced: Any) -> Any:
+    """No pickle may call a class that arrives as data, such as `numpy.float32`. To be called, it goes by name."""
+    if type(reduced) is tuple and reduced and isinstance(reduced[0], type) and _is_data(reduced[0]):
+        return _ByName(reduced[0]), *reduced[1:]
+    return reduced
+
+
+@lru_cache(1024)
+def _is_data(kind: type) -> bool:
+    return generic_origin(kind) is kind and reduce_class(kind) is not NotImplemented
+
+
+class _ByName(partial[Any]):
+    def __reduce__(self) -> Any:
+        return shipped, (module_of(self.func), self.func.__qualname__, True, None)
 
 
 def reduce_opaque(obj: Any) -> Any:

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Collection, Iterator, MappingView
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import count, islice
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
@@ -104,7 +105,7 @@ class StreamedPairs(PairSource):
         self._batches: list[_Copied] = []
         self._copy: EncodedPairs | None = None
         self._is_broken = False
-        self._locks: dict[int, threading.RLock] = {}
+        self._pid, self._lock = os.getpid(), threading.RLock()
 
     def count(self) -> int:
         return self._copied().count()
@@ -132,23 +133,26 @@ class StreamedPairs(PairSource):
     def _for_own_process(self) -> tuple[Any, ...]:
         return self._copied()._for_own_process()
 
-    @property
-    def _lock(self) -> threading.RLock:
-        """One for each process, since a fork may come while another thread holds it."""
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+    def _turn(self) -> AbstractContextManager[object]:
+        """A finished copy needs no lock, which a fork may have left held."""
+        if self._copy is not None:
+            return nullcontext()
+        if os.getpid() != self._pid:  # Its copy of the iterator may share a file's position, or shuffle anew.
+            raise FederationError("this table's iterator belongs to another process; call count() before forking")
+        return self._lock
 
     def _batch_at(self, number: int) -> _Copied | None:
-        with self._lock:
-            if number == len(self._batches) or self._is_broken:
+        with self._turn():
+            if self._copy is None and (number == len(self._batches) or self._is_broken):
                 self._copy_batch()
             return self._batches[number] if number < len(self._batches) else None
 
     def _read(self, start: int, stop: int) -> bytes:
-        with self._lock:
+        with self._turn():
             return self._file.read(start, stop)
 
     def _copied(self) -> EncodedPairs:
-        with self._lock:
+        with self._turn():
             while self._copy is None:
                 self._copy_batch()
             return self._copy
@@ -160,7 +164,7 @@ class StreamedPairs(PairSource):
         if batch := next(self._unread, None):
             self._batches.append(_Copied(*batch, self._writer.position, self._writer.contents))
             self._file.flush()
-        elif self._copy is None:
+        else:
             self._copy = EncodedPairs(self._file.finish(), [each[:2] for each in self._batches], _OWN)
         self._is_broken = False
 
@@ -174,32 +178,27 @@ class _Copied(NamedTuple):
 
 
 class _Spool:
-    """A temporary file, which is made at the first write. A forked process goes on in a copy of its own."""
+    """A temporary file, which is made at the first write."""
 
     def __init__(self) -> None:
-        self.size = 0
         self._file: IO[bytes] | None = None
-        self._pid = 0
         self._mapped = memoryview(b"")
 
     def expect(self, size: int) -> None:
         pass
 
     def write(self, data: Buffer) -> None:
-        if self._file is None or self._pid != os.getpid():
-            file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, file.close)
-            for start in range(0, self.size, _PIECE_BYTES):
-                file.write(self.read(start, min(self.size, start + _PIECE_BYTES)))
-            self._file, self._pid = file, os.getpid()
-        self.size += self._file.write(data)
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self._file.write(data)
 
     def flush(self) -> None:
         if self._file:
             self._file.flush()
 
     def read(self, start: int, stop: int) -> bytes:
-        """Of what has been flushed. It leaves the file's position alone, which a forked process shares."""
+        """Of what has been flushed. It leaves the file's position alone, for the next write."""
         if self._file is None:
             return bytes(self._mapped[start:stop])
         content = b""

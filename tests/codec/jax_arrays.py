@@ -70,13 +70,18 @@ def test_an_array_with_no_numbers_fails_at_the_sender():
         Call(build_keys, jnp.zeros(3, jnp.uint32), "threefry2x32"),
         Call(build_keys, jnp.zeros(2), "threefry2x32"),
         Call(build_key_dtype, "none"),
-        Call(jnp.float32, range(9)),
     ],
 )
 def test_forged_ones_are_refused(forged):
     stream = encoded(forged)
     with pytest.raises(CorruptDataError):
         stream.decoded()
+
+
+def test_a_scalar_type_can_be_called_only_if_it_is_allowed():
+    with pytest.raises(UnsafePayloadError, match=r"jax\.numpy\.float32, which is not allowed"):
+        round_trip(Call(jnp.float32, 1.5))
+    assert round_trip(Call(jnp.float32, 1.5), allow={"jax.numpy.float32"}) == 1.5
 
 
 def test_only_a_scalar_type_comes_by_its_name():

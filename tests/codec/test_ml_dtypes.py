@@ -77,12 +77,27 @@ def test_a_dtype_that_this_release_lacks_is_named(name):
         round_trip(Call(build_dtype, name, "<", None))
 
 
-@pytest.mark.parametrize("kind", [bfloat16, np.void])
-def test_a_scalar_type_cannot_be_called(kind):
-    assert round_trip(Call(build_scalar_type, np.dtype(kind))) is kind
-    stream = encoded(Call(kind, 1 << 20))
+def test_each_of_numpys_own_scalar_types_arrives():
+    assert round_trip(kinds := [np.dtype(code).type for code in np.typecodes["All"]]) == kinds
+
+
+class Callee(Call):
+    def __call__(self):
+        pass
+
+
+@pytest.mark.parametrize("kind", [bfloat16, np.void, np.float32])
+def test_a_scalar_type_can_be_called_only_if_it_is_allowed(kind):
+    as_data = Callee(build_scalar_type, np.dtype(kind))
+    assert round_trip(as_data) is kind
     with pytest.raises(CorruptDataError):
-        stream.decoded()
+        round_trip(Call(as_data, 2))
+    value, name = [kind, Call(kind, 2), kind], f"{kind.__module__}.{kind.__name__}"
+    assert needs(value).allow == [name]
+    with pytest.raises(UnsafePayloadError, match=f"{name}, which is not allowed"):
+        round_trip(value)
+    for policy in {"allow": {name}}, {"trust_code": True}:
+        assert encoded(value, code=False).decoded(**policy) == [kind, kind(2), kind]
 
 
 WITHOUT = """

@@ -3,10 +3,15 @@
 import dataclasses
 import datetime as dt
 import typing
+from functools import partial
+from pathlib import PurePosixPath
+from types import SimpleNamespace
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
+import numpy as np
+import polars as pl
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PositiveInt
 
 from federation import CorruptDataError, Table, UnsafePayloadError, needs
 from federation.codec.libraries.generics import build_alias
@@ -56,9 +61,30 @@ def test_a_generic_model_arrives_once_its_classes_are_allowed(argument, content,
         assert likeness(received) == likeness(reply)
 
 
-@pytest.mark.parametrize("argument", [typing.List, typing.List[int], typing.Optional[typing.Sequence[int]]])  # noqa: UP006, UP045
-def test_the_older_spellings(argument):
-    assert round_trip(reply := Reply[argument](content=[1]), allow={REPLY}) == reply
+def test_the_older_spellings_are_kept():
+    older = [typing.List, typing.List[int], typing.Dict[str, list[int]], typing.Tuple[()], typing.Tuple[int, ...]]  # noqa: UP006
+    kinds = [Reply[each] for each in (*older, typing.Counter[str], typing.Optional[typing.Sequence[int]])]  # noqa: UP045
+    assert round_trip(kinds, allow={REPLY}) == kinds
+
+
+class Holder(BaseModel, Generic[T], arbitrary_types_allowed=True):
+    content: T
+
+
+@pytest.mark.parametrize(
+    "content",
+    [SimpleNamespace(), PurePosixPath(), pl.DataFrame(), pl.Series(), np.random.default_rng(), np.random.PCG64()],
+    ids=type,
+)
+def test_an_argument_is_never_a_stand_in(content):
+    holder, name = Holder[type(content)](content=content), f"{__name__}.Holder"
+    assert needs(holder).allow == [name]
+    assert type(round_trip(holder, allow={name})) is type(holder)
+
+
+def test_a_preset_does_not_let_in_a_checked_class_as_an_argument():
+    with pytest.raises(UnsafePayloadError, match=r"functools\.partial, which is not allowed"):
+        round_trip(Holder[partial], allow={f"{__name__}.Holder", "preset:sklearn"})
 
 
 def test_a_subclass_has_a_name_of_its_own():
@@ -67,11 +93,12 @@ def test_a_subclass_has_a_name_of_its_own():
         round_trip(Count(content=1), allow={REPLY})
 
 
-def test_an_argument_that_may_hold_anything_needs_trust():
-    reply = Reply[Annotated[int, Field(gt=0)]](content=1)
-    assert "_operator.getitem" in needs(reply).allow
-    with pytest.raises(UnsafePayloadError, match="trust the peer with everything"):
-        round_trip(reply, allow={REPLY})
+@pytest.mark.parametrize("argument", [Annotated[int, Field(gt=0)], PositiveInt])
+def test_an_argument_that_may_hold_anything_needs_trust(argument):
+    found = needs(reply := Reply[argument](content=1))
+    assert (found.code, "_operator.getitem" in found.allow) == (["_operator.getitem"], False)
+    with pytest.raises(UnsafePayloadError, match="getitem, which can only travel as code"):
+        round_trip(reply, allow=set(found.allow))
     assert round_trip(reply, trust_code=True) == reply
 
 
@@ -82,6 +109,8 @@ def test_an_argument_that_may_hold_anything_needs_trust():
         Call(build_model, Reply, (("list", ("1 / 0",)),)),
         Call(build_model, Reply, (("Union", ("int", "1 / 0")),)),
         Call(build_model, Reply, (("Literal", (range(3),)),)),
+        Call(build_model, Reply, (("typing.List", ("1 / 0",)),)),
+        Call(build_model, Reply, (("numpy.random._pickle.__generator_ctor", None),)),
         Call(build_model, {(int,): 1}, (("int", None),)),
     ],
 )

@@ -121,6 +121,22 @@ def test_nested_tensors(layout):
     assert likeness(received) == likeness(value)
 
 
+def test_a_jagged_tensor_is_padded_to_its_longest_row():
+    tensor = torch.nested.nested_tensor([torch.ones(rows, 2) for rows in (2, 1, 3)], layout=torch.jagged)
+    assert round_trip(tensor).to_padded_tensor(0.0).shape == (3, 3, 2)
+    assert round_trip(Call(build_jagged, GRID[:0], torch.tensor([0]), 1, False)).size(0) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_the_default_device_does_not_matter():
+    value = [GRID.T, GRID.to_sparse(), GRID.to_sparse_csr(), torch.quantize_per_tensor(GRID, 1.0, 0, torch.qint8)]
+    value += [torch.quantize_per_channel(GRID, torch.ones(2), torch.zeros(2), 0, torch.quint4x2)]
+    value += [torch.nested.nested_tensor([GRID], layout=layout) for layout in (torch.strided, torch.jagged)]
+    with torch.device("meta"):
+        received = round_trip(value)
+    assert likeness(received) == likeness(value)
+
+
 def test_what_lies_between_jagged_rows_stays_behind():
     def sent(secret):
         values, offsets = with_secret(secret)[:, 0], torch.tensor([0, 2, 3])

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from federation import CorruptDataError, needs
+from federation import CorruptDataError, LimitError, needs
 from federation.errors import EncodingError
 from tests.codec.helpers import Call, encoded, likeness, round_trip
 
@@ -138,3 +138,12 @@ def test_forged_ones_are_refused(forged):
     stream = encoded(forged)
     with pytest.raises(CorruptDataError, match="malformed quantized tensor"):
         stream.decoded()
+
+
+@pytest.mark.parametrize("convert", [torch.clone, lambda each: torch.quantize_per_tensor(each, 1.0, 0, torch.qint8)])
+def test_a_weight_may_not_grow_far_when_it_is_packed(convert):
+    with pytest.raises(LimitError, match="times its size"):
+        round_trip(Call(build_packed_linear, convert(torch.ones(500_000, 1)), None))
+    for shape in (1000, 1), (1, 500_000):
+        packed = round_trip(Call(build_packed_linear, convert(torch.ones(shape)), None))
+        assert packed.__getstate__()[0][0].shape == shape

@@ -101,17 +101,22 @@ def test_messages_share_a_value_unless_that_would_change_a_clients_order(pair):
     plan = [(HOST, one), (HOST2, one), (HOST, other), (HOST2, other)]
     plan += [(HOST, one), (HOST2, other), (HOST, other), (HOST2, one)]
     message_ids = pair.grid.push_messages(order("", to, content) for to, content in plan)
-    assert [each.partition("@")[0] for each in message_ids] == list("00112345")
+    assert [each.partition("@")[0] for each in message_ids] == list("00112334")
     assert [pair.answer() for _ in range(4)] == ["one", "other"] * 2
 
 
 @on("local")
-def test_a_client_that_is_behind_still_shares_the_next_value(pair):
+def test_a_client_that_is_behind_still_shares_the_next_value(pair, monkeypatch):
+    send = pair.hold_back_the_first_send(monkeypatch)
     pair.grid.push_messages([order("earlier")])
-    pair.server.flush()
     content = order("next").content
     message_ids = pair.grid.push_messages(order("", to, content) for to in (HOST, HOST2))
     assert [each.partition("@")[0] for each in message_ids] == ["1", "1"]
+    answered = in_background(pair.answer)
+    wait_until(lambda: "1" in pair.pending or answered.done(), "the shared one to arrive")
+    assert pair.pending["1"].after == {node_id(as_party(HOST)): "0"}
+    send()
+    assert [answered.result(60), pair.answer()] == ["earlier", "next"]
 
 
 @on("local")

@@ -21,7 +21,7 @@ def make(folder):
     arrays, config, metrics = ArrayRecord([np.float32([1, 2])]), ConfigRecord({"lr": 0.5}), MetricRecord({"n": [3, 4]})
     records = records_of(RecordDict({"arrays": arrays, "config": config, "metrics": metrics}))
     request, reply = (
-        Request("app 1.0", 7, {"rounds": 2}, "train", "1", 60.0, records, 1.5e9, "5"),
+        Request("app 1.0", 7, {"rounds": 2}, "train", "1", 60.0, records, 1.5e9, {3: "5"}),
         Reply(records, (2, "ValueError"), 30.0),
     )
     checkpoint = Checkpoint(7, records, 9, True, {"5": reply}, {"8": request})

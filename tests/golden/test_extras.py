@@ -59,7 +59,7 @@ def test_flowers_state_opens(sample):
 def test_flowers_messages_open(sample):
     welcome = from_value(value_in(sample / "flower.welcome"), Welcome)
     version = 2 if sample.name == "extras-version3" else 1
-    now, created_at, after, ttl = (0, 0, "", None) if version == 1 else (1.6e9, 1.5e9, "5", 30.0)
+    now, created_at, after, ttl = (0, 0, {}, None) if version == 1 else (1.6e9, 1.5e9, {3: "5"}, 30.0)
     assert welcome == Welcome("ab", "app 1.0", ["5", "8"], 9, ["5"], now, version=version)
     request = from_value(value_in(sample / "flower.request"), Request)
     facts = "app 1.0", 7, {"rounds": 2}, "train", "1", 60.0

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pytest
 
-from federation import CorruptDataError, Table, UnsafePayloadError
+from federation import CorruptDataError, FederationError, Table, UnsafePayloadError
 from federation.codec.layout import read_manifest, section
 from federation.errors import EncodingError
 from tests.codec.helpers import encoded, round_trip
@@ -72,6 +72,8 @@ def test_a_worker_reads_every_kind_under_the_same_allow_list(method, tmp_path):
 
     pairs = round_trip(Table.from_pairs({1: Point(1), 2: Update(0.5)}, 2), allow=ALLOW, on_error=on_error)
     tables, expected = every_kind(tmp_path), contents_of(every_kind(tmp_path))
+    for table in tables if method == "fork" else ():
+        table.count()
     with worker(method, read_all, (tables, round_trip(Table.from_arrow(COLUMNS)), pairs)) as result:
         assert result() == (expected, [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9]], [(1, Point(1))])
     assert contents_of(tables) == expected
@@ -117,12 +119,39 @@ def test_spawned_workers_map_one_copy_of_a_large_table():
         assert second() == (*sums, files)
 
 
+def read_and_sent(table):
+    outcomes = []
+    for use in list, lambda table: list(round_trip(table)):
+        try:
+            outcomes.append(use(table))
+        except FederationError as error:
+            outcomes.append(str(error).rpartition("; ")[2])
+    return outcomes
+
+
 @pytest.mark.filterwarnings("ignore:.*use of fork")
-def test_a_fork_does_not_write_into_a_half_read_iterators_copy():
-    table = Table.from_pairs((key, bytes(key)) for key in range(300))
-    table._rows._batch_at(0)
+@pytest.mark.parametrize("is_begun", [False, True])
+def test_a_fork_reads_an_iterators_rows_only_once_they_are_counted(tmp_path, is_begun):
+    (path := tmp_path / "keys").write_text("".join(f"{key}\n" for key in range(9000)))
+    with path.open() as lines:
+        table = Table.from_pairs((int(line), 0) for line in lines)
+        if is_begun:
+            table._rows._batch_at(0)
+        with worker("fork", read_and_sent, table) as result:
+            assert result() == ["call count() before forking"] * 2
+        assert table.count() == 9000
+    with worker("fork", read_and_sent, table) as result:
+        assert result() == [[(key, 0) for key in range(9000)]] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("wrap", [lambda reader: reader, ds.Scanner.from_batches])
+def test_an_arrow_stream_is_read_before_any_fork(wrap):
+    batches = iter(COLUMNS.to_batches(1))
+    table = Table.from_arrow(wrap(pa.RecordBatchReader.from_batches(COLUMNS.schema, batches)))
+    assert next(batches, None) is None
     with worker("fork", list, table) as result:
-        assert result() == list(table) == [(key, bytes(key)) for key in range(300)]
+        assert result() == COLUMNS.to_pylist()
 
 
 @pytest.mark.parametrize("table", [Table.from_pairs(PAIRS), Table.from_arrow(COLUMNS)])

@@ -23,8 +23,7 @@ MAX_PADDING_BYTES = 4096
 _CHUNK_BYTES = 1 << 20
 _USER_DEFINED = 2
 _TYPE_CODE = re.compile(r"\|O|[<>|][biufcSUV]\d{1,10}|[<>][mM]8(\[([1-9]\d{0,8})?[a-zA-Z]{1,2}\])?", re.ASCII)
-_SCALAR_TYPES = {np.dtype(np.dtype(code).str).type for code in np.typecodes["All"]}
-"""Those that their dtype's code gives back."""
+_SCALAR_TYPES = {code: np.dtype(code).type for code in np.typecodes["All"]}
 _VIEWS: dict[str, type[Array]] = {"matrix": np.matrix, "recarray": np.recarray}
 
 
@@ -52,9 +51,11 @@ def reducer_for(kind: type) -> Reducer | None:
 
 def reduce_class(kind: type) -> Any:
     """A scalar type, which often stands for its dtype. A pickle can call a class that it names, but not this one."""
-    if issubclass(kind, np.generic) and (is_ml_type(kind) or kind in _SCALAR_TYPES):
-        return build_scalar_type, (np.dtype(kind),)
-    return NotImplemented
+    if not (issubclass(kind, np.generic) and (is_ml_type(kind) or kind in _SCALAR_TYPES.values())):
+        return NotImplemented
+    dtype = np.dtype(kind)
+    is_twin = not is_ml_type(kind) and np.dtype(dtype.str).type is not kind  # As `longlong` is of `int64`.
+    return build_scalar_type, (dtype.char if is_twin else dtype,)
 
 
 def is_raw(array: Array) -> bool:
@@ -274,7 +275,9 @@ def build_scalar(description: str | Dtype, data: bytes) -> Any:
     return np.frombuffer(data, dtype)[0]
 
 
-def build_scalar_type(dtype: Dtype) -> type:
+def build_scalar_type(dtype: str | Dtype) -> type:
+    if isinstance(dtype, str):
+        return _SCALAR_TYPES[dtype]
     require(isinstance(dtype, np.dtype) and dtype.kind != "T", "dtype")
     kind: type = dtype.type
     return kind

@@ -135,7 +135,8 @@ def build_sparse_tensor(
         build, options = torch.sparse_compressed_tensor, {"layout": _COMPRESSED[layout]}
     else:
         build, options = torch.sparse_coo_tensor, {"is_coalesced": True} if layout == "coalesced" else {}
-    return build(*own, values.contiguous(), shape, check_invariants=True, **options).requires_grad_(requires_grad)
+    tensor = build(*own, values.contiguous(), shape, device="cpu", check_invariants=True, **options)
+    return tensor.requires_grad_(requires_grad)
 
 
 def build_parameter(data: torch.Tensor, requires_grad: bool) -> torch.nn.Parameter:

@@ -31,7 +31,7 @@ def build_nested(dtype_name: str, rows: list[torch.Tensor], requires_grad: bool)
     dtype = dtype_named(dtype_name)
     require(type(rows) is list and not is_quantized(dtype), _WHAT)
     require(all(is_dense(row) and row.dtype == dtype for row in rows), _WHAT)
-    return torch.nested.nested_tensor(rows, dtype=dtype, requires_grad=requires_grad)
+    return torch.nested.nested_tensor(rows, dtype=dtype, device="cpu", requires_grad=requires_grad)
 
 
 def build_jagged(values: torch.Tensor, offsets: torch.Tensor, axis: int, requires_grad: bool) -> torch.Tensor:
@@ -39,4 +39,7 @@ def build_jagged(values: torch.Tensor, offsets: torch.Tensor, axis: int, require
     require(is_dense(offsets) and offsets.dtype in (torch.int32, torch.int64) and offsets.dim() == 1, _WHAT)
     own = _own_offsets.setdefault(offsets, offsets.clone())
     require(own[0] == 0 and own[-1] == values.shape[axis - 1] and (own[:-1] <= own[1:]).all(), _WHAT)
-    return torch.nested.nested_tensor_from_jagged(values, own, jagged_dim=axis).detach().requires_grad_(requires_grad)
+    # Without the longest row's length, torch pads each row to that of all the rows together.
+    shortest, longest = map(int, own.diff().aminmax()) if len(own) > 1 else (0, 0)
+    tensor = torch.nested.nested_tensor_from_jagged(values, own, None, axis, min_seqlen=shortest, max_seqlen=longest)
+    return tensor.detach().requires_grad_(requires_grad)

@@ -11,12 +11,15 @@ import torch
 from federation.codec.libraries import is_shape, require
 from federation.codec.libraries.numpy import Shape
 from federation.codec.libraries.torch_dense import CARRIERS, dtype_named, is_dense, is_quantized, name_of
-from federation.errors import EncodingError
+from federation.errors import EncodingError, LimitError
 
 _WHAT = "quantized tensor"
 _PACKED_BITS = {"quint4x2": 4, "quint2x4": 2}
 _CHANNEL_DTYPES = (torch.float64, torch.int64), (torch.float32, torch.float32)
 """Of scales and zero points."""
+_BLOCK = 32, 512
+"""torch pads a packed weight to whole blocks of about this shape."""
+_FREE_PADDED_BYTES, _MAX_GROWTH = 64 << 20, 64
 _LINEAR = "__torch__.torch.classes.quantized.LinearPackedParamsBase"
 _CELL = "__torch__.torch.classes.rnn.CellParamsBase"
 
@@ -41,7 +44,7 @@ def _integers_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _storage_of(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(0, dtype=CARRIERS[tensor.element_size()]).set_(tensor.untyped_storage())
+    return torch.empty(0, dtype=CARRIERS[tensor.element_size()], device="cpu").set_(tensor.untyped_storage())
 
 
 def build_quantized(
@@ -53,13 +56,13 @@ def build_quantized(
     require(integers.shape == (shape if bits is None else (-(-math.prod(shape) * bits // 8),)), _WHAT)
     if axis is None:
         require(type(scale) is float and type(zero_point) is int, _WHAT)
-        tensor = torch._empty_affine_quantized(shape, scale=scale, zero_point=zero_point, dtype=dtype)
+        tensor = torch._empty_affine_quantized(shape, scale=scale, zero_point=zero_point, dtype=dtype, device="cpu")
     else:
         require(type(axis) is int and 0 <= axis < len(shape), _WHAT)
         require(all(is_dense(each) and each.shape == (shape[axis],) for each in (scale, zero_point)), _WHAT)
         require((scale.dtype, zero_point.dtype) in _CHANNEL_DTYPES, _WHAT)
         channels = {"scales": scale.detach().clone(), "zero_points": zero_point.clone(), "axis": axis}
-        tensor = torch._empty_per_channel_affine_quantized(shape, dtype=dtype, **channels)
+        tensor = torch._empty_per_channel_affine_quantized(shape, dtype=dtype, device="cpu", **channels)
     if bits is None:
         return tensor.set_(integers.untyped_storage(), integers.storage_offset(), shape, integers.stride())
     _storage_of(tensor).zero_()[: len(integers)] = integers  # torch leaves room to pad each row.
@@ -83,6 +86,9 @@ def _class_of(packed: Any) -> str | None:
 def build_packed_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
     require(isinstance(weight, torch.Tensor) and weight.dim() == 2 and weight.numel(), _WHAT)
     require(bias is None or _is_bias(bias, weight), _WHAT)
+    items = math.prod(size + -size % block for size, block in zip(weight.shape, _BLOCK, strict=True))
+    if items * (1 if weight.is_quantized else 2) > max(_FREE_PADDED_BYTES, _MAX_GROWTH * weight.nbytes):
+        raise LimitError(f"a quantized layer's weight would take over {_MAX_GROWTH} times its size once it is packed")
     if not weight.is_quantized:
         require(is_dense(weight) and weight.dtype == torch.float32, _WHAT)
         # A copy, since torch clips the numbers to float16's range where they lie.

@@ -5,6 +5,7 @@ import math
 import secrets
 import threading
 import time
+from bisect import bisect
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from copy import copy, deepcopy
@@ -22,7 +23,7 @@ from federation.errors import ConfigError, CorruptDataError, LimitError, PeerAbo
 from federation.integrations.flower import messages
 from federation.integrations.flower.app import App, Settings, node_id
 from federation.integrations.flower.exchange import Exchange, expiry_of, unavailable
-from federation.integrations.flower.messages import Reply, Request, Welcome, message_id, records_of
+from federation.integrations.flower.messages import Reply, Request, Welcome, message_id, records_of, serial_of
 from federation.party import Party
 from federation.protocol.views import Presence
 from federation.wire.frames import as_reason
@@ -127,11 +128,12 @@ class FederatedGrid(Grid):
         return [reply for _, reply in sorted(pulled.values(), key=lambda each: places.get(each[0], math.inf))]
 
     def _push(self, listed: list[Message]) -> tuple[list[str], list[Future[None]]]:
-        """Those that differ only in their receiver are one value, which is uploaded once."""
+        """Those that differ only in their receiver are one value, uploaded once, as far as each one's order allows."""
         for message in listed:
             self._check_message(message)
         clients = {node_id(party): party for party in self._fed.parties()}
-        values, exchanges, message_ids = dict[object, tuple[str, Request, list[Party]]](), list[Exchange](), []
+        values, alike = dict[int, tuple[Request, list[Party]]](), dict[object, list[int]]()
+        exchanges, message_ids = list[Exchange](), []
         with self._changed:
             last_tags = self._on_their_way({clients.get(message.metadata.dst_node_id) for message in listed})
             for message in listed:
@@ -141,9 +143,13 @@ class FederatedGrid(Grid):
                     message_ids.append("")  # As in Flower, where pulling it gives an error reply.
                     continue
                 after = last_tags.get(party, "")
-                if (key := (id(message.content), about.message_type, about.group_id, about.ttl, after)) not in values:
-                    values[key] = str(self._next_serial + len(values)), self._request_for(message, after), []
-                tag, request, receivers = values[key]
+                serials = alike.setdefault((id(message.content), about.message_type, about.group_id, about.ttl), [])
+                if (place := bisect(serials, serial_of(after))) == len(serials):
+                    serials.append(self._next_serial + len(values))
+                    values[serials[place]] = self._request_for(message), []
+                tag, (request, receivers) = str(serials[place]), values[serials[place]]
+                if after:
+                    request.after[about.dst_node_id] = after
                 last_tags[party], request.created_at = tag, max(request.created_at, about.created_at)
                 vars(about)["_message_id"] = message_id(party, tag)
                 receivers.append(party)
@@ -154,7 +160,7 @@ class FederatedGrid(Grid):
             self._exchanges |= {each.request.message_id: each for each in exchanges}
         threads = ThreadPoolExecutor(_SENDING_THREADS)  # So that a slow client holds back no other.
         try:
-            return message_ids, [threads.submit(self._send, *value) for value in values.values()]
+            return message_ids, [threads.submit(self._send, str(serial), *value) for serial, value in values.items()]
         finally:
             threads.shutdown(wait=False)
 
@@ -176,9 +182,9 @@ class FederatedGrid(Grid):
     def _is_delivered(self, exchange: Exchange) -> bool:
         return self._fed._is_acknowledged(exchange.party, messages.REQUEST, exchange.tag)
 
-    def _request_for(self, message: Message, after: str) -> Request:
+    def _request_for(self, message: Message) -> Request:
         about, run = message.metadata, (self._app.name, self._run.run_id, self._run_config)
-        return Request(*run, about.message_type, about.group_id, about.ttl, records_of(message.content), after=after)
+        return Request(*run, about.message_type, about.group_id, about.ttl, records_of(message.content))
 
     def _send(self, tag: str, request: Request, parties: list[Party]) -> None:
         try:

@@ -55,8 +55,8 @@ class Request(_Versioned):
     ttl: float
     content: list[Record]
     created_at: float = 0
-    after: str = ""
-    """The tag of the last request to the same clients that this one may overtake."""
+    after: dict[int, str] = {}
+    """By a receiver's node id, the tag of its last request that this one may overtake."""
 
 
 class Reply(_Versioned):

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from federation.connection import Federation
 from federation.errors import ConfigError, TransferTimeoutError
 from federation.integrations.flower import messages
-from federation.integrations.flower.app import App
+from federation.integrations.flower.app import App, node_id
 from federation.integrations.flower.messages import Request, Welcome, serial_of
 from federation.party import Party
 from federation.protocol.views import Presence
@@ -72,7 +72,7 @@ class Requests:
     def _next_tag(self) -> str | None:
         while (welcome := self._welcome) and self._pending:
             request = self._pending[tag := min(self._pending, key=serial_of)]
-            earlier = filter(welcome.wants, [*welcome.awaited, request.after])
+            earlier = filter(welcome.wants, [*welcome.awaited, request.after.get(node_id(self._fed.party), "")])
             if not welcome.wants(tag):
                 del self._pending[tag]
             elif request.created_at + request.ttl <= time.monotonic() + self._clock_offset:
