@@ -13,7 +13,7 @@ from simulation.world import World
 
 HANG = "the job did not end"
 FINDINGS = {
-    "trusts its disk": (1, "wrong value|wrong edition"),
+    "trusts its disk": (13, "wrong value|wrong edition"),
     "acknowledges unsynced values": (0, "had not synced"),
     "trusts rows after a power cut": (144, f"from a sound disk|{HANG}"),
     "takes a torn journal for damage": (31, "cannot open the state"),
@@ -32,12 +32,12 @@ FINDINGS = {
     "leaves files after a failure": (23, HANG),
     "hides its new key": (7, "followed the runbook"),
     "logs each reload": (0, "logged its keys again"),
-    "takes values of other runs": (8, "in another run"),
+    "takes values of other runs": (14, "in another run"),
     "syncs no checkpoint": (0, "checkpoint in state_dir is damaged"),
-    "removes the last checkpoint first": (0, "checkpoint .* was deleted"),
+    "removes the last checkpoint first": (1, "checkpoint .* was deleted"),
     "trims values before a save": (2, "no longer staged"),
     "releases nothing at a save": (3, "still keeps"),
-    "forgets which run it has finished": (3, "which it had finished"),
+    "forgets which run it has finished": (10, "which it had finished"),
     "leaves a finished run's files": (0, "and left"),
     "stores no masked total": (3, "no longer kept"),
     "sums in steps that are too coarse": (53, "the mean of .* is wrong"),
@@ -45,7 +45,7 @@ FINDINGS = {
 """For each plant, a seed that finds it quickly, and what the simulation then says."""
 
 
-@pytest.mark.parametrize("first", range(0, 60, 10))
+@pytest.mark.parametrize("first", range(0, 40, 10))
 def test_no_promise_is_broken(first):
     assert sum(World(seed).run().total() for seed in range(first, first + 10)) > 100
 

@@ -24,6 +24,8 @@ _SMALL_BYTES, _SMALL_ALLOWANCE = 16 << 10, 1 + 1 / 16
 """A party that is over its quota can still answer its peers, and so receive."""
 _BATCHES, _PLACES_FOR_A_BATCH = 1024, 15
 _PATIENCE_SECONDS, _LONGEST_WAIT_SECONDS, _PAUSE_SECONDS = 2.0, 20.0, 0.25
+_TRANSIT_SECONDS = 1.5
+"""A message on its way from the broker to its reader here is counted by neither. This is allowed for that way."""
 
 
 class Batch(msgspec.Struct, array_like=True, gc=False):
@@ -62,6 +64,7 @@ class Quota:
         self._free_bytes = math.inf
         self._unstored: Counter[str] = Counter()
         """By topic, the messages that are charged, and that the backend may not count yet."""
+        self._stored_at: dict[str, float] = {}
 
     @property
     def charged_bytes(self) -> int:
@@ -88,6 +91,7 @@ class Quota:
     def on_stored(self, names: tuple[str, ...]) -> None:
         with self._lock:
             for name in names:
+                self._stored_at[name] = time.monotonic()
                 if left := self._unstored.pop(name) - 1:
                     self._unstored[name] = left
 
@@ -106,7 +110,10 @@ class Quota:
             parties = list(self._accounts) if parties is None else parties
             counts = {name: self._counts[name] for name in self._names(parties)}
             stored = {name: each.published - self._unstored[name] for name, each in counts.items()}
-        lent = self._most_lent()
+            since = time.monotonic() - _TRANSIT_SECONDS
+            self._stored_at = {name: at for name, at in self._stored_at.items() if at > since}
+            recent = set(self._stored_at)
+        lent = {name: MOST_MESSAGES if name in recent else most for name, most in self._most_lent().items()}
         waiting = {name: self._waiting(name, each, lent.get(name), may_peek) for name, each in counts.items()}
         with self._lock:
             gone = {name: stored[name] - waiting[name] for name in counts if self._counts.get(name) is counts[name]}
