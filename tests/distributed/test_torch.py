@@ -12,7 +12,7 @@ import pytest
 from testbed.fate import fate_python, fedbus_environment
 from tests.cli.helpers import fedbus
 from tests.codec.test_oldest_libraries import run_there
-from tests.deployments import on
+from tests.deployments import NETWORKED, on
 from tests.jobs import GUEST, HOST
 from tests.test_manual import blocks
 
@@ -45,7 +45,7 @@ def test_the_backend_passes_its_tests(subject):
     assert b"skipped" not in run_there("-m", "pytest", "-q", "-p", "no:cacheprovider", "--noconftest", file)
 
 
-@on("rabbitmq", "relay")
+@on(*NETWORKED)
 def test_a_model_is_trained_twice_through_a_broker(job):
     files = [job.folder / f"{rank}.yaml" for rank in range(2)]
     for file, party in zip(files, [GUEST, HOST], strict=True):
