@@ -5,8 +5,6 @@
 
 It needs torch. But for one import and one call, it is a plain `torch.distributed` script. The data is made up: each
 site sees the same curve, over a stretch of its own.
-
-The method is from Douillard and others, "DiLoCo: Distributed Low-Communication Training of Language Models", 2023.
 """
 
 import torch
