@@ -22,6 +22,7 @@ demo: .venv/product
 
 # Each of the tests' many processes would start a thread for every core, which spins for a while.
 test: export OPENBLAS_NUM_THREADS = 1
+test: export OMP_NUM_THREADS = 1
 test: .venv/ready
 	$(BIN)/pytest --numprocesses 5 --dist loadgroup --ignore tests/integrations --ignore tests/hosts $(ARGS)
 

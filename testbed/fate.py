@@ -13,10 +13,11 @@ _PIP = (
     "numpy<2 lmdb==1.4.1 pydantic==1.10.12 ruamel.yaml<0.18 pika<2 transformers==4.37.2 accelerate==0.27.2 "
     "beautifultable click cloudpickle mmh3 omegaconf opentelemetry-api opentelemetry-sdk requests rich safetensors"
 )
-# Ours at their floors; FATE pins this cloudpickle. The environment has numpy and pyarrow, and none of this uses Pulsar.
+# Ours at their floors; FATE pins this cloudpickle. The environment has numpy and pyarrow.
 _FEDBUS_PIP = (
     "blake3==1.0.0 clevercsv==0.8.0 click==8.1.0 cloudpickle==2.1.0 crc32c==2.7 cryptography==42.0.0 "
-    "greenlet==3.0.0 httptools==0.6.0 msgspec==0.19.0 pika==1.5.1 PyNaCl==1.5.0 PyYAML==6.0 zstandard==0.22.0"
+    "greenlet==3.0.0 httptools==0.6.0 msgspec==0.19.0 pika==1.5.1 pulsar-client==3.9.0 PyNaCl==1.5.0 PyYAML==6.0 "
+    "zstandard==0.22.0"
 )
 _TEST_PIP = "hypothesis pytest pytest-timeout"
 

@@ -272,8 +272,9 @@ def play_functional(rank):
         functional.all_to_all_single(tensor, None, None, group),
         functional.broadcast(tensor, 1, group),
     ]
+    values = [(each + 0).tolist() for each in results]  # They must have read the tensor before it changes.
     future = dist.all_reduce(tensor, async_op=True).get_future().then(lambda done: done.value()[0] * 2)
-    return [(each + 0).tolist() for each in [*results, future.wait()]]
+    return [*values, future.wait().tolist()]
 
 
 @pytest.mark.parametrize("play", [play_groups, play_sparse, play_messages, play_autograd, play_functional])
