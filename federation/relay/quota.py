@@ -25,7 +25,7 @@ _SMALL_BYTES, _SMALL_ALLOWANCE = 16 << 10, 1 + 1 / 16
 _BATCHES, _PLACES_FOR_A_BATCH = 1024, 15
 _PATIENCE_SECONDS, _LONGEST_WAIT_SECONDS, _PAUSE_SECONDS = 2.0, 20.0, 0.25
 _TRANSIT_SECONDS = 1.5
-"""A message on its way from the broker to its reader here is counted by neither. This is allowed for that way."""
+"""A message on its way from the broker to its reader here is counted by neither. It may take this long."""
 
 
 class Batch(msgspec.Struct, array_like=True, gc=False):

@@ -30,7 +30,9 @@ _SEARCHED_BLOCKS, _SEARCHES, _GUESSES = 4, 3, 3
 _COMPARING_BYTES_PER_SECOND, _SEARCHING_BYTES_PER_SECOND = 700e6, 25e6
 """On one core."""
 _CREDIT_SECONDS = 0.03
-_SAMPLED_WORDS = _LONGEST_PAUSE_SLICES = 64
+_SAMPLED_WORDS = 64
+_LONGEST_PAUSE_SLICES = 64
+"""Between two searches, for a name whose values have long resembled no base."""
 _MOST_PLACES = 4096
 """It bounds the time for which taking the fingerprints holds up other messages, and their memory."""
 _PARITY = np.array([number.bit_count() % 2 for number in range(256)], np.uint32)

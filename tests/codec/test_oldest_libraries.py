@@ -1,12 +1,11 @@
 """The codec, the tables and the relay under our oldest libraries: numpy 1.26, pandas 2 and pyarrow 21, with torch."""
 
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from testbed.fate import fate_python, fedbus_dependencies
+from testbed.fate import fate_python, fedbus_environment
 from tests.codec import samples
 from tests.codec.helpers import Stream, encoded
 
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.timeout(1800)  # The first run installs the environment
 
 
 def run_there(*arguments, stdin=b""):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(fedbus_dependencies())])}
+    environment = fedbus_environment()
     done = subprocess.run([fate_python(), *arguments], input=stdin, capture_output=True, cwd=ROOT, env=environment)
     assert done.returncode == 0, (done.stdout[-4000:] + done.stderr[-2000:]).decode(errors="replace")
     return done.stdout
