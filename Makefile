@@ -38,16 +38,16 @@ lint: .venv/ready
 	$(BIN)/mypy
 
 simulate: .venv/ready
-	$(BIN)/python -m simulation $(ARGS)
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 soak: .venv/ready
-	$(BIN)/python -m soak $(ARGS)
+	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 fuzz: .venv/ready
-	$(BIN)/python -m fuzz $(ARGS)
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 compose-brokers:
 	docker compose up --wait rabbitmq pulsar

@@ -15,8 +15,8 @@ import click
 from benchmarks import apps, collectives, relay, rounds, sites, sums
 from benchmarks.chart import draw
 from benchmarks.setups import SETUPS, Brokers
-from testbed.fate import fate_python, fedbus_dependencies
-from testbed.flare import flare_python
+from tests.testbed.fate import fate_python, fedbus_dependencies
+from tests.testbed.flare import flare_python
 
 REFERENCE = ["ping", "burst", "array", "pairs", "arrow"]
 WORKLOADS = [*REFERENCE, "tensors", "huge"]

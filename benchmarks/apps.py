@@ -19,7 +19,7 @@ import yaml
 from benchmarks.setups import list_at_relay
 from benchmarks.sites import ARBITER, Broker, open_sites
 from federation import connect_async
-from testbed.flower import run_on_flower
+from tests.testbed.flower import run_on_flower
 
 _APP = Path(__file__).parent / "flower_app"
 _SIZE = 256 << 20

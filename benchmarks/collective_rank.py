@@ -1,4 +1,4 @@
-"""One rank of the `torch` workload. Runs in the environment of `testbed.fate`, and prints its times as JSON.
+"""One rank of the `torch` workload. Runs in the environment of `tests.testbed.fate`, and prints its times as JSON.
 
 It takes the backend, its `init_method`, the rank, the number of runs, and a model's weights in successive rounds.
 """

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks.rounds import weight_files
 from benchmarks.sites import Broker
-from testbed.fate import fate_python, fedbus_environment
-from testbed.network import Network
-from testbed.rabbitmq import RabbitService
+from tests.testbed.fate import fate_python, fedbus_environment
+from tests.testbed.network import Network
+from tests.testbed.rabbitmq import RabbitService
 
 _RANKS = [f"rank{number}" for number in range(4)]
 _LINES = {

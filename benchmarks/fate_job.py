@@ -17,8 +17,8 @@ from typing import Any
 import click
 
 from federation.config.key_file import create_key_file, read_key_file
-from testbed.fate import fate_python, fedbus_environment
-from testbed.rabbitmq import RabbitNode
+from tests.testbed.fate import fate_python, fedbus_environment
+from tests.testbed.rabbitmq import RabbitNode
 
 IDS = {"guest": "9999", "host": "10000", "arbiter": "10000"}
 PARTIES = {role: f"{role}:{party_id}" for role, party_id in IDS.items()}

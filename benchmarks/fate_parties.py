@@ -1,7 +1,7 @@
 """A real FATE 2.2 job: private set intersection, then Paillier-encrypted vertical logistic regression.
 
-Runs in the environment of `testbed.fate`, with a process per party. It takes a transport and each party's settings
-for it as JSON, and prints each role's result as JSON. The data is scikit-learn's copy of UCI's Breast Cancer
+Runs in the environment of `tests.testbed.fate`, with a process per party. It takes a transport and each party's
+settings for it as JSON, and prints each role's result as JSON. The data is scikit-learn's copy of UCI's Breast Cancer
 Wisconsin (Diagnostic) set.
 
 Each party imports FATE and its own transport after the fork, as on a machine of its own. Imports are half of this job,

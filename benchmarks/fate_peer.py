@@ -1,4 +1,4 @@
-"""The workloads over FATE 2.2's own RabbitMQ transport. Runs in the environment of `testbed.fate`."""
+"""The workloads over FATE 2.2's own RabbitMQ transport. Runs in the environment of `tests.testbed.fate`."""
 
 from typing import Any
 from urllib.parse import urlsplit

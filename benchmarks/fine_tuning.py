@@ -1,4 +1,4 @@
-"""Saves distilgpt2's weights after each round of ten AdamW steps. Runs in the environment of `testbed.fate`.
+"""Saves distilgpt2's weights after each round of ten AdamW steps. Runs in the environment of `tests.testbed.fate`.
 
 It takes a folder, the most weights to save of each tensor, and the number of rounds. The text is our licence.
 """

@@ -1,6 +1,7 @@
 """The workloads over NVIDIA FLARE's cell network, between two sites that their server relays.
 
-It uses plain TCP and keeps nothing on disk, which is FLARE's fastest setting. Runs in `testbed.flare`'s environment.
+It uses plain TCP and keeps nothing on disk, which is FLARE's fastest setting. Runs in the environment of
+`tests.testbed.flare`.
 """
 
 import json
@@ -15,7 +16,7 @@ from nvflare.fuel.f3.cellnet.cell import Cell
 from nvflare.fuel.f3.message import Message
 
 from benchmarks.workloads import lead
-from testbed.servers import free_port, wait_until
+from tests.testbed.servers import free_port, wait_until
 
 _TIME_LIMIT_SECONDS = 120
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 import federation
 from federation import Table
-from testbed.memory import PeakGrowth, private_mib
+from tests.testbed.memory import PeakGrowth, private_mib
 
 _SENDER, _RECEIVER = "guest:9999", "host:10000"
 _FILE_MB = 100

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from testbed.servers import wait_until
+from tests.testbed.servers import wait_until
 
 _TIME_LIMIT_SECONDS = 3600
 

@@ -22,12 +22,12 @@ from benchmarks.sites import ARBITER, Broker, open_sites
 from federation import Federation
 from mq_backends.admin import AdminApi
 from mq_backends.settings import Tls
-from testbed.fate import fate_python
-from testbed.flare import flare_python
-from testbed.memory import PeakGrowth
-from testbed.programs import installing
-from testbed.proxy import Proxy
-from testbed.servers import free_port
+from tests.testbed.fate import fate_python
+from tests.testbed.flare import flare_python
+from tests.testbed.memory import PeakGrowth
+from tests.testbed.programs import installing
+from tests.testbed.proxy import Proxy
+from tests.testbed.servers import free_port
 
 _LINE_BYTES_PER_SECOND = 100e6 / 8
 _ROUNDS, _RECEIVERS = 3, 10

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from testbed.proxy import Proxy
-from testbed.pulsar import PulsarNode
-from testbed.rabbitmq import RabbitNode
-from testbed.relay import Member, RelayNode, admit
+from tests.testbed.proxy import Proxy
+from tests.testbed.pulsar import PulsarNode
+from tests.testbed.rabbitmq import RabbitNode
+from tests.testbed.relay import Member, RelayNode, admit
 
 IDS = {"guest": "9999", "host": "10000"}
 _PEER_OF = {"guest": "host", "host": "guest"}

@@ -18,7 +18,7 @@ from benchmarks.setups import list_at_relay
 from federation import Federation
 from federation.config.key_file import create_key_file
 from mq_backends import find_backend
-from testbed.proxy import Proxy
+from tests.testbed.proxy import Proxy
 
 ARBITER = "arbiter:0"
 _MIB = 1 << 20

@@ -16,8 +16,8 @@ import click
 import federation
 from federation import Federation, Table
 from federation.config.key_file import create_key_file
-from testbed.memory import PeakGrowth
-from testbed.spark import driver_jvm_pid, local_cluster
+from tests.testbed.memory import PeakGrowth
+from tests.testbed.spark import driver_jvm_pid, local_cluster
 
 _PARTIES = {"guest": "9999", "host": "10000"}
 _WARM_UP_ROWS = 200_000

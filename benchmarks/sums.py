@@ -24,8 +24,8 @@ from benchmarks.sites import ARBITER, Broker, Sites, open_sites
 from federation import Federation
 from federation.sums.messages import Certificate, Delivery, Request, Roster, Start, Survivors
 from federation.sums.site import Site
-from testbed.flower import run_on_flower
-from testbed.memory import PeakGrowth, private_mib
+from tests.testbed.flower import run_on_flower
+from tests.testbed.memory import PeakGrowth, private_mib
 
 _APP = Path(__file__).parent / "flower_sum_app"
 _TENSORS = 16

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from testbed.memory import PeakGrowth
+from tests.testbed.memory import PeakGrowth
 
 ROUND_TRIPS, ARRAY_MIB, ROWS, COLUMNS, PARTITIONS = 500, 256, 200_000, 32, 4
 BURST, TENSORS = 10_000, 1000

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from federation.staging.assembly import Assembly
-from federation.staging.store import StagedFile
+from federation.storage.store import StagedFile
 
 
 class Receiving(Protocol):

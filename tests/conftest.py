@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from testbed.proxy import Proxy
 from tests.jobs import Job
+from tests.testbed.proxy import Proxy
 
 pytest_plugins = ["tests.deployments", "tests.pulsar_deployments", "tests.relay_deployments"]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from testbed.rabbitmq import RabbitNode
+from tests.testbed.rabbitmq import RabbitNode
 
 
 @dataclass

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from federation import Table
 from federation.integrations.spark.spool import CONTROL_BYTES
-from federation.staging.disk import Disk, File
+from federation.storage.disk import Disk, File
 from federation.wire.envelope import Envelopes
 from federation.wire.frames import Lane
-from testbed.servers import wait_until
 from tests.jobs import GUEST, HOST, MIB, noise, processes
 from tests.taps import Tap
+from tests.testbed.servers import wait_until
 
 ROWS = 24
 

@@ -14,7 +14,7 @@ from federation.protocol.rows import Received, StoredSlice
 from federation.runtime.status import read_status
 from federation.runtime.system import System
 from federation.staging.area import look_at
-from testbed.servers import START_SECONDS, wait_until
+from tests.testbed.servers import START_SECONDS, wait_until
 
 GUEST, HOST, HOST2, HOST3, ARBITER = "guest:9999", "host:10000", "host:10001", "host:10002", "arbiter:10000"
 KIB, MIB = 1 << 10, 1 << 20

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from testbed.pulsar import PulsarNode
 from tests.deployments import Deployment, Replicated
+from tests.testbed.pulsar import PulsarNode
 
 
 @pytest.fixture(scope="session")

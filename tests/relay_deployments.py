@@ -6,11 +6,11 @@ from urllib.parse import quote
 
 import pytest
 
-from testbed.certificates import Authority
-from testbed.nginx import Nginx
-from testbed.relay import RelayNode
-from testbed.squid import Squid
 from tests.deployments import Bus, Deployment
+from tests.testbed.certificates import Authority
+from tests.testbed.nginx import Nginx
+from tests.testbed.relay import RelayNode
+from tests.testbed.squid import Squid
 
 PROXY_LOGIN = "nurse", "p@ss word"
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 import textwrap
 
-from testbed.releases import code_of
 from tests.jobs import GUEST, HOST, MIB, in_background
+from tests.testbed.releases import code_of
 
 PRELUDE = f"""
 import json, os, sys, numpy as np, federation

@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 import pytest
 
 from mq_backends.settings import login_of
-from testbed.programs import conda_forge
-from testbed.servers import Server, free_port
 from tests.cli.helpers import assert_demo_agrees
 from tests.jobs import in_background
+from tests.testbed.programs import conda_forge
+from tests.testbed.servers import Server, free_port
 
 ROOT = Path(__file__).parents[1]
 BROKERS = {

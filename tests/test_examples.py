@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from federation.audit import read_records
-from testbed.fate import fate_python, fedbus_environment
 from tests.cli.helpers import fedbus
+from tests.testbed.fate import fate_python, fedbus_environment
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

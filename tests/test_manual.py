@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed.servers import free_port
+from tests.testbed.servers import free_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from simulation.plants import PLANTS, PLANTS_IN_RUNS, PLANTS_IN_SUMS
-from simulation.runs.world import WorldOfRuns, WorldOfSums
-from simulation.tasks import Violation
-from simulation.world import World
+from tests.simulation.plants import PLANTS, PLANTS_IN_RUNS, PLANTS_IN_SUMS
+from tests.simulation.runs.world import WorldOfRuns, WorldOfSums
+from tests.simulation.tasks import Violation
+from tests.simulation.world import World
 
 HANG = "the job did not end"
 FINDINGS = {
@@ -77,7 +77,7 @@ def test_it_reaches_shared_slices_patches_and_lost_bases():
 
 
 def test_a_seed_replays_exactly():
-    command = [sys.executable, "-m", "simulation", "--seed", "3", "--runs", "2", "--trace"]
+    command = [sys.executable, "-m", "tests.simulation", "--seed", "3", "--runs", "2", "--trace"]
     first, second = (subprocess.check_output(command, text=True).splitlines()[:-1] for _ in range(2))
     assert first == second
     assert len(first) > 100

@@ -22,8 +22,8 @@ from mq_backends.https import protocol
 ROOT = Path(__file__).parents[1]
 
 PACKAGES = (
-    "errors party progress arguments wire codec config protocol staging engines tables files audit runtime sums base "
-    "connection runs asynchronous relay testing"
+    "errors party progress arguments wire codec config protocol storage process_queue staging engines tables files "
+    "audit runtime sums base connection runs asynchronous relay testing"
 )
 LAYERS = ["mq_backends", *(f"federation.{name}" for name in PACKAGES.split())]
 LAYERS += ["federation", "federation.integrations", "federation.demo", "federation.cli"]
@@ -124,7 +124,7 @@ def test_the_core_is_the_only_way_into_the_protocol():
 
 
 def test_no_test_and_no_integration_reaches_into_a_connection():
-    folders = "tests", "simulation", "soak", "federation/integrations/flower", "federation/integrations/fate"
+    folders = "tests", "federation/integrations/flower", "federation/integrations/fate"
     files = {file for folder in folders for file in ROOT.glob(f"{folder}/**/*.py")} - {Path(__file__)}
     assert [file for file in files if "._life" in file.read_text()] == []
 

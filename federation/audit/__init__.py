@@ -7,6 +7,6 @@ several, and `matching` finds a file in one.
 
 from federation.audit.background import RecordFileWriter
 from federation.audit.writer import RecordWriter
-from federation.staging.records import TornTailError, read_records
+from federation.storage.records import TornTailError, read_records
 
 __all__ = ["RecordFileWriter", "RecordWriter", "TornTailError", "read_records"]

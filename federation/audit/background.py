@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Self
 
 from federation.audit.writer import RecordWriter
-from federation.staging.records import FilePath, check_size
+from federation.storage.records import FilePath, check_size
 
 
 class RecordFileWriter:

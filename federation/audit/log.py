@@ -20,9 +20,9 @@ from federation.audit.entries import (
 from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
 from federation.protocol.notes import Close, Connect, Keys, Note, Signed
-from federation.staging.appending import AppendFile, read_intact
 from federation.staging.area import audit_file, staging_folder
-from federation.staging.disk import Disk, disk_error
+from federation.storage.appending import AppendFile, read_intact
+from federation.storage.disk import Disk, disk_error
 from federation.wire.keyring import Keyring
 from federation.wire.keys import PrivateKey
 

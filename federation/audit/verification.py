@@ -16,8 +16,8 @@ from federation.audit.entries import (
 )
 from federation.audit.signers import Signers, TrustedKeys
 from federation.errors import ConfigError, CorruptDataError
-from federation.staging.disk import DISK, Disk
-from federation.staging.records import TornTailError, parse_records
+from federation.storage.disk import DISK, Disk
+from federation.storage.records import TornTailError, parse_records
 from federation.wire.statement import Claim, Proof, is_proven
 
 _PEER_CLAIMS: dict[str, Claim] = {"receive": "sent", "receipt": "received"}

@@ -4,9 +4,9 @@ import os
 from contextlib import suppress
 from typing import Self
 
-from federation.staging.appending import AppendFile
-from federation.staging.disk import DISK, File
-from federation.staging.records import FilePath, check_size
+from federation.storage.appending import AppendFile
+from federation.storage.disk import DISK, File
+from federation.storage.records import FilePath, check_size
 
 
 class RecordWriter:

@@ -18,7 +18,7 @@ from federation.config import Config
 from federation.errors import CorruptDataError
 from federation.protocol.rows import Acquaintance, Contact, Row, Run, run_in
 from federation.staging.area import folders_of_all_sessions, is_held, look_at, staging_folder
-from federation.staging.disk import DISK
+from federation.storage.disk import DISK
 
 
 class Sessions:

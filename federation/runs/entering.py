@@ -23,7 +23,7 @@ from federation.runtime import log
 from federation.runtime.lifetime import Lifetime
 from federation.runtime.system import System
 from federation.staging.area import HeldArea, look_at, staging_folder
-from federation.staging.disk import typed_errors
+from federation.storage.disk import typed_errors
 
 
 class Entrance:

@@ -17,7 +17,7 @@ from federation.runtime.exits import is_signalled
 from federation.runtime.lifetime import Lifetime
 from federation.runtime.system import System
 from federation.staging.checkpoints import Checkpoints, read_checkpoint
-from federation.staging.disk import File
+from federation.storage.disk import File
 
 __all__ = ["JoinedFederation", "join"]
 

@@ -12,7 +12,7 @@ from federation.protocol.rows import Label, Received, ReceiveState, run_in
 from federation.runtime.link import Link
 from federation.runtime.system import System
 from federation.staging.area import HeldArea, StagingArea
-from federation.staging.disk import typed_errors
+from federation.storage.disk import typed_errors
 
 
 def remove_remains(config: Config, system: System | None = None) -> None:

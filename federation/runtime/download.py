@@ -20,7 +20,7 @@ from federation.protocol.effects import Answers, Request, Ticket
 from federation.protocol.rows import INLINE_BYTES, Received
 from federation.runtime import telemetry
 from federation.runtime.calls import Call, Waiter
-from federation.staging.disk import disk_error, typed_errors
+from federation.storage.disk import disk_error, typed_errors
 from federation.tables.table import Table, open_received
 
 

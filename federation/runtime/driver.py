@@ -17,8 +17,8 @@ from federation.protocol.rows import Received, Run
 from federation.runtime import log
 from federation.runtime.system import System
 from federation.staging.area import StagingArea
-from federation.staging.disk import typed_errors
 from federation.staging.journal import Snapshot
+from federation.storage.disk import typed_errors
 from federation.wire.keyring import Keyring
 
 _Arguments = TypeVarTuple("_Arguments")

@@ -31,7 +31,7 @@ from federation.runtime.shortcut import Shortcut
 from federation.runtime.syncer import Syncer
 from federation.runtime.system import System
 from federation.staging.area import StagingArea
-from federation.staging.disk import typed_errors
+from federation.storage.disk import typed_errors
 from federation.wire.envelope import Envelopes
 from federation.wire.frames import as_reason
 from federation.wire.keyring import Keyring

@@ -16,7 +16,7 @@ from federation.protocol.rows import INLINE_BYTES, Received
 from federation.runtime import log
 from federation.runtime.driver import Driver
 from federation.runtime.patching import unpatched
-from federation.staging.disk import disk_error
+from federation.storage.disk import disk_error
 from federation.wire.compression import decompress
 from federation.wire.envelope import MAGIC, Envelopes, Message
 from federation.wire.fragments import Joiner

@@ -31,8 +31,8 @@ from federation.protocol.rows import (
 from federation.protocol.views import PeerView, View
 from federation.runtime.driver import Driver
 from federation.staging.area import folders_of_all_sessions, is_held, look_at, staging_folder
-from federation.staging.disk import DISK
-from federation.staging.store import Store
+from federation.storage.disk import DISK
+from federation.storage.store import Store
 from federation.wire.frames import Abort, as_reason
 
 _STATUS = "status.json"

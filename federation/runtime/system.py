@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from federation.runtime.addressing import open_backend
-from federation.staging.disk import DISK, Disk
 from federation.staging.journal import Thresholds
+from federation.storage.disk import DISK, Disk
 
 Step = Callable[[], object]
 

@@ -32,7 +32,7 @@ from federation.runtime.calls import Call, Waiter
 from federation.runtime.egress import Breach, Permit, barred_from_code, code_breach
 from federation.runtime.repeating import Repeat
 from federation.runtime.system import CallCancelled
-from federation.staging.disk import typed_errors
+from federation.storage.disk import typed_errors
 from federation.tables import Table
 from federation.wire.envelope import message_capacity
 from federation.wire.frames import Buffer, Dtype, Header, IfRepeated, Slice

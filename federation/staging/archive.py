@@ -13,9 +13,9 @@ from crc32c import crc32c
 
 from federation.errors import CorruptDataError
 from federation.protocol.rows import Key, Row
-from federation.staging.appending import AppendFile
-from federation.staging.disk import Disk
-from federation.staging.records import FRAMING_BYTES, HEAD_BYTES
+from federation.storage.appending import AppendFile
+from federation.storage.disk import Disk
+from federation.storage.records import FRAMING_BYTES, HEAD_BYTES
 
 _LINK = struct.Struct("<QI")
 _encode = msgspec.msgpack.Encoder().encode

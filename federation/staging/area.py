@@ -10,13 +10,13 @@ from federation.errors import ConfigError, CorruptDataError
 from federation.party import Party
 from federation.protocol.rows import KeyChange, Row
 from federation.staging import migration
-from federation.staging.disk import DISK, Disk, typed_errors
 from federation.staging.journal import JOURNAL, VERSION, Journal, Thresholds, read_rows, write_journal
 from federation.staging.marks import read_marks, remove_marks
 from federation.staging.recovery import audit_ends, corrections, doubted_bytes
-from federation.staging.store import Store
 from federation.staging.syncing import Syncs
 from federation.staging.values import Values
+from federation.storage.disk import DISK, Disk, typed_errors
+from federation.storage.store import Store
 from federation.wire.envelope import fingerprint, party_slug
 from federation.wire.keyring import Succession, Successions
 

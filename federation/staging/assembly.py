@@ -6,7 +6,7 @@ A piece becomes part of the value by a hard link, so its bytes never pass throug
 from collections.abc import Iterable
 from contextlib import suppress
 
-from federation.staging.store import StagedFile, Store
+from federation.storage.store import StagedFile, Store
 from federation.wire.frames import Buffer
 
 _PIECES = ".pieces"

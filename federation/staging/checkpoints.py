@@ -9,8 +9,8 @@ from crc32c import crc32c
 from federation.codec.values import decode_own, encode
 from federation.errors import FRESH_ADVICE, CorruptDataError, LimitError, UnsafePayloadError
 from federation.protocol.rows import Checkpoint
-from federation.staging.disk import File, typed_errors
-from federation.staging.store import StagedFile, Store
+from federation.storage.disk import File, typed_errors
+from federation.storage.store import StagedFile, Store
 from federation.wire.frames import Buffer
 
 _PREFIX = "checkpoint."

@@ -17,11 +17,11 @@ import msgspec
 
 from federation.errors import CorruptDataError, LimitError
 from federation.protocol.rows import Key, Received, Row, Sent, StoredSlice
-from federation.staging.appending import AppendFile, read_intact
 from federation.staging.archive import Archive
-from federation.staging.disk import Disk, disk_error, typed_errors
 from federation.staging.marks import read_marks
-from federation.staging.records import FRAMING_BYTES, HEAD_BYTES
+from federation.storage.appending import AppendFile, read_intact
+from federation.storage.disk import Disk, disk_error, typed_errors
+from federation.storage.records import FRAMING_BYTES, HEAD_BYTES
 
 VERSION = 3
 JOURNAL = "journal"

@@ -9,8 +9,8 @@ import struct
 import sys
 from typing import NamedTuple
 
-from federation.staging.disk import Disk
-from federation.staging.records import masked_crc
+from federation.storage.disk import Disk
+from federation.storage.records import masked_crc
 
 _NAME, _LAYOUT = "synced", struct.Struct("<QQ")
 

@@ -29,8 +29,8 @@ from federation.protocol.rows import (
     space_for,
 )
 from federation.staging.assembly import Assembly
-from federation.staging.store import Store
 from federation.staging.values import checksum_of, store_slice, value_file
+from federation.storage.store import Store
 from federation.wire.frames import (
     MAX_MESSAGE_BYTES,
     Closing,

@@ -26,10 +26,10 @@ from federation.protocol.rows import (
     StoredSlice,
     add_checksum,
 )
-from federation.staging.appending import read_intact
-from federation.staging.disk import Disk
-from federation.staging.records import FRAMING_BYTES
 from federation.staging.values import Extent, Values, slice_file, value_file
+from federation.storage.appending import read_intact
+from federation.storage.disk import Disk
+from federation.storage.records import FRAMING_BYTES
 
 
 def audit_ends(disk: Disk, path: str, mark: int) -> tuple[int, int]:

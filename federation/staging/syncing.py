@@ -12,11 +12,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from federation.protocol.rows import StoredSlice
-from federation.staging.appending import AppendFile
-from federation.staging.disk import Disk, typed_errors
 from federation.staging.journal import Draft, Journal, Snapshot
 from federation.staging.marks import Marks, write_marks
 from federation.staging.values import Extent, Values, slice_file
+from federation.storage.appending import AppendFile
+from federation.storage.disk import Disk, typed_errors
 
 
 class Point(NamedTuple):

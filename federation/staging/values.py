@@ -13,9 +13,9 @@ from federation.errors import CorruptDataError
 from federation.protocol.effects import Chore
 from federation.protocol.rows import Received, ReceiveState, Row, StoredSlice, add_checksum
 from federation.staging.assembly import Assembly, assemblies_in
-from federation.staging.disk import disk_error, typed_errors
 from federation.staging.journal import Journal
-from federation.staging.store import StagedFile, Store
+from federation.storage.disk import disk_error, typed_errors
+from federation.storage.store import StagedFile, Store
 from federation.wire.compression import decompress
 from federation.wire.envelope import fingerprint
 from federation.wire.frames import Buffer, Slice

@@ -7,7 +7,7 @@ import weakref
 from functools import cached_property
 from typing import Any
 
-from federation.staging.disk import typed_errors
+from federation.storage.disk import typed_errors
 
 _MAP_FROM_BYTES = 1 << 20
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 from federation.codec.arrow_metadata import RangeIndex, range_index, with_index_column
 from federation.codec.visible import rebuilt_batch
 from federation.errors import ConfigError, CorruptDataError
-from federation.staging.disk import typed_errors
+from federation.storage.disk import typed_errors
 from federation.tables.columnar import ColumnSource, within
 from federation.tables.handing import Handout
 from federation.tables.pair_columns import table_of

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from federation import CorruptDataError
 from federation.audit import RecordFileWriter, RecordWriter, TornTailError, read_records
-from federation.staging.records import masked_crc
-from testbed.servers import wait_until
+from federation.storage.records import masked_crc
+from tests.testbed.servers import wait_until
 
 RECORDS = [b"first", b"", bytes(range(256)) * 9]
 

@@ -10,10 +10,10 @@ from federation.config import load_config
 from federation.runtime.addressing import Topics, nodes_of, open_any
 from federation.wire.frames import Lane
 from mq_backends import BackendError, Topic, TopicBusyError
-from testbed.servers import wait_until
 from tests.deployments import SHARED, on
 from tests.jobs import GUEST
 from tests.relay_deployments import BEHIND_PROXIES, IN_FRONT_OF_BROKERS
+from tests.testbed.servers import wait_until
 
 pytestmark = on(*SHARED, *IN_FRONT_OF_BROKERS, *BEHIND_PROXIES)
 

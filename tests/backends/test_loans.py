@@ -6,9 +6,9 @@ import pytest
 
 from mq_backends import Settings, TopicBusyError, find_backend
 from mq_backends.local import LocalBackend, mailbox
-from testbed.servers import wait_until
 from tests.backends.test_conformance import new_topic, read, send
 from tests.deployments import on
+from tests.testbed.servers import wait_until
 
 on_lenders = on("local", "rabbitmq", "pulsar")
 

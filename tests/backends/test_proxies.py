@@ -6,9 +6,9 @@ import pytest
 
 from mq_backends.base import BackendError, RefusedError
 from mq_backends.proxies import Proxy, open_socket, proxy_for
-from testbed.servers import free_port, wait_until
-from testbed.squid import Squid
 from tests.jobs import in_background
+from tests.testbed.servers import free_port, wait_until
+from tests.testbed.squid import Squid
 
 USER, PASSWORD = "Ward 7", "hunter2 @:/%41?#é"
 

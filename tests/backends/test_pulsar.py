@@ -10,11 +10,11 @@ from federation import BrokerError
 from mq_backends import BackendError, RefusedError, Settings
 from mq_backends.admin import AdminApi
 from mq_backends.pulsar import PulsarBackend
-from testbed.pulsar import PulsarNode
-from testbed.servers import free_port, wait_until
 from tests.backends.test_conformance import new_topic, read, send
 from tests.deployments import Deployment
 from tests.jobs import GUEST, HOST, MIB, in_background
+from tests.testbed.pulsar import PulsarNode
+from tests.testbed.servers import free_port, wait_until
 
 HASTY = {"brokerDeleteInactiveTopicsFrequencySeconds": "1", "brokerDeleteInactiveTopicsMaxInactiveDurationSeconds": "1"}
 

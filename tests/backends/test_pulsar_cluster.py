@@ -9,13 +9,13 @@ import pytest
 
 from federation import BrokerError
 from mq_backends.admin import AdminApi
-from testbed.pulsar import PulsarNode
-from testbed.pulsar_cluster import PulsarCluster
-from testbed.servers import free_port, wait_until
 from tests.backends.test_pulsar_replication import exchange
 from tests.cli.test_doctor import doctor
 from tests.deployments import Deployment, Replicated
 from tests.jobs import GUEST, HOST
+from tests.testbed.pulsar import PulsarNode
+from tests.testbed.pulsar_cluster import PulsarCluster
+from tests.testbed.servers import free_port, wait_until
 
 
 def serves(url):

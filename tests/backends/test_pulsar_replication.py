@@ -6,10 +6,10 @@ import pytest
 
 from federation import BrokerError
 from mq_backends.admin import AdminApi
-from testbed.pulsar import PulsarNode
-from testbed.servers import free_port, wait_until
 from tests.deployments import Replicated, on
 from tests.jobs import ARBITER, GUEST, HOST, HOST2
+from tests.testbed.pulsar import PulsarNode
+from tests.testbed.servers import free_port, wait_until
 
 pytestmark = on("pulsar_replicated")
 

@@ -9,13 +9,13 @@ from urllib.parse import quote
 import pytest
 
 from federation import BrokerError, PeerLostError
-from testbed.certificates import Authority
-from testbed.pulsar import SecurePulsarNode
-from testbed.servers import free_port, wait_until
 from tests.backends.test_pulsar_replication import exchange
 from tests.deployments import Deployment, Replicated
 from tests.jobs import GUEST, HOST
 from tests.releases import run_old
+from tests.testbed.certificates import Authority
+from tests.testbed.pulsar import SecurePulsarNode
+from tests.testbed.servers import free_port, wait_until
 
 
 @pytest.fixture(scope="module")

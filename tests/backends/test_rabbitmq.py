@@ -10,10 +10,10 @@ from federation import BrokerError, PeerLostError
 from mq_backends import Settings, TopicBusyError
 from mq_backends.admin import AdminApi
 from mq_backends.rabbitmq import RabbitBackend
-from testbed.servers import free_port, wait_until
 from tests.backends.test_conformance import new_topic
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
+from tests.testbed.servers import free_port, wait_until
 
 RIGHTS = {"configure": "^fedbus-", "write": r"^amq\.default$", "read": "^fedbus-"}
 

@@ -3,11 +3,11 @@
 import pytest
 
 from federation import FederationError
-from testbed.rabbitmq import RabbitCluster
 from tests.cli.test_doctor import doctor
 from tests.deployments import Deployment, Replicated
 from tests.faults import assert_survives
 from tests.jobs import GUEST, HOST
+from tests.testbed.rabbitmq import RabbitCluster
 
 
 @pytest.fixture(scope="module")

@@ -4,12 +4,12 @@ import pytest
 
 from federation import BrokerError
 from mq_backends.rabbitmq import connection
-from testbed.rabbitmq import RabbitNode
 from tests.backends.test_rabbitmq import exchange
 from tests.backends.test_rabbitmq_redelivery import assert_messages_outlast_a_killed_reader
 from tests.cli.test_doctor import doctor
 from tests.deployments import Deployment, Replicated
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
+from tests.testbed.rabbitmq import RabbitNode
 
 
 @pytest.fixture(scope="module")

@@ -7,13 +7,13 @@ import pytest
 from mq_backends import RefusedError, Settings, Topic
 from mq_backends.rabbitmq import RabbitBackend
 from mq_backends.settings import Replication
-from testbed.rabbitmq import RabbitNode
-from testbed.servers import wait_until
 from tests.backends.test_conformance import new_topic, read, send
 from tests.backends.test_rabbitmq import exchange
 from tests.deployments import Replicated, on
 from tests.jobs import GUEST, HOST, processes
 from tests.releases import run_old
+from tests.testbed.rabbitmq import RabbitNode
+from tests.testbed.servers import wait_until
 
 QUORUM = {"queue_type": "quorum"}
 MESSAGES = [b"%d" % number for number in range(5)]

@@ -4,13 +4,13 @@ from urllib.parse import quote
 import pytest
 
 from federation import BrokerError, PeerLostError
-from testbed.certificates import Authority
-from testbed.rabbitmq import TlsRabbitNode
-from testbed.servers import wait_until
-from testbed.squid import Squid
 from tests.backends.test_rabbitmq import exchange
 from tests.deployments import Replicated
 from tests.jobs import GUEST, HOST
+from tests.testbed.certificates import Authority
+from tests.testbed.rabbitmq import TlsRabbitNode
+from tests.testbed.servers import wait_until
+from tests.testbed.squid import Squid
 
 
 @pytest.fixture(scope="module")

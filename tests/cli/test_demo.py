@@ -3,9 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from testbed.servers import free_port
 from tests.cli.helpers import assert_demo_agrees, fedbus
 from tests.deployments import BROKERS, on
+from tests.testbed.servers import free_port
 
 
 @on("local", *BROKERS)

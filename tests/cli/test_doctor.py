@@ -6,13 +6,13 @@ import pytest
 
 from federation.audit.verification import verify
 from federation.config.key_file import rotate_key_file
-from testbed.certificates import Authority
-from testbed.rabbitmq import TlsRabbitNode
-from testbed.servers import free_port
 from tests.backends.test_rabbitmq import RIGHTS
 from tests.cli.helpers import assert_fails, fedbus, finish, party_file
 from tests.deployments import Deployment, on
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
+from tests.testbed.certificates import Authority
+from tests.testbed.rabbitmq import TlsRabbitNode
+from tests.testbed.servers import free_port
 
 
 def doctor(job, wait=0, **overrides):

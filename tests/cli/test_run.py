@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, finish, party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST
+from tests.testbed.servers import wait_until
 
 pytestmark = on("local")
 

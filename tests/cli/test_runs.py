@@ -7,10 +7,10 @@ import sys
 import pytest
 
 import federation
-from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, finish, party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, in_background
+from tests.testbed.servers import wait_until
 
 pytestmark = on("local")
 

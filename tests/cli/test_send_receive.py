@@ -14,10 +14,10 @@ import pytest
 from federation import Table
 from federation.config import load_config
 from federation.runtime.status import read_status
-from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, finish, party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
+from tests.testbed.servers import wait_until
 
 
 @pytest.fixture

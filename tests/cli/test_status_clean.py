@@ -3,10 +3,10 @@ import os
 
 from federation.config import load_config
 from federation.runtime.status import read_status
-from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, HOST2, MIB, in_background, noise
+from tests.testbed.servers import wait_until
 
 
 def status_of(job, party):

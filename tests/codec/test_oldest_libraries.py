@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from testbed.fate import fate_python, fedbus_environment
 from tests.codec import samples
 from tests.codec.helpers import Stream, encoded
+from tests.testbed.fate import fate_python, fedbus_environment
 
 ROOT = Path(__file__).parents[2]
 

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pytest
 
 from federation import Files, PolicyError, Table
-from testbed.releases import code_of
 from tests.audit.test_audit_log import audit, entries_of, log_of
 from tests.cli.helpers import fedbus, party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, KIB, MIB, noise
+from tests.testbed.releases import code_of
 
 pytestmark = on("local")
 

@@ -12,13 +12,13 @@ from federation.audit.verification import verify
 from federation.config.key_file import create_key_file, read_all_keys, read_key_file, rotate_key_file
 from federation.wire.keyring import Succession
 from federation.wire.keys import PrivateKey
-from testbed.servers import wait_until
 from tests.audit.test_audit_log import audit, entries_of, log_of, rechained, rewrite
 from tests.cli.helpers import fedbus
 from tests.consortium.test_members import assert_talk, edit, public_key
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
 from tests.releases import run_both_old
+from tests.testbed.servers import wait_until
 
 local = on("local")
 

@@ -9,11 +9,11 @@ import federation
 from federation import ConfigError, PeerLostError
 from federation.cli import main
 from federation.config.key_file import read_key_file
-from testbed.servers import wait_until
 from tests.audit.test_audit_log import audit
 from tests.cli.helpers import party_file
 from tests.deployments import on
 from tests.jobs import ARBITER, GUEST, HOST, HOST2, MIB, in_background, noise
+from tests.testbed.servers import wait_until
 
 NEWCOMER = ARBITER
 """It shares a site with the host, so that two brokers are enough."""

@@ -9,10 +9,10 @@ import pytest
 from federation import DuplicateTransferError
 from federation.config import load_config
 from federation.runtime.cleanup import remove_fetched
-from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, noise
+from tests.testbed.servers import wait_until
 
 pytestmark = on("local")
 SECRET = b"patient 1234"

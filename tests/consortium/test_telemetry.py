@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from testbed.programs import conda_forge
-from testbed.servers import Server, free_port
 from tests.cli.helpers import party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
+from tests.testbed.programs import conda_forge
+from tests.testbed.servers import Server, free_port
 
 pytestmark = on("local")
 EXAMPLES = Path(__file__).parents[2] / "examples" / "monitoring"

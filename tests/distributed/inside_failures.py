@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 import federation
 from federation.config import load_config
 from federation.runtime.status import read_status
-from testbed.servers import wait_until
 from tests.distributed.ranks import PATIENCE, Ranks, join, processes
+from tests.testbed.servers import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from testbed.fate import fate_python, fedbus_environment
 from tests.cli.helpers import fedbus
 from tests.codec.test_oldest_libraries import run_there
 from tests.deployments import NETWORKED, on
 from tests.jobs import GUEST, HOST
 from tests.test_manual import blocks
+from tests.testbed.fate import fate_python, fedbus_environment
 
 pytestmark = pytest.mark.timeout(1800)  # The first run installs the environment.
 ROOT = Path(__file__).parents[2]

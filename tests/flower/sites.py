@@ -9,10 +9,10 @@ from pathlib import Path
 
 from federation.protocol.rows import Received
 from federation.staging.area import look_at
-from testbed.releases import code_of
-from testbed.servers import wait_until
 from tests.cli.helpers import party_file
 from tests.jobs import ARBITER, HOST, HOST2
+from tests.testbed.releases import code_of
+from tests.testbed.servers import wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples/flower_app"
 SCRIPTED, PROBING = Path(__file__).parent / "scripted_app", Path(__file__).parent / "probing_app"

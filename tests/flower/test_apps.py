@@ -6,11 +6,11 @@ import signal
 import numpy as np
 import pytest
 
-from testbed.servers import wait_until
 from tests.cli.helpers import assert_fails, fedbus, party_file
 from tests.deployments import on
 from tests.flower.sites import SCRIPTED
 from tests.jobs import ARBITER, HOST, HOST2, HOST3
+from tests.testbed.servers import wait_until
 
 
 @on("local")

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from testbed.flower import flower_runtime
 from tests.deployments import on
 from tests.flower.sites import EXAMPLE, PROBING
 from tests.jobs import in_background
+from tests.testbed.flower import flower_runtime
 
 
 @on("local")

@@ -14,11 +14,11 @@ from federation.integrations.flower import client, exchange, grid, messages, req
 from federation.integrations.flower.app import App, enter, node_id
 from federation.integrations.flower.party_file import PartyFile
 from federation.party import as_party
-from testbed.servers import wait_until
 from tests.cli.helpers import party_file
 from tests.deployments import on
 from tests.flower.sites import SCRIPTED
 from tests.jobs import ARBITER, HOST, HOST2, in_background
+from tests.testbed.servers import wait_until
 
 
 def order(name, to=HOST, content=None, **options):

@@ -23,8 +23,8 @@ from federation.integrations.spark.settings import TaskSettings
 from federation.integrations.spark.spool import CollectTask, collect
 from federation.staging.area import StagingArea
 from federation.wire.keys import PrivateKey
-from testbed.servers import wait_until
 from tests.jobs import GUEST, HOST
+from tests.testbed.servers import wait_until
 
 SHARED = """\
 version: 3

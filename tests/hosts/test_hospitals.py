@@ -8,14 +8,14 @@ from urllib.parse import quote
 
 import pytest
 
-from testbed.network import Network
-from testbed.servers import wait_until
-from testbed.squid import Squid
 from tests.cli.helpers import assert_demo_agrees, finish
 from tests.hosts.test_topologies import built, output_of
 from tests.jobs import MIB, noise
 from tests.relay_deployments import PROXY_LOGIN
 from tests.test_compose import PATH
+from tests.testbed.network import Network
+from tests.testbed.servers import wait_until
+from tests.testbed.squid import Squid
 
 PARTIES = {"north": "guest:9999", "south": "host:10000", "coordinator": "arbiter:10000"}
 STEMS = {host: party.replace(":", "-") for host, party in PARTIES.items()}

@@ -6,13 +6,13 @@ from contextlib import closing
 
 import pytest
 
-from testbed.network import Network
-from testbed.pulsar import PulsarNode, write_config
-from testbed.rabbitmq import RabbitService
-from testbed.servers import wait_until
 from tests.cli.helpers import assert_demo_agrees, finish
 from tests.jobs import GUEST, HOST, MIB, noise
 from tests.test_compose import BROKERS, DEPLOYMENTS, PATH, ROOT, login, make_keys, programs, services
+from tests.testbed.network import Network
+from tests.testbed.pulsar import PulsarNode, write_config
+from tests.testbed.rabbitmq import RabbitService
+from tests.testbed.servers import wait_until
 
 OUTAGE_SECONDS = 100
 """Longer than heartbeats keep a silent connection, and shorter than the default `timeouts.peer`."""

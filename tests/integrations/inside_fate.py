@@ -29,10 +29,10 @@ from federation import (
 from federation.integrations.fate import open_federation
 from federation.integrations.fate.partition_files import write_partition
 from federation.integrations.fate.tables import export_table
-from testbed.memory import PeakGrowth
-from testbed.servers import wait_until
 from tests.deployments import on
 from tests.jobs import ARBITER, GUEST, HOST, MIB, in_background, noise
+from tests.testbed.memory import PeakGrowth
+from tests.testbed.servers import wait_until
 
 pytestmark = on("local")
 

@@ -8,9 +8,9 @@ import pytest
 
 from benchmarks.fate_job import PARTIES, WEIGHT_TOLERANCE, fate_settings, run, running
 from federation.audit import TornTailError, read_records
-from testbed.fate import fate_python, fedbus_environment
-from testbed.servers import wait_until
 from tests.deployments import on
+from tests.testbed.fate import fate_python, fedbus_environment
+from tests.testbed.servers import wait_until
 
 pytestmark = pytest.mark.timeout(1800)  # The first run installs the environment.
 

@@ -20,11 +20,11 @@ from federation.runtime.system import System
 from federation.staging.area import staging_folder
 from federation.staging.journal import read_rows
 from federation.wire.frames import Lane
-from simulation.broker import Broker, Line, SimulatedBackend
-from simulation.disk import SimulatedDisk, Volume
-from simulation.tasks import Process, Scheduler, SimulatedLock, SimulatedSignal
 from tests.deployments import Deployment
 from tests.jobs import Job, inline_bytes
+from tests.simulation.broker import Broker, Line, SimulatedBackend
+from tests.simulation.disk import SimulatedDisk, Volume
+from tests.simulation.tasks import Process, Scheduler, SimulatedLock, SimulatedSignal
 from tests.taps import Tap
 
 _LONGEST_SECONDS = 3600

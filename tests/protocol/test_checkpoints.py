@@ -15,9 +15,9 @@ from federation import (
     Table,
     TransferTimeoutError,
 )
-from simulation.tasks import Killed
 from tests.jobs import GUEST, HOST, KIB, MIB, noise
 from tests.protocol.pair import in_background, sleep, wait_until
+from tests.simulation.tasks import Killed
 
 
 def checkpoint_files(job, party):

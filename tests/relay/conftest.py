@@ -4,9 +4,9 @@ import pytest
 
 from federation.config import load_config
 from federation.runtime.addressing import nodes_of, open_any
-from testbed.relay import RelayNode
 from tests.jobs import Job
 from tests.relay_deployments import through
+from tests.testbed.relay import RelayNode
 
 
 class RelayedJob(Job):

@@ -22,13 +22,13 @@ from mq_backends import BackendError, RefusedError, Topic
 from mq_backends.https.connection import Connection
 from mq_backends.https.proofs import Claim, SignedClaim
 from mq_backends.https.protocol import VERSION, VERSION_HEADER
-from testbed.relay import write_members
-from testbed.servers import wait_until
 from tests.backends.test_conformance import read, send
 from tests.cli.helpers import party_file
 from tests.cli.test_doctor import assert_only_failure, doctor
 from tests.jobs import GUEST, HOST, HOST2
 from tests.relay.helpers import ask_raw, metrics, topic_of, waiting
+from tests.testbed.relay import write_members
+from tests.testbed.servers import wait_until
 
 
 @pytest.fixture

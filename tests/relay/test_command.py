@@ -10,13 +10,13 @@ import pytest
 
 import federation
 from federation.relay.certificates import make_certificate
-from testbed.servers import free_port, is_listening, wait_until
 from tests.backends.test_conformance import read, send
 from tests.cli.conftest import start  # noqa: F401
 from tests.cli.helpers import assert_fails, fedbus, finish
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, noise
 from tests.relay.helpers import metrics, open_raw, page, topic_of
+from tests.testbed.servers import free_port, is_listening, wait_until
 
 
 def test_four_organisations_need_a_command_each_and_two_more(tmp_path, start):  # noqa: F811

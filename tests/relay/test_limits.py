@@ -21,10 +21,10 @@ from federation.wire.frames import Lane
 from mq_backends import BackendError, RefusedError
 from mq_backends.https.connection import Connection
 from mq_backends.https.protocol import MAX_MESSAGE_BYTES, MOST_PIECES, UPLOAD_HEAD
-from testbed.servers import wait_until
 from tests.backends.test_conformance import read, send
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
 from tests.relay.helpers import ask_raw, metrics, open_raw, page, topic_of
+from tests.testbed.servers import wait_until
 
 POST = b"POST /login HTTP/1.1\r\nHost: relay\r\n"
 BAD_REQUESTS = {

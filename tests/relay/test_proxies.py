@@ -2,13 +2,13 @@
 
 from federation.config import load_config
 from federation.runtime import probing
-from testbed.servers import free_port, wait_until
-from testbed.squid import Squid
 from tests.cli.test_doctor import assert_only_failure, doctor
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, noise
 from tests.relay.helpers import metrics
 from tests.relay_deployments import BEHIND_PROXIES, IN_FRONT_OF_BROKERS, PROXY_LOGIN, use_proxy
+from tests.testbed.servers import free_port, wait_until
+from tests.testbed.squid import Squid
 
 STEPS = ["proxy", "connection", "tls", "relay", "login", "broker", "size"]
 

@@ -11,11 +11,11 @@ from federation.relay.quota import Quota
 from federation.relay.store import Store
 from federation.wire.frames import Lane
 from mq_backends import BackendError, RefusedError, Settings, Topic
-from testbed.servers import wait_until
 from tests.backends.test_conformance import read, send
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
 from tests.relay.helpers import topic_of
+from tests.testbed.servers import wait_until
 
 OVER = "guest:9999 has messages of .* bytes waiting at the relay, and its --quota is 4,194,304"
 

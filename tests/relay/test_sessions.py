@@ -11,11 +11,11 @@ from federation.relay.members import topics_of
 from federation.relay.sessions import Sessions
 from federation.relay.store import Store
 from mq_backends import RefusedError, Settings, Topic
-from testbed.servers import wait_until
 from tests.backends.test_conformance import send
 from tests.deployments import on
 from tests.jobs import GUEST, HOST
 from tests.relay.helpers import metrics, topic_of, waiting
+from tests.testbed.servers import wait_until
 
 DAY = 86400
 A, B = LISTED = as_party("a:1"), as_party("b:2")

@@ -2,8 +2,8 @@ import pytest
 
 from federation import CorruptDataError
 from federation.protocol.rows import Contact, Omitted, StoredSlice
-from federation.staging.disk import DISK
 from federation.staging.journal import Journal, Thresholds, write_journal
+from federation.storage.disk import DISK
 from federation.wire.frames import Slice
 
 SMALL = Thresholds(stale_bytes=2048, recent_names=10, buckets=4)

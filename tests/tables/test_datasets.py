@@ -10,9 +10,9 @@ import pytest
 from pyarrow import dataset
 
 from federation import ConfigError, CorruptDataError, Table
-from testbed.memory import PeakGrowth
 from tests.codec.helpers import round_trip
 from tests.jobs import MIB, noise
+from tests.testbed.memory import PeakGrowth
 
 VISITS = pa.table(
     {

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from federation import ConfigError, CorruptDataError, Table
-from testbed.memory import PeakGrowth
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, noise
+from tests.testbed.memory import PeakGrowth
 
 PEOPLE = pa.table(
     {

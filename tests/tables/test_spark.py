@@ -24,8 +24,6 @@ from federation.errors import EncodingError
 from federation.integrations.spark import publishing, receiving
 from federation.staging.area import StagingArea
 from federation.tables.columnar import EncodedColumns
-from testbed.servers import wait_until
-from testbed.spark import FRUGAL, local_cluster
 from tests.cli.helpers import party_file
 from tests.consortium.test_keys import has_learnt, rotate
 from tests.consortium.test_members import edit, public_key
@@ -35,6 +33,8 @@ from tests.jobs import GUEST, HOST, HOST2, KIB, MIB, in_background, noise
 from tests.tables import spark_tasks
 from tests.tables.spark_tasks import OnExecutors, blob
 from tests.taps import Tap
+from tests.testbed.servers import wait_until
+from tests.testbed.spark import FRUGAL, local_cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:PySpark does not yet")
 

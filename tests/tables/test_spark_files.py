@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from federation import ConfigError, Table
-from testbed.spark import FRUGAL, local_cluster
 from tests.codec.helpers import round_trip
+from tests.testbed.spark import FRUGAL, local_cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:PySpark does not yet")
 

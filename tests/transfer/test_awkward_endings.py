@@ -8,10 +8,10 @@ from federation import FederationError
 from federation.codec.plain import decode_plain
 from federation.config import load_config
 from federation.runtime.status import read_status
-from testbed.servers import wait_until
 from tests.deployments import on
 from tests.faults import FaultyDisk
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
+from tests.testbed.servers import wait_until
 
 pytestmark = on("local")
 

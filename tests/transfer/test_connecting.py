@@ -11,9 +11,9 @@ import pytest
 
 import federation
 from federation import BrokerError, ConfigError
-from testbed.servers import free_port, wait_until
 from tests.deployments import NETWORKED, on
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
+from tests.testbed.servers import free_port, wait_until
 
 
 def with_port(url, port):

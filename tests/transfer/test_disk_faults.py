@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from federation import CorruptDataError, FederationError, LimitError, PeerAbortedError
-from testbed.servers import wait_until
 from tests.audit.test_audit_log import entries_of
 from tests.cli.helpers import fedbus, party_file
 from tests.deployments import SHARED, on
 from tests.faults import FaultyDisk
 from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
+from tests.testbed.servers import wait_until
 
 SIZES = pytest.mark.parametrize("size", [KIB, 200 * KIB, 9 * MIB], ids=["small", "one message", "large"])
 

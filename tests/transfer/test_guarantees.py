@@ -12,11 +12,11 @@ from federation import BrokerError, FederationError, PeerAbortedError
 from federation.config import load_config
 from federation.runtime.status import read_status
 from mq_backends import find_backend
-from testbed.servers import wait_until
 from tests.audit.test_audit_log import entries_of
 from tests.deployments import SHARED, on
 from tests.faults import FaultyDisk, start_halfway
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
+from tests.testbed.servers import wait_until
 
 
 def records(job, party, kind):

@@ -35,15 +35,15 @@ from federation.runtime.addressing import Topics, nodes_of, open_any
 from federation.runtime.system import System
 from federation.staging import PlasmaQueue
 from federation.staging.area import staging_folder
-from federation.staging.store import StagedFile
+from federation.storage.store import StagedFile
 from federation.tables.files.location import Location
 from federation.tables.tsv.file import TsvFile
 from federation.wire.frames import Lane
 from mq_backends.local import LocalBackend
-from testbed.servers import wait_until
 from tests.deployments import SHARED, on
 from tests.faults import Failing
 from tests.jobs import GUEST, HOST, HOST2, MIB, Workers, noise
+from tests.testbed.servers import wait_until
 
 _THREADS = [(threading.Thread, "start")]
 _CALLS = [

@@ -2,9 +2,9 @@ import zlib
 
 import numpy as np
 
-from testbed.memory import PeakGrowth
 from tests.deployments import SHARED, on
 from tests.jobs import GUEST, HOST, MIB, noise
+from tests.testbed.memory import PeakGrowth
 
 
 def send_then_get(fed):

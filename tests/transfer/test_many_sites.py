@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from testbed.proxy import Proxy
 from tests.deployments import NETWORKED, on
 from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
+from tests.testbed.proxy import Proxy
 
 
 @on(*NETWORKED)

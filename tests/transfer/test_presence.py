@@ -13,10 +13,10 @@ import federation
 from federation import ConfigError, FederationError, PeerAbortedError, TransferTimeoutError
 from federation.config import load_config
 from federation.runtime.status import read_status
-from testbed.servers import wait_until
 from tests.deployments import NETWORKED, SHARED, on
 from tests.faults import paused
 from tests.jobs import GUEST, HOST, MIB, in_background, noise, processes
+from tests.testbed.servers import wait_until
 
 
 def shift_clocks():

@@ -4,8 +4,8 @@ from federation.config import load_config
 from federation.party import as_party
 from federation.protocol.core import shared_settings
 from federation.runtime.probing import probe
-from testbed.servers import wait_until
 from tests.jobs import GUEST, HOST, in_background
+from tests.testbed.servers import wait_until
 
 
 def test_a_probe_beside_a_job_finds_the_peer_and_leaves_nothing(job):

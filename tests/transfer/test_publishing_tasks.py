@@ -15,10 +15,10 @@ from federation.tables.held import HeldColumns
 from federation.wire.frames import Lane, Slice
 from federation.wire.keys import PrivateKey
 from mq_backends import BackendError
-from testbed.servers import wait_until
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, Workers, noise
 from tests.taps import Tap, dropping
+from tests.testbed.servers import wait_until
 
 COLUMNS = pa.table({"x": noise(7 * MIB)})
 

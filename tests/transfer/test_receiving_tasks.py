@@ -14,13 +14,13 @@ from federation.config.key_file import rotate_key_file
 from federation.integrations.spark import receiving
 from federation.integrations.spark.receiving import ExecutorReceiving
 from federation.integrations.spark.spool import CONTROL_BYTES, collect
-from federation.staging.store import StagedFile
+from federation.storage.store import StagedFile
 from federation.wire.frames import Slice
-from testbed.servers import wait_until
 from tests.deployments import SHARED, on
 from tests.faults import watch_opened_slices
 from tests.jobs import GUEST, HOST, MIB, Workers, in_background, noise, processes
 from tests.taps import Tap
+from tests.testbed.servers import wait_until
 
 VALUE = np.concatenate([noise(7 * MIB), np.zeros(MIB // 2, np.uint64)])
 

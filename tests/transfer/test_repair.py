@@ -7,12 +7,12 @@ import pytest
 
 from federation import Table, TransferTimeoutError
 from federation.wire.frames import Query
-from testbed.proxy import Proxy
-from testbed.servers import wait_until
 from tests.deployments import NETWORKED, REPLICATED, SHARED, on
 from tests.faults import ROWS, assert_survives, checksums, paused, receive_rows, rows, send_rows
 from tests.jobs import ARBITER, GUEST, HOST, KIB, MIB, in_background, noise
 from tests.taps import Tap
+from tests.testbed.proxy import Proxy
+from tests.testbed.servers import wait_until
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import pytest
 
 from federation import ConfigError, PeerLostError
 from mq_backends.admin import AdminApi
-from testbed.servers import free_port, wait_until
 from tests.deployments import REPLICATED, Replicated, on
 from tests.jobs import ARBITER, GUEST, HOST, HOST2, MIB, Job, in_background, noise
+from tests.testbed.servers import free_port, wait_until
 
 pytestmark = on(*REPLICATED)
 

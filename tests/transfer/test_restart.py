@@ -7,11 +7,11 @@ import pytest
 
 from federation import DuplicateTransferError, Table, TransferTimeoutError
 from federation.wire.frames import Slice
-from testbed.servers import wait_until
 from tests.deployments import SHARED, on
 from tests.faults import ROWS, checksums, receive_rows, rows, send_rows, start_halfway
 from tests.jobs import ARBITER, GUEST, HOST, HOST2, KIB, MIB, noise
 from tests.taps import Tap
+from tests.testbed.servers import wait_until
 
 
 def test_a_restarted_receiver_is_not_sent_again_what_it_had_staged(job, monkeypatch):

@@ -12,10 +12,10 @@ import pytest
 
 import federation
 from federation import ConfigError
-from testbed.servers import wait_until
 from tests.cli.helpers import party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
+from tests.testbed.servers import wait_until
 
 ON_SIGTERM, TERMINATE = "import signal; signal.signal(15, lambda *_: ", "signal.raise_signal(15)"
 

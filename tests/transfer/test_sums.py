@@ -12,9 +12,9 @@ import federation
 from federation import ConfigError, PeerLostError
 from federation.sums.messages import Delivery
 from federation.sums.site import Site
-from testbed.servers import wait_until
 from tests.deployments import SHARED, on
 from tests.jobs import ARBITER, HOST, HOST2, HOST3, in_background
+from tests.testbed.servers import wait_until
 from tests.transfer.test_asyncio import repeated
 
 SITES = [HOST, HOST2, HOST3]

@@ -12,12 +12,12 @@ from federation.runtime.addressing import Topics, nodes_of, open_any
 from federation.wire.envelope import Envelopes
 from federation.wire.frames import Abort, Lane, encode_frame
 from federation.wire.keyring import Keyring
-from testbed.servers import wait_until
 from tests.audit.test_audit_log import entries_of
 from tests.cli.helpers import fedbus, party_file
 from tests.deployments import BROKERS, SHARED, on
 from tests.jobs import ARBITER, GUEST, HOST, MIB, noise
 from tests.taps import Tap
+from tests.testbed.servers import wait_until
 
 EVERYONE = [Party(*party.split(":")) for party in (GUEST, HOST, ARBITER)]
 

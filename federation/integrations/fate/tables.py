@@ -25,7 +25,7 @@ from federation.integrations.fate.partition_files import (
     write_partition,
 )
 from federation.integrations.fate.pickles import check_pickle
-from federation.staging.folders import hold_new_folder
+from federation.storage.folders import hold_new_folder
 from federation.tables.held import HeldColumns
 from mq_backends.forking import release_in_children
 

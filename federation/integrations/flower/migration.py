@@ -16,8 +16,8 @@ from federation.errors import CorruptDataError
 from federation.integrations.flower.messages import Checkpoint, Record
 from federation.protocol.rows import Received, ReceiveState, Row, SendState, Sent, run_in
 from federation.staging.area import HeldArea, look_at, staging_folder
-from federation.staging.disk import typed_errors
-from federation.staging.store import StagedFile
+from federation.storage.disk import typed_errors
+from federation.storage.store import StagedFile
 
 
 class _OldState(msgspec.Struct):

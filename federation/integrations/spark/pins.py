@@ -5,8 +5,8 @@ import secrets
 from functools import cache
 from pathlib import Path
 
-from federation.staging.folders import HeldFolder, hold_new_folder
-from federation.staging.store import StagedFile
+from federation.storage.folders import HeldFolder, hold_new_folder
+from federation.storage.store import StagedFile
 
 
 def new_pin(state_dir: Path) -> Path:

@@ -26,8 +26,8 @@ from federation.party import Party
 from federation.protocol.rows import StoredSlice
 from federation.runtime.addressing import Topics
 from federation.runtime.upload import Upload
-from federation.staging.store import StagedFile, Store
 from federation.staging.values import slice_file, store_slice
+from federation.storage.store import StagedFile, Store
 from federation.wire.compression import compress
 from federation.wire.envelope import OVERHEAD_BYTES, Envelopes
 from federation.wire.frames import Lane, Slice, encode_frame

@@ -20,7 +20,7 @@ from federation.codec.rows import Pair
 from federation.errors import FederationError
 from federation.integrations.spark.executors import context_of, one_per_partition
 from federation.integrations.spark.types import convert, spark_schemas
-from federation.staging.store import StagedFile
+from federation.storage.store import StagedFile
 from federation.tables.columnar import EncodedColumns
 from federation.tables.pairs import EncodedPairs
 from federation.tables.source import RowRange, Source, overlap

@@ -20,7 +20,7 @@ from federation.integrations.spark.spool import CONTROL_BYTES, CollectTask, coll
 from federation.runtime import log
 from federation.runtime.endpoint import Endpoint
 from federation.staging.assembly import Assembly
-from federation.staging.store import StagedFile
+from federation.storage.store import StagedFile
 from federation.tables import Table
 from federation.wire.frames import Lane
 from mq_backends import BackendError

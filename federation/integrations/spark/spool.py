@@ -22,7 +22,7 @@ from federation.integrations.spark.executors import open_task_backend
 from federation.integrations.spark.settings import TaskSettings
 from federation.party import Party
 from federation.runtime.addressing import Topics
-from federation.staging.store import Store
+from federation.storage.store import Store
 from federation.wire.compression import decompress
 from federation.wire.envelope import Envelopes, Message
 from federation.wire.frames import Frame, Lane, Slice, Unpacked

@@ -14,10 +14,11 @@ import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from queue import Empty
 from typing import Self
 
 from federation.errors import FederationError
-from federation.staging import Empty, PlasmaQueue
+from federation.process_queue.plasma import PlasmaQueue
 from federation.tables.batches.features import Features
 from federation.tables.batches.packing import Chunk
 from federation.tables.batches.sharding import Piece
