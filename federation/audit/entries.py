@@ -72,6 +72,11 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     seconds: float | None = None
     resent: int = 0
     """In a `receipt`: how many of the transfer's slices and frames had to be sent again."""
+    uploaded: int | None = None
+    """In a `receipt`, or the sender's `incomplete`: the bytes of the value that this process handed to the broker for
+    this peer. That is after compression and patching, with repeats, and without the copies that the broker made."""
+    supersedes: bool = False
+    """In a `send`."""
     reason: str | None = None
     repeats: int = 0
     """Refusals like this one that got no record of their own."""

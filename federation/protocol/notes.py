@@ -60,6 +60,7 @@ class Begin(_Named, frozen=True, kw_only=True):
 class Incomplete(Begin, frozen=True, kw_only=True):
     reason: str
     size: int | None = None
+    uploaded: int | None = None
 
 
 class Repeat(_Named, frozen=True, kw_only=True):
@@ -102,6 +103,7 @@ class Send(_Transfer, frozen=True):
     tables: list[TableSummary] | None = None
     more_tables: int = 0
     files: list[FileSummary] | None = None
+    supersedes: bool = False
 
 
 class Signed(_Transfer, frozen=True):
@@ -111,6 +113,7 @@ class Signed(_Transfer, frozen=True):
 
 class Receipt(Signed, frozen=True):
     resent: int = 0
+    uploaded: int | None = None
 
 
 class Receive(Signed, frozen=True):

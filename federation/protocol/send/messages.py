@@ -63,7 +63,7 @@ class Messages:
             ((parcel, _),) = publish.parcels
             assert parcel.slice is not None
             window = self._windows[self._peers[publish.receiver]]
-            window.on_shortened(parcel.slice.frame.attempt, parcel.position, slice_bytes)
+            window.on_shortened(parcel.slice, slice_bytes, is_copy=publish is not group[0])
 
     def _control(self, peer: Peer, with_parcels: bool) -> Publish | None:
         if isinstance(taken := self._scheduler.take_control(peer.name, self._small_capacity), Notice):

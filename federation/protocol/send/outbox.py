@@ -127,7 +127,7 @@ class Outbox:
         return statement
 
     def add_small(
-        self, ending: Ending, stored: StoredSlice, body: bytes, peers: list[Peer], began: float
+        self, ending: Ending, stored: StoredSlice, body: bytes, peers: list[Peer], began: float, supersedes: bool
     ) -> tuple[Parcel, dict[Peer, Delivery]]:
         """A value that is one parcel, with its records. It has no file, and is nobody's base."""
         ledger, header, closing, deliveries = self._ledger, ending.header, ending.closing, {}
@@ -135,7 +135,7 @@ class Outbox:
         for peer in peers:
             statement = Statement.of(self._scope, self._me, peer.name, header, closing)
             ledger.put(row := Sent(peer.name, header, SendState.COMPLETE, ledger.process, ending.stride, closing, True))
-            ledger.note(notes.Send(peer.name, statement, seconds, **ending.summary))
+            ledger.note(notes.Send(peer.name, statement, seconds, **ending.summary, supersedes=supersedes))
             deliveries[peer] = self._complete[row.label] = self._windows[peer].add_small(row, statement, began, parcel)
         self._slices.add_small(parcel, stored, body, len(peers))
         return parcel, deliveries
@@ -163,7 +163,7 @@ class Outbox:
         for delivery in list(self._windows[peer].deliveries.values()):
             self.forget(peer, delivery)
             if (row := delivery.row).state is not SendState.CANCELLED:
-                self.note_incomplete(row, delivery.sent_bytes, reason)
+                self.note_incomplete(row, delivery, reason)
                 self._ledger.log(f"not sending {row.header.name!r}, tag {row.header.tag!r}: {reason} [{peer.name}]")
                 row = replace(row, state=SendState.CANCELLED, reason=told)
             self._ledger.put(row)
@@ -206,19 +206,21 @@ class Outbox:
         """Both sides learn of it by an error."""
         self._fail(peer, delivery.row, error)
         self._standing.forget(peer.name, delivery.row.header.attempt)
-        self.note_incomplete(delivery.row, delivery.sent_bytes, error.args[0])
+        self.note_incomplete(delivery.row, delivery, error.args[0])
         self.cancel(peer, delivery.row, error.args[0])
 
     def supersede(self, peer: Peer, name: str, tag: str, serial: int) -> None:
         """Withdraw the earlier values of that name. Nothing has failed, so only the receiver's `get` is told."""
         reason = f"it was superseded by tag {tag!r:.80}"
         for delivery in self._windows[peer].older_than(name, serial):
-            self.note_incomplete(delivery.row, delivery.sent_bytes, reason)
+            self.note_incomplete(delivery.row, delivery, reason)
             self.cancel(peer, replace(delivery.row, is_superseded=True), reason)
 
-    def note_incomplete(self, row: Sent, size: int | None, reason: str) -> None:
-        attempt = row.header.attempt.hex()
-        self._ledger.note(notes.Incomplete(*row.label, sender=self._me, attempt=attempt, size=size, reason=reason))
+    def note_incomplete(self, row: Sent, delivery: Delivery | None, reason: str) -> None:
+        attempt, moved = row.header.attempt.hex(), {}
+        if delivery:
+            moved = {"size": delivery.sent_bytes, "uploaded": delivery.uploaded}
+        self._ledger.note(notes.Incomplete(*row.label, sender=self._me, attempt=attempt, reason=reason, **moved))
 
     def on_handed_over(self) -> None:
         behind = [peer for peer, each in self._windows.items() if any(not one.is_handed_over for one in each.unsent())]
@@ -262,7 +264,9 @@ class Outbox:
         self.last_acknowledged[peer] = delivery.row.header
         seconds = None if delivery.began is None else self._clock.now - delivery.began
         proof = check.proof.signature or None, check.proof.batch or None
-        self._ledger.note(notes.Receipt(peer.name, check.statement, seconds, *proof, delivery.resent))
+        self._ledger.note(
+            notes.Receipt(peer.name, check.statement, seconds, *proof, delivery.resent, delivery.uploaded)
+        )
         if not delivery.is_small:
             self._bases.on_acknowledged(peer, check.attempt)
         if delivery.row.state is SendState.CANCELLED:  # The value got there before its cancellation.
@@ -332,12 +336,12 @@ class Outbox:
             self._ledger.log(f"not sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer}: {reason}")
             self._ledger.note(notes.Repeat(*row.label, attempt=receipt.attempt.hex(), reason=reason))
             if row.state is SendState.OPEN:
-                self.note_incomplete(row, delivery.sent_bytes, reason)
+                self.note_incomplete(row, delivery, reason)
         elif not is_cancel:
             kind = _REFUSALS.get(receipt.status, CorruptDataError)
             self._fail(peer, delivery.row, kind(f"the peer refused the value: {as_reason(receipt.reason)}"))
             if delivery.row.state is SendState.OPEN:
-                self.note_incomplete(delivery.row, delivery.sent_bytes, "the peer refused it")
+                self.note_incomplete(delivery.row, delivery, "the peer refused it")
 
     def _fail(self, peer: Peer, row: Sent, error: FederationError) -> None:
         self._ledger.note(notes.Refusal(*row.label, reason=error.args[0]))

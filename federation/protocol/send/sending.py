@@ -169,7 +169,7 @@ class Sending(dict[bytes, Send]):
             if_repeated,
         )
         ending = Ending(header, stored.frame.stride, closing, {})
-        _, send.deliveries = self._outbox.add_small(ending, stored, body, peers, send.began)
+        _, send.deliveries = self._outbox.add_small(ending, stored, body, peers, send.began, False)
         self[send.attempt] = send
         self._ledger.then(partial(self._on_stored, send, ends=True))
         return True
@@ -265,7 +265,9 @@ class Sending(dict[bytes, Send]):
             if whole:
                 send.deliveries[peer] = self._windows[peer].open(row, False)
             signed = self._outbox.complete(peer, send.deliveries[peer], row, send.began)
-            ledger.note(notes.Send(peer.name, signed, seconds, slice_size, **ending.summary))
+            ledger.note(
+                notes.Send(peer.name, signed, seconds, slice_size, **ending.summary, supersedes=send.supersedes)
+            )
         self._outbox.hold(final := final_parcel(header, closing, whole), send.deliveries)
         self._supersede(send, final)
         self._slices.record([*send.parcels, final])
@@ -276,7 +278,7 @@ class Sending(dict[bytes, Send]):
         """Returns 0, or else the room that it must first wait for."""
         if self.blockers(send := self[ending.header.attempt], size := SLICE_FRAME_BYTES + len(body) + CLOSING_BYTES):
             return size
-        parcel, send.deliveries = self._outbox.add_small(ending, stored, body, send.peers, send.began)
+        parcel, send.deliveries = self._outbox.add_small(ending, stored, body, send.peers, send.began, send.supersedes)
         self._supersede(send, parcel)
         send.phase = Phase.STORING
         self._ledger.then(partial(self._on_stored, send))
@@ -335,7 +337,7 @@ class Sending(dict[bytes, Send]):
         self._standing.forget(peer.name, send.attempt)
         delivery = send.deliveries.pop(peer, None)
         if delivery and send.phase not in (Phase.NEW, Phase.WITHHELD):
-            self._outbox.note_incomplete(delivery.row, delivery.sent_bytes, cause)
+            self._outbox.note_incomplete(delivery.row, delivery, cause)
         if fails_receiver or (delivery and delivery.is_logged):
             header = delivery.row.header if delivery else Header(send.attempt, send.name, send.tag, Dtype.OBJECT)
             header = replace(header, serial=send.serial)

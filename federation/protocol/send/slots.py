@@ -58,6 +58,8 @@ class Delivery(Struct, eq=False, gc=False):
     freed_before: int = 0
     """The serial of the first query after the latest of those."""
     sent_bytes: int = 0
+    uploaded: int = 0
+    """Of its slices as they left: compressed or patched, with repeats, and without what the broker copied."""
     resent: int = 0
 
     def next_slot(self) -> Slot | None:

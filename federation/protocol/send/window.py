@@ -20,7 +20,7 @@ from federation.protocol.clock import NEVER, Clock
 from federation.protocol.effects import Parcel
 from federation.protocol.listeners import Listeners
 from federation.protocol.peers.presence import Peer
-from federation.protocol.rows import SendState, Sent
+from federation.protocol.rows import SendState, Sent, StoredSlice
 from federation.protocol.send.pacing import Pace, Speed
 from federation.protocol.send.queries import Queries
 from federation.protocol.send.scheduler import Scheduler
@@ -230,8 +230,11 @@ class Window:
         self._send(delivery, slot, keep=False)
         return delivery
 
-    def on_shortened(self, attempt: bytes, position: int, size: int) -> None:
-        if (each := self.deliveries.get(attempt)) and (slot := each.slots.get(position)) and slot.sent_at is not None:
+    def on_shortened(self, stored: StoredSlice, size: int, *, is_copy: bool) -> None:
+        if (each := self.deliveries.get(stored.frame.attempt)) is None:
+            return
+        each.uploaded += (0 if is_copy else size) - stored.length
+        if (slot := each.slots.get(stored.frame.position)) and slot.sent_at is not None:
             self._pace.add(size - slot.paced_bytes)
             slot.paced_bytes = size
 
@@ -437,6 +440,7 @@ class Window:
         self._flying += parcel.size + OVERHEAD_BYTES
         if parcel.slice:
             delivery.sent_bytes = max(delivery.sent_bytes, parcel.slice.frame.offset + parcel.slice.frame.size)
+            delivery.uploaded += parcel.slice.length
         if is_paced := is_paced and parcel.slice is not None:
             slot.sent_at, slot.paced_bytes = self._clock.now, parcel.size
             slot.mark = self.speed.mark(self._clock.now, is_idle=not self._pace.used)
