@@ -20,6 +20,7 @@ from federation.errors import CorruptDataError, FederationError
 from federation.party import Party, as_party
 from federation.progress import Progress, Stats
 from federation.protocol import notes
+from federation.protocol.activity import activity_of
 from federation.protocol.clock import NEVER, Clock
 from federation.protocol.effects import (
     Admitted,
@@ -81,7 +82,7 @@ from federation.protocol.send.sending import Sending
 from federation.protocol.send.slices import Slices
 from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Window, Windows
-from federation.protocol.views import PeerView, Presence, View, WaitView
+from federation.protocol.views import Activity, PeerView, Presence, View, WaitView
 from federation.protocol.waits import choosing, closing, delivering
 from federation.protocol.waits.entering import Admission
 from federation.protocol.waits.fetching import Fetch
@@ -572,6 +573,12 @@ class Core:
         ]
         peers = [self._view_of(peer) for peer in self._peers.values() if peer.is_listed]
         return View(self._clock.now, peers, waits, self._broker.fault, self._space.used)
+
+    def on_watched(self) -> Activity:
+        """Call it a few times a second while someone is watching. The peers are asked whether they are there."""
+        for peer in self._peers.contacts() if self._life < Life.LEAVING and self._broker.is_connected else ():
+            peer.call_roll()
+        return activity_of(self._peers, self._windows, self._inbox.arrivals)
 
     def _view_of(self, peer: Peer) -> PeerView:
         window, is_contact = self._windows[peer], peer.met_at is not None and peer is not self._peers.me

@@ -22,6 +22,34 @@ class Presence(Enum):
         return self in (Presence.CLOSED, Presence.GONE)
 
 
+class Answer(Struct, frozen=True):
+    """A peer's latest, to a roll call. Unlike its other messages, it proves that the peer was there when we asked."""
+
+    asked_at: float
+    round_trip: float
+
+
+class TransferView(Struct, frozen=True):
+    peer: str
+    is_outgoing: bool
+    attempt: bytes
+    name: str | None
+    tag: str | None
+    done: int
+    """The bytes of its stream that are acknowledged, or staged."""
+    total: int | None
+    """Or a close lower bound."""
+
+
+class Activity(Struct, frozen=True):
+    """What is gathered only for someone who is watching."""
+
+    answers: dict[str, Answer]
+    transfers: list[TransferView]
+    """The oldest few to and from each peer."""
+    more_transfers: int
+
+
 class PeerView(Struct, frozen=True):
     party: Party
     is_contact: bool

@@ -12,6 +12,7 @@ from federation.config import Config
 from federation.party import Party
 from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
 from federation.protocol.ledger import Ledger
+from federation.protocol.peers.roll_call import RollCall
 from federation.protocol.rows import Acquaintance, Contact
 from federation.protocol.send.scheduler import Scheduler
 from federation.protocol.views import Presence
@@ -60,7 +61,7 @@ class Peer:
         """When we first pinged it after we last heard from it."""
         self.last_ping = self.had_receipts_at_ping = self.features = 0
         """The second is the latest of our pings to which it answered that it has all our receipts."""
-        self.round_trip = 0.0
+        self.round_trip, self.roll_call = 0.0, RollCall(clock, own.incarnation)
         self.incarnation: bytes | None = None
         self.past_incarnations: deque[bytes] = deque(maxlen=256)
         self.answered = False
@@ -163,6 +164,12 @@ class Peer:
             if self.heard_at == NEVER and self.has_ignored_pings(0.75 * interval) and self.name != self._own.name:
                 self._scheduler.notify(self.name, Notice.INTRODUCTION)
             self.ping()
+
+    def call_roll(self) -> None:
+        """Only one that we deal with anyway, and that has not left."""
+        is_expected = self.answered and self.farewell is None and not self.is_outside
+        if is_expected and (serial := self.roll_call.take_serial()) is not None:
+            self.tell(Ping(self.roll_call.asker, serial, self._own.features, self.has_past))
 
     def show_life(self) -> None:
         """For when its pings may be stuck behind messages that we have yet to read. One that had left may be back."""
@@ -277,6 +284,7 @@ class Peer:
             if self.answered or clock.now - self._ponged_at >= clock.ping_interval / 4:
                 self._pong(frame, lacks_receipts)
         elif isinstance(frame, Pong):
+            self.roll_call.on_pong(frame)
             if is_answer:
                 self._on_answer(frame)
         elif isinstance(frame, Abort) and frame.addressee not in (None, own.incarnation):

@@ -69,6 +69,14 @@ class Delivery(Struct, eq=False, gc=False):
             heappop(self.queue)
         return None
 
+    def bytes_acknowledged(self) -> tuple[int, int | None]:
+        """With the stream's size, or a close lower bound, if one is known."""
+        held = [(slot.state, slot.parcel.slice.frame) for slot in self.slots.values() if slot.parcel.slice]
+        closing, at_least = self.row.closing, self.row.header.at_least
+        made = closing.size if closing else max([self.sent_bytes, *(frame.offset + frame.size for _, frame in held)])
+        done = made - sum(frame.size for state, frame in held if state is not SlotState.STAGED)
+        return done, made if closing else at_least if at_least > made else None
+
     @property
     def lane(self) -> Lane:
         """That of its last parcel."""

@@ -9,7 +9,7 @@ Small values go in order. Of the large ones, the oldest takes turns with the sho
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from copy import copy
 from heapq import heappush
 from itertools import chain, islice
@@ -158,6 +158,10 @@ class Window:
         if self._small or self._large or self._peer in self._listeners:
             self._on_changed()
         return parcels
+
+    def under_way(self) -> Collection[Delivery]:
+        """All but the cancellations, oldest first."""
+        return self._values
 
     def unacknowledged(self) -> Iterator[Delivery]:
         """Finished sends, oldest first. Those still being made, or cancelled, are nobody's to wait for."""
