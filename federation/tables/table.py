@@ -174,8 +174,7 @@ class Table(Tabular):
         source = self._rows
         if self._distribute is None:
             raise ConfigError("to_spark needs a table that was fetched with get(..., engine=spark)")
-        bounds = accumulate(self._partition_rows(self.count()), initial=self._span[0])
-        return self._distribute(source, list(pairwise(bounds)))
+        return self._distribute(source, self._partition_spans())
 
     def write(
         self, path: str | PathLike[str], *, format: str | None = None, escape_formulas: bool | None = None
@@ -207,7 +206,9 @@ class Table(Tabular):
         from federation.tables.batches import iterate_batches
 
         return iterate_batches(
-            self,
+            self._rows,
+            self._span,
+            self._partition_spans,
             batch_size,
             sparse=sparse,
             dense=dense,
@@ -252,6 +253,9 @@ class Table(Tabular):
             return self._partitions
         each, extra = divmod(total, self._partitions)
         return [each + (index < extra) for index in range(self._partitions)]
+
+    def _partition_spans(self) -> list[tuple[int, int]]:
+        return list(pairwise(accumulate(self._partition_rows(self.count()), initial=self._span[0])))
 
     def _write_to(self, stream: StreamWriter) -> TableEntry:
         if (columns := self._rows.columns()) is not None:

@@ -1,6 +1,6 @@
 """Checks the arguments of `Table.batches`, and runs its epochs."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from itertools import count
 from numbers import Integral
 
@@ -13,11 +13,13 @@ from federation.tables.batches.prefetching import Prefetcher
 from federation.tables.batches.sharding import pieces_of
 from federation.tables.batches.shuffling import shuffled
 from federation.tables.columnar import ColumnSource
-from federation.tables.table import Table
+from federation.tables.source import RowRange, Source
 
 
 def iterate_batches(
-    table: Table,
+    source: Source,
+    span: RowRange,
+    find_partitions: Callable[[], Sequence[RowRange]],
     batch_size: int,
     *,
     sparse: Sequence[str],
@@ -42,7 +44,6 @@ def iterate_batches(
             raise ConfigError("a seed has no effect without shuffle=True")
     if task_index >= task_num:
         raise ConfigError(f"task_index must be less than task_num, which is {task_num}, not {task_index}")
-    source = table._rows
     if not isinstance(source, ColumnSource):
         raise ConfigError("batches need columns, and this table holds pairs; make it with Table.from_arrow or read")
     features = choose_features(source, sparse, dense, labels, reserved, buckets)
@@ -51,7 +52,7 @@ def iterate_batches(
         with Prefetcher(features, workers) as prefetcher:
             for epoch in count() if epochs is None else range(epochs):
                 chance = np.random.default_rng(None if seed is None else [seed, task_index, epoch]) if shuffle else None
-                pieces = pieces_of(table, source, features, task_index, task_num, chance)
+                pieces = pieces_of(source, span, find_partitions(), features, task_index, task_num, chance)
                 if workers:
                     chunks = prefetcher.chunks(pieces)
                 else:

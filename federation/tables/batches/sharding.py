@@ -15,7 +15,6 @@ from federation.tables.files.search import natural_order
 from federation.tables.files.source import FileColumns
 from federation.tables.held import DatasetColumns
 from federation.tables.source import RowRange, overlap
-from federation.tables.table import Table
 
 
 class _Unread(NamedTuple):
@@ -40,19 +39,24 @@ Piece = _Unread | _Held
 
 
 def pieces_of(
-    table: Table, source: ColumnSource, features: Features, task_index: int, task_num: int, chance: Generator | None
+    source: ColumnSource,
+    whole: RowRange,
+    partitions: Sequence[RowRange],
+    features: Features,
+    task_index: int,
+    task_num: int,
+    chance: Generator | None,
 ) -> Iterator[Piece]:
     """Every `task_num`th file of a table that is whole files, and every such partition of any other.
 
     With `chance`, the pieces are as small as can be reached cheaply, and come in a random order.
     """
-    spans = list(pairwise(accumulate(table._partition_rows(table.count()), initial=table._span[0])))
     # A lone task takes its partitions as one run, since finding each one's start can mean a scan.
-    own: Sequence[RowRange] = [table._span] if task_num == 1 else spans[task_index::task_num]
+    own = [whole] if task_num == 1 else partitions[task_index::task_num]
     pieces: Iterator[Piece]
     if isinstance(source, FileColumns):
         shares = [(source, span) for span in own]
-        if table._span == (0, None):
+        if whole == (0, None):
             # By name, since each task's own listing of a folder may be in another order.
             by_name = sorted(range(len(source.files)), key=lambda index: natural_order(source.files[index]))
             shares = [(source.only([index]), (0, None)) for index in sorted(by_name[task_index::task_num])]
