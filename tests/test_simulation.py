@@ -71,7 +71,7 @@ def test_it_reaches_shared_slices_patches_and_lost_bases():
     seen = set()
     for seed in range(60):
         (world := World(seed)).run()
-        if len(seen := seen | set(world.faults.seen)) == 4:
+        if len(seen := seen | set(world.checks.seen)) == 4:
             break
     assert seen == {"Shared", "Patch", "Patch against a base", "NoBase"}
 

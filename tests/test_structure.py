@@ -4,6 +4,8 @@ import ast
 import re
 import subprocess
 import sys
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,8 +24,8 @@ from mq_backends.https import protocol
 ROOT = Path(__file__).parents[1]
 
 PACKAGES = (
-    "errors party progress arguments wire codec config protocol storage process_queue staging engines tables files "
-    "audit runtime sums base connection runs asynchronous relay testing"
+    "captions errors party progress arguments wire codec config protocol storage process_queue staging engines "
+    "tables files audit runtime sums base connection runs asynchronous relay testing"
 )
 LAYERS = ["mq_backends", *(f"federation.{name}" for name in PACKAGES.split())]
 LAYERS += ["federation", "federation.integrations", "federation.demo", "federation.cli"]
@@ -34,20 +36,39 @@ def layer_of(module):
     return ".".join(parts[:2]) if parts[0] == "federation" else parts[0]
 
 
+def module_of(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+PROJECT = "federation", "mq_backends", "benchmarks", "tests"
+MODULES = {module_of(file): file for folder in PROJECT for file in ROOT.glob(f"{folder}/**/*.py")}
+
+
+@cache
 def imports_of(file):
+    """Also those inside functions and under `TYPE_CHECKING`."""
+    found = set()
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{file} has a relative import"
-            yield node.module
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {name if name in MODULES else node.module for name in names}
         elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            found |= {alias.name for alias in node.names}
+    return found
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """The sorter's error lists the circle."""
+    graph = {name: imports_of(file) & MODULES.keys() - {name} for name, file in MODULES.items()}
+    assert set(TopologicalSorter(graph).static_order()) == MODULES.keys()
 
 
 def test_imports_point_down():
     upward = set()
     for file in [*ROOT.glob("federation/**/*.py"), *ROOT.glob("mq_backends/**/*.py")]:
         name = file.relative_to(ROOT)
-        own = LAYERS.index(layer_of(".".join(name.with_suffix("").parts).removesuffix(".__init__")))
+        own = LAYERS.index(layer_of(module_of(file)))
         upward |= {(str(name), layer) for layer in map(layer_of, imports_of(file)) if layer in LAYERS[own + 1 :]}
     assert upward == set()
 

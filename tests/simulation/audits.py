@@ -1,39 +1,38 @@
 """What the audit logs must show at the end of a run."""
 
 import math
-from typing import TYPE_CHECKING
 
 from federation import Party
 from federation.audit.entries import Entry
 from federation.audit.log import log_path
 from federation.audit.verification import verify
+from tests.simulation.excuses import Excuses
 from tests.simulation.job import Transfer
+from tests.simulation.scene import Scene
 from tests.simulation.site import Site
-
-if TYPE_CHECKING:
-    from tests.simulation.world import World
 
 
 class Audits:
-    def __init__(self, world: "World") -> None:
-        self._world, self._violate = world, world.scheduler.violate
+    def __init__(self, scene: Scene, excuses: Excuses) -> None:
+        self._scene, self._violate = scene, scene.scheduler.violate
+        self._excuses = excuses
         self.published: set[tuple[Party, Party, str]] = set()
         """The sender, receiver and attempt of each slice."""
         self._sent_at: dict[tuple[Transfer, Party], float] = {}
 
     def on_sent(self, transfer: Transfer, receivers: tuple[Party, ...]) -> None:
         for receiver in receivers:
-            self._sent_at.setdefault((transfer, receiver), self._world.scheduler.now)
+            self._sent_at.setdefault((transfer, receiver), self._scene.scheduler.now)
 
     def reloads_of(self, site: Site) -> int:
         return sum(each.content.count(b'"parties":') for each in site.volume.under("/audit/"))
 
     def check(self) -> None:
-        world = self._world
-        if world.is_unsound:
+        scene = self._scene
+        if scene.is_unsound:
             return
-        logs = {site.party: verify(log_path(site.config), disk=site.volume.reader()).entries for site in world.sites}
-        whole = {site.party for site in world.sites if site not in world.checks.replaced | world.checks.lost_power}
+        logs = {site.party: verify(log_path(site.config), disk=site.volume.reader()).entries for site in scene.sites}
+        whole = {site.party for site in scene.sites if site not in self._excuses.replaced | self._excuses.lost_power}
         outcomes = {
             (party, each.peer, each.transfer.attempt if each.transfer else each.attempt)
             for party, entries in logs.items()
@@ -43,8 +42,8 @@ class Audits:
         for sender, receiver, attempt in sorted(self.published):
             if sender in whole and (sender, str(receiver), attempt) not in outcomes:
                 self._violate(f"the log of {sender} does not say what became of its slices for {receiver}")
-        for site in world.sites:
-            for transfer in site.receiver.fetched if site not in world.checks.replaced else ():
+        for site in scene.sites:
+            for transfer in site.fetched if site not in self._excuses.replaced else ():
                 if transfer.sender in whole:
                     self._check_transfer(transfer, site, logs)
 
@@ -56,11 +55,11 @@ class Audits:
         label, receiver, senders_log = (transfer.name, transfer.tag), site.party, logs[transfer.sender]
         received = {entry.transfer for entry in about(logs[receiver], transfer.sender, "receive")}
         receipts = {entry.transfer for entry in about(senders_log, receiver, "receipt")}
-        if not receipts <= received or not (received or site in self._world.checks.lost_power):
+        if not receipts <= received or not (received or site in self._excuses.lost_power):
             self._violate(f"the log of {receiver} does not show that it received {transfer}")
         if not received <= {entry.transfer for entry in about(senders_log, receiver, "send")}:
             self._violate(f"the log of {transfer.sender} does not show that it sent {transfer}")
-        if self._world.checks.were_apart(transfer.sender, receiver):
+        if self._excuses.were_apart(transfer.sender, receiver):
             return
         if not about(senders_log, receiver, "receipt", "refusal"):
             self._violate(f"{transfer.sender} has no receipt for {transfer}")

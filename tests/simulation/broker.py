@@ -38,7 +38,7 @@ class Line:
 
 
 class Broker:
-    def __init__(self, scheduler: Scheduler, mangle: Mangler) -> None:
+    def __init__(self, scheduler: Scheduler, mangle: Mangler = lambda sender, topic, message: [(0, message)]) -> None:
         self.scheduler, self.mangle = scheduler, mangle
         self.queues: dict[str, deque[tuple[bytes, bool]]] = {}
         """Each message with whether it outlasts a restart."""

@@ -23,6 +23,7 @@ class Interference:
         self._stage, self._chance = stage, stage.chance
         self.counts: Counter[str] = Counter()
         self.message_rate = self._chance.choice([0, 0.1, 0.3, 0.5])
+        stage.broker.mangle = self.mangle
 
     def count(self, kind: str, site: Machine | None = None) -> None:
         self.counts[kind] += 1

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from federation import Party
 from federation.config import Config
@@ -16,9 +15,7 @@ from federation.wire.envelope import Envelopes
 from federation.wire.keyring import Keyring, Succession
 from federation.wire.keys import PrivateKey
 from tests.simulation.job import ROGUE, SESSION, Job
-
-if TYPE_CHECKING:
-    from tests.simulation.site import Site
+from tests.simulation.site import Site
 
 _OLD, _BOTH, _NEW = (0,), (0, 1), (1,)
 
@@ -66,16 +63,19 @@ class Operators:
             return replace(config, parties=tuple(Member(each.role, each.id) for each in members))
         return replace(config, parties=tuple(members), private_key=_key_file(owner, self._held[owner]))
 
-    def next_steps(self, sites: list["Site"]) -> list[Callable[[], object]]:
+    def is_up_to_date(self, site: Site) -> bool:
+        return site.process.is_dead or site.config == self.applied_to(site.config)
+
+    def next_steps(self, sites: list[Site]) -> list[Callable[[], object]]:
         """Of the runbook's rotation. A party's step is over once its job has reloaded, or has stopped."""
         steps: list[Callable[[], object]] = []
         for site in sites if self._is_sealed else ():
             if (held := self._held[party := site.party]) == _OLD:
                 steps.append(partial(self._held.__setitem__, party, _BOTH))
-            elif held == _BOTH and site.is_up_to_date():
+            elif held == _BOTH and self.is_up_to_date(site):
                 behind = [each.party for each in sites if party not in self._retired[each.party]]
                 steps += [partial(self._retired[each].add, party) for each in behind]
-                if not behind and all(each.is_up_to_date() for each in sites):
+                if not behind and all(map(self.is_up_to_date, sites)):
                     steps.append(partial(self._held.__setitem__, party, _NEW))
         return steps
 

@@ -1,7 +1,6 @@
 """Authentic messages that break the protocol, from a party of the session."""
 
 import random
-from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
@@ -10,41 +9,40 @@ from federation.runtime.addressing import Topics
 from federation.wire import frames
 from federation.wire.frames import Cancel, Closing, Dtype, Frame, Header, Lane, Query, Receipt, Slice, Status
 from tests.simulation.job import ROGUE, TIMEOUTS
+from tests.simulation.scene import Scene
+from tests.simulation.site import Site
+from tests.simulation.space import Space
 
-if TYPE_CHECKING:
-    from tests.simulation.site import Site
-    from tests.simulation.world import World
 
-
-def send_nonsense(world: "World", victim: "Site") -> None:
-    chance = world.chance
+def send_nonsense(scene: Scene, space: Space, victim: Site) -> None:
+    chance = scene.chance
     attempt = chance.randbytes(16)
     bodies: list[list[tuple[Frame, bytes]]]
     if chance.random() < 0.02:
         bodies = [
             [(Header(chance.randbytes(16), "flood", str(tag), Dtype.OBJECT), b"") for tag in range(MOST_ARRIVALS + 2)]
         ]
-        world.scheduler.later(TIMEOUTS.peer, lambda: send_nonsense(world, victim))
+        scene.scheduler.later(TIMEOUTS.peer, lambda: send_nonsense(scene, space, victim))
     else:
         bodies = [_frames(chance, attempt) for _ in range(chance.randint(1, 4))]
-    _send(world, victim, bodies, [Lane.CONTROL, Lane.DATA])
+    _send(scene, space, victim, bodies, [Lane.CONTROL, Lane.DATA])
 
 
-def hoard(world: "World", victim: "Site") -> None:
+def hoard(scene: Scene, space: Space, victim: Site) -> None:
     """As a sender does that is killed for good, it takes room and never fills it."""
-    attempt, size = world.chance.randbytes(16), world.job.smallest_limit() - 6000
+    attempt, size = scene.chance.randbytes(16), scene.job.smallest_limit() - 6000
     header = Header(attempt, "hoard", "0", Dtype.OBJECT, at_least=size)
-    world.space.note_hoard(victim, attempt)
-    _send(world, victim, [[(header, b""), (Slice(attempt, 1, 4, 4), b"data")]], [Lane.DATA])
+    space.note_hoard(victim, attempt)
+    _send(scene, space, victim, [[(header, b""), (Slice(attempt, 1, 4, 4), b"data")]], [Lane.DATA])
 
 
-def _send(world: "World", victim: "Site", bodies: list[list[tuple[Frame, bytes]]], lanes: list[Lane]) -> None:
-    envelopes = world.operators.envelopes_of(ROGUE, world.chance.randbytes(16))
-    world.space.hoarded_at[victim] = world.scheduler.now
+def _send(scene: Scene, space: Space, victim: Site, bodies: list[list[tuple[Frame, bytes]]], lanes: list[Lane]) -> None:
+    envelopes = scene.operators.envelopes_of(ROGUE, scene.chance.randbytes(16))
+    space.hoarded_at[victim] = scene.scheduler.now
     for body in bodies:
         chunks = [chunk for frame, payload in body for chunk in (frames.encode_frame(frame, len(payload)), payload)]
-        topic = Topics(victim.config.session)[victim.party, world.chance.choice(lanes)]
-        world.broker.put(topic.name, envelopes.wrap(victim.party, chunks), keep=False)
+        topic = Topics(victim.config.session)[victim.party, scene.chance.choice(lanes)]
+        scene.broker.put(topic.name, envelopes.wrap(victim.party, chunks), keep=False)
 
 
 def _frames(chance: random.Random, attempt: bytes) -> list[tuple[Frame, bytes]]:

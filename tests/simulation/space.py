@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from federation import FederationError, LimitError
 from federation.protocol.rows import Received, ReceiveState, Row, Sent, Standing, StoredSlice, space_for
@@ -13,19 +12,19 @@ from federation.staging.journal import read_rows
 from federation.staging.values import slice_file, value_file
 from federation.storage.store import Store
 from federation.wire.frames import Lane
+from tests.simulation.excuses import Excuses
 from tests.simulation.job import ROGUE, SESSION, TIMEOUTS, Transfer
+from tests.simulation.scene import Scene
 from tests.simulation.site import Site
 from tests.simulation.tasks import Process
-
-if TYPE_CHECKING:
-    from tests.simulation.world import World
 
 _LOOK_EVERY = 4
 
 
 class Space:
-    def __init__(self, world: "World") -> None:
-        self._world, self._violate, self._topics = world, world.scheduler.violate, Topics(SESSION)
+    def __init__(self, scene: Scene, excuses: Excuses) -> None:
+        self._scene, self._violate, self._topics = scene, scene.scheduler.violate, Topics(SESSION)
+        self._excuses = excuses
         self.cannot_remove: set[Site] = set()
         self.hoarded_at: dict[Site, float] = {}
         """When the rogue last took room in a site's staging."""
@@ -40,46 +39,46 @@ class Space:
 
     def on_payload(self, site: Site, reader: Site, message: bytes) -> None:
         """A sender that leaves may add a second window, and so may one whose messages overtake each other."""
-        if site.leave_by or self._world.is_unsound:
+        if site.leave_by or self._scene.is_unsound:
             return
         (ours := self._slices[site.process, reader])[id(message)] = message
         if len(ours) % _LOOK_EVERY == 0:
-            queues = [self._world.broker.queues.get(self._topics[reader.party, lane].name, ()) for lane in Lane]
+            queues = [self._scene.broker.queues.get(self._topics[reader.party, lane].name, ()) for lane in Lane]
             queued = sum(len(ours[key]) for key in {id(each) for queue in queues for each, _ in queue} & ours.keys())
-            windows = 2 if self._world.faults.message_rate else 1
-            if queued > windows * site.config.window + 3 * 8192 * self._world.job.unit:
+            windows = 2 if self._excuses.may_reorder else 1
+            if queued > windows * site.config.window + 3 * 8192 * self._scene.job.unit:
                 self._violate(f"{site.party} has {queued} bytes queued for {reader.party}, past its window")
 
     # Disks
 
     def on_written(self, site: Site, path: str) -> None:
-        world = self._world
+        scene = self._scene
         if path in self._hoards:
-            self.hoarded_at[site] = world.scheduler.now
+            self.hoarded_at[site] = scene.scheduler.now
         if not site.fed:  # It has yet to sweep what its last process left.
             return
-        if world.is_unsound or site in self.cannot_remove or site in world.checks.has_damaged_values:
+        if scene.is_unsound or site in self.cannot_remove or site in self._excuses.has_damaged_values:
             return
         if "/in/" in path:
             if (used := sum(space_for(len(each.content)) for each in site.volume.under("/in/"))) > site.largest_limit:
                 self._violate(f"{site.party} stages {used} bytes, past its limit of {site.largest_limit}")
-        elif "/out/" in path and not world.job.has_egress:
-            limit = len(world.sites) * (site.largest_share + 2 * 8192 * world.job.unit) + world.job.news_on_disk()
+        elif "/out/" in path and not scene.job.has_egress:
+            limit = len(scene.sites) * (site.largest_share + 2 * 8192 * scene.job.unit) + scene.job.news_on_disk()
             if (used := sum(len(each.content) for each in site.volume.under("/out/"))) > limit:
                 self._violate(f"the outbox of {site.party} holds {used} bytes, past its limit of {limit}")
 
     def on_remove(self, site: Site, path: str) -> None:
         """Forgotten for good, then removed."""
         side = path.rsplit("/", 2)[1]
-        if side not in ("in", "out") or path not in site.volume.files or self._world.is_unsound:
+        if side not in ("in", "out") or path not in site.volume.files or self._scene.is_unsound:
             return
-        if path in self._files_of(site, self._rows(site, synced=self._world.job.fsync is None)):
+        if path in self._files_of(site, self._rows(site, synced=self._scene.job.fsync is None)):
             self._violate(f"{site.party} removes {path}, which its journal still names")
 
     # Errors
 
     def on_error(self, site: Site, began: float, error: FederationError) -> None:
-        if not isinstance(error, LimitError) or self._world.is_unsound:
+        if not isinstance(error, LimitError) or self._scene.is_unsound:
             return
         if "the disk under state_dir is full" in str(error):
             if any(row.is_kept and not row.is_inline and row.kept_since < began for row in self._received(site)):
@@ -87,8 +86,8 @@ class Space:
         elif "staging is full" in str(error) and self.hoarded_at.get(site, began) < began - TIMEOUTS.peer:
             hoards = [row for row in self._received(site) if row.peer == str(ROGUE) and row.space > 8192]
             # Room is made when the sender asks for it, which one does not whose own lane is stuck.
-            is_asking = not error.peer or not self._world.broker.queues.get(self._topics[error.peer, Lane.CONTROL].name)
-            if hoards and is_asking and site not in self._world.checks.short_of_disk and began > self._world.calm_at:
+            is_asking = not error.peer or not self._scene.broker.queues.get(self._topics[error.peer, Lane.CONTROL].name)
+            if hoards and is_asking and site not in self._excuses.short_of_disk and began > self._scene.calm_at:
                 self._violate(f"{site.party} holds room for a sender that is long gone: {error}")
 
     @contextmanager
@@ -96,11 +95,11 @@ class Space:
         try:
             yield
         except LimitError as error:
-            if "staging is full" in str(error) and not self._world.is_unsound:
+            if "staging is full" in str(error) and not self._scene.is_unsound:
                 ready = {row.label for row in self._received(site) if row.state is ReceiveState.READY}
                 # It also leaves out those that an earlier process went on without.
                 has_enough = sum((str(each.sender), each.name, each.tag) in ready for each in wanted) >= at_least
-                if has_enough and (at_least == 0 or not self._world.checks.has_restarted(site)):
+                if has_enough and (at_least == 0 or site.connections <= 1):
                     self._violate(f"{site.party} had enough answers to go on: {error}")
             raise
 
@@ -119,10 +118,10 @@ class Space:
 
     def creditors_of(self, site: Site) -> set[str]:
         """Those to whom it owes a value."""
-        return set() if self._world.is_unsound else {row.peer for row in self._rows(site) if isinstance(row, Sent)}
+        return set() if self._scene.is_unsound else {row.peer for row in self._rows(site) if isinstance(row, Sent)}
 
     def on_destroyed(self, site: Site) -> None:
-        if not self._world.is_unsound and (left := [path for path in site.volume.files if "/staging/" in path]):
+        if not self._scene.is_unsound and (left := [path for path in site.volume.files if "/staging/" in path]):
             self._violate(f"{site.party} has destroyed its session, and left {left[:3]}")
 
     def _rows(self, site: Site, *, synced: bool = False) -> list[Row]:

@@ -1,19 +1,20 @@
 """The promises of `join`, checked against a record of what each party has saved, fetched and finished."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from federation import CorruptDataError, DuplicateTransferError, FederationError, Party
 from federation.audit.log import log_path
 from federation.audit.verification import verify
 from federation.protocol.rows import Checkpoint, Label, Received, Row, run_in
 from federation.staging.area import look_at, staging_folder
-from tests.simulation.runs.programs import Value
+from tests.simulation.runs.scene import Scene
 from tests.simulation.runs.service import Service
 
-if TYPE_CHECKING:
-    from tests.simulation.runs.world import WorldOfRuns
+Value = tuple[str, bytes]
+"""The id of the run in which it was made, and its content."""
 
 
 @dataclass
@@ -35,8 +36,9 @@ class _Part:
 
 
 class Checks:
-    def __init__(self, world: "WorldOfRuns") -> None:
-        self._world, self._violate = world, world.scheduler.violate
+    def __init__(self, scene: Scene, can_do_without_disk_of: Callable[[Party], bool]) -> None:
+        self._scene, self._violate = scene, scene.scheduler.violate
+        self._can_do_without_disk_of = can_do_without_disk_of
         self.has_recovered = False
         """Whether everyone has finished a run that began after the last fault."""
         self.moments: Counter[str] = Counter()
@@ -72,7 +74,7 @@ class Checks:
             self._forfeited.add(stored.id)
 
     def needs_fresh_start(self) -> bool:
-        return self._is_broken(self._latest[self._world.leader].run)
+        return self._is_broken(self._latest[self._scene.leader].run)
 
     # Entering and leaving
 
@@ -80,12 +82,12 @@ class Checks:
         self._latest[service].may_have_left |= service.is_fresh
 
     def on_joined(self, service: Service, run: str) -> None:
-        last, leaders = self._latest[service], self._latest[self._world.leader]
+        last, leaders = self._latest[service], self._latest[self._scene.leader]
         if service.is_fresh and run in self._began:
             self._violate(f"a fresh start went on with {run}")
         if last.run not in ("", run) and last.run == leaders.run and not (last.may_have_left or leaders.may_have_left):
             self._violate(f"{service.party} gave up {last.run}, which the leader has not")
-        self._began.setdefault(run, self._world.scheduler.now)
+        self._began.setdefault(run, self._scene.scheduler.now)
         part = self._latest[service] = self._parts[service].setdefault(run, _Part(run))
         if part.is_finished:
             self._violate(f"{service.party} entered {run}, which it had finished")
@@ -106,7 +108,7 @@ class Checks:
         verified = verify(log, disk=service.volume.reader())
         if not verified.is_closed or verified.entries[-1].finished != part.run:
             self._violate(f"the log of {service.party} does not say that it finished {part.run}")
-        if len(models) == len(self._world.services) and self._began[part.run] > self._world.recovered_at:
+        if len(models) == len(self._scene.services) and self._began[part.run] > self._scene.recovered_at:
             self.has_recovered = True
 
     def on_error(self, service: Service, error: FederationError) -> None:
@@ -138,7 +140,7 @@ class Checks:
     def on_fetched(self, service: Service, name: str, tag: str, values: dict[Party, Value]) -> None:
         part, labelled = self._latest[service], {(str(party), name, tag): value for party, value in values.items()}
         # Under the default durability a value can be fetched before it is synced, and so before it is acknowledged.
-        is_sure = not part.has_lost_power or self._world.job.fsync
+        is_sure = not part.has_lost_power or self._scene.job.fsync
         for label, value in labelled.items():
             if value[0] != part.run:
                 self._violate(f"{service.party} got {label} of {value[0]} in another run, {part.run}")
@@ -159,7 +161,7 @@ class Checks:
     def _is_broken(self, run: str) -> bool:
         """An arbiter that is short of disk keeps no model for a client that loses its own."""
         bereft = self._bereft[run] and self._bereft[run] | self._were_full
-        return run in self._forfeited or not all(map(self._world.program.can_do_without_disk_of, bereft))
+        return run in self._forfeited or not all(map(self._can_do_without_disk_of, bereft))
 
     def _rows(self, service: Service) -> list[Row]:
         return look_at(staging_folder(service.config), service.volume.reader()) or []

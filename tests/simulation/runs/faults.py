@@ -4,16 +4,18 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
 from mq_backends import Topic
 from tests.simulation.interference import AMPLE_BYTES, DISK_MARGIN_BYTES, FAILING_OPERATIONS, Interference
 from tests.simulation.job import TIMEOUTS
-from tests.simulation.runs.service import ProgramError, Service
+from tests.simulation.runs.checks import Checks
+from tests.simulation.runs.scene import Scene
+from tests.simulation.runs.service import Service
 from tests.simulation.tasks import Process
 
-if TYPE_CHECKING:
-    from tests.simulation.runs.world import WorldOfRuns
+
+class ProgramError(Exception):
+    pass
 
 
 class Faults(Interference):
@@ -21,9 +23,9 @@ class Faults(Interference):
     """About how many disk operations and messages each call takes."""
     _strikes_per_second = 0.25
 
-    def __init__(self, world: "WorldOfRuns") -> None:
-        super().__init__(world)
-        self._world, chance = world, world.chance
+    def __init__(self, scene: Scene, checks: Checks) -> None:
+        super().__init__(scene)
+        self._scene, self._checks, chance = scene, checks, scene.chance
         self._kill_rate, self._raise_rate = chance.choice([0, 0.0005, 0.002]), chance.choice([0, 0.01, 0.05])
         self._aim_rates = {call: chance.choice([0, 0.1, 0.4]) for call in self._effects}
         self._fuses: dict[Process, tuple[int, str]] = {}
@@ -38,9 +40,9 @@ class Faults(Interference):
         self._kinds = chance.sample([*kinds, *self._deaths, self._replay, self._replay], chance.randint(1, 6))
 
     def strike(self) -> None:
-        if not self._world.is_calm():
-            self._chance.choice(self._kinds)(self._chance.choice(self._world.services))
-            self._world.scheduler.later(self._chance.expovariate(self._strikes_per_second), self.strike)
+        if not self._scene.is_calm():
+            self._chance.choice(self._kinds)(self._chance.choice(self._scene.services))
+            self._scene.scheduler.later(self._chance.expovariate(self._strikes_per_second), self.strike)
 
     @contextmanager
     def aiming_at(self, service: Service, call: str) -> Iterator[None]:
@@ -87,7 +89,7 @@ class Faults(Interference):
         """Between the parts of a long computation."""
 
     def _happens(self, rate: float) -> bool:
-        return not self._world.is_calm() and self._chance.random() < rate
+        return not self._scene.is_calm() and self._chance.random() < rate
 
     def _between_effects(self, service: Service, process: Process) -> None:
         process.check()
@@ -102,9 +104,9 @@ class Faults(Interference):
             process.sleep(draw / 50)  # Another thread gets its turn.
 
     def _end(self, service: Service, moment: str) -> None:
-        if not self._world.is_calm():
-            self._world.trace(f"{service.party} ends {moment}")
-            self._world.checks.moments[moment] += 1
+        if not self._scene.is_calm():
+            self._scene.trace(f"{service.party} ends {moment}")
+            self._checks.moments[moment] += 1
             self._chance.choice(self._deaths)(service)
             service.process.check()
 
@@ -112,16 +114,16 @@ class Faults(Interference):
         self._kill(service)
         self.count("power lost", service)
         service.volume.lose_power(self._chance)
-        self._world.checks.on_power_lost(service)
+        self._checks.on_power_lost(service)
 
     def _replace_disk(self, service: Service) -> None:
         self._kill(service)
         self.count("disk replaced", service)
-        self._world.checks.on_replacing_disk(service)
+        self._checks.on_replacing_disk(service)
         service.volume.clear()
 
     def _start_over(self, _: Service) -> None:
-        self.count("fresh start", leader := self._world.leader)
+        self.count("fresh start", leader := self._scene.leader)
         leader.is_fresh = True
         self._kill(leader)
 
@@ -133,7 +135,7 @@ class Faults(Interference):
 
     def _fill_disk(self, service: Service) -> None:
         self.count("disk filled", service)
-        self._world.checks.on_disk_filled(service)
+        self._checks.on_disk_filled(service)
         service.volume.capacity = self._chance.choice([0, DISK_MARGIN_BYTES + 50_000])
         self._for_a_while(partial(setattr, service.volume, "capacity", AMPLE_BYTES), longest=2 * TIMEOUTS.peer)
 
@@ -145,16 +147,16 @@ class Faults(Interference):
 
     def _restart_broker(self, _: Service) -> None:
         self.count("broker wiped" if (is_wiped := self._chance.random() < 0.7) else "broker restarted")
-        for service in self._world.services:
+        for service in self._scene.services:
             service.line.cut()
-        self._world.broker.restart(is_wiped=is_wiped)
+        self._scene.broker.restart(is_wiped=is_wiped)
 
     def _replay(self, _: Service) -> None:
         """A stretch of what was said, in this run or any before it."""
         self.count("messages replayed")
         start = self._chance.randint(0, len(self._recorded))
         for topic, message in self._recorded[start : start + self._chance.choice([3, 30, 300])]:
-            self._world.broker.put(topic, message, keep=True)
+            self._scene.broker.put(topic, message, keep=True)
 
 
 class FaultsInSums(Faults):
@@ -163,8 +165,8 @@ class FaultsInSums(Faults):
     _effects: Mapping[str, int] = {"contribute": 260, "aggregate": 700}
     _strikes_per_second = 0.1
 
-    def __init__(self, world: "WorldOfRuns") -> None:
-        super().__init__(world)
+    def __init__(self, scene: Scene, checks: Checks) -> None:
+        super().__init__(scene, checks)
         self.message_rate, self._kill_rate, self._raise_rate = self.message_rate / 10, 0, self._raise_rate / 5
         self._aim_rates["contribute"] = self._chance.choice([0.1, 0.2, 0.4])
 

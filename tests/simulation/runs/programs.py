@@ -3,15 +3,10 @@
 import hashlib
 import random
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from federation import Party
-
-if TYPE_CHECKING:
-    from tests.simulation.runs.service import Visit
-
-Value = tuple[str, bytes]
-"""The id of the run in which it was made, and its content."""
+from tests.simulation.runs.checks import Value
+from tests.simulation.runs.visit import Visit
 
 
 class Program:
@@ -19,14 +14,14 @@ class Program:
         self._parties, self._chance, self._rounds = parties, chance, chance.randint(1, 4)
         self._sizes = chance.choice([[10], [10, 1000, 6000], [10, 12_000, 70_000]])
 
-    def play(self, visit: "Visit") -> bytes | None:
+    def play(self, visit: Visit) -> bytes | None:
         """Returns the model, if all must end with the same."""
         raise NotImplementedError
 
     def can_do_without_disk_of(self, party: Party) -> bool:
         return False
 
-    def _train(self, visit: "Visit") -> Value:
+    def _train(self, visit: Visit) -> Value:
         visit.pause(self._chance.choice([0, 0.3, 1.5]))
         return visit.run, self._chance.randbytes(self._chance.choice(self._sizes))
 
@@ -38,7 +33,7 @@ class Swap(Program):
         super().__init__(parties, chance)
         self._rounds_per_save, self._saves_result = chance.choice([1, 1, 3]), chance.random() < 0.5
 
-    def play(self, visit: "Visit") -> bytes:
+    def play(self, visit: Visit) -> bytes:
         others = [party for party in self._parties if party != visit.party]
         first, model, updates = visit.state or (0, b"", [])
         for number in range(first, self._rounds):
@@ -61,13 +56,13 @@ class Averaging(Program):
         self._arbiter, *self._clients = parties
         self._at_least, self._clients_save = chance.randint(1, len(self._clients)), chance.random() < 0.5
 
-    def play(self, visit: "Visit") -> None:
+    def play(self, visit: Visit) -> None:
         self._arbitrate(visit) if visit.party == self._arbiter else self._follow(visit)
 
     def can_do_without_disk_of(self, party: Party) -> bool:
         return party != self._arbiter
 
-    def _arbitrate(self, visit: "Visit") -> None:
+    def _arbitrate(self, visit: Visit) -> None:
         first, model = visit.state or (0, self._train(visit))
         for number in range(first, self._rounds):
             visit.save((number, model))
@@ -76,7 +71,7 @@ class Averaging(Program):
             model = self._train(visit)
         visit.remote((visit.run, b""), "model", "end", self._clients, supersede=True)
 
-    def _follow(self, visit: "Visit") -> None:
+    def _follow(self, visit: Visit) -> None:
         while (tag := visit.latest("model", self._arbiter)) != "end":
             visit.remote(update := self._train(visit), "update", tag, [self._arbiter], first_wins=True)
             if self._clients_save:

@@ -6,15 +6,13 @@ so a sum shows exactly which values are in it, and how often.
 
 import random
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from federation import Aggregate, Party
 from tests.simulation.runs.programs import Program
-
-if TYPE_CHECKING:
-    from tests.simulation.runs.service import Visit
+from tests.simulation.runs.visit import Visit
 
 _Sum = tuple[str, str]
 """A run and a tag."""
@@ -37,7 +35,7 @@ class Summing(Program):
         self._told: defaultdict[_Sum, set[Party]] = defaultdict(set)
         """Those who were told that they were counted."""
 
-    def play(self, visit: "Visit") -> None:
+    def play(self, visit: Visit) -> None:
         if visit.party != self._arbiter:
             while (tag := visit.latest("model", self._arbiter)) != "end":
                 if self._contribute(visit, tag):
@@ -55,7 +53,7 @@ class Summing(Program):
             model = self._train(visit)
         visit.remote((visit.run, b""), "model", "end", self._clients, supersede=True)
 
-    def _contribute(self, visit: "Visit", tag: str) -> bool:
+    def _contribute(self, visit: Visit, tag: str) -> bool:
         self._train(visit)
         serial, weight, scale = (
             len(self._offers),
@@ -72,7 +70,7 @@ class Summing(Program):
         }
         return visit.contribute(value, tag, self._arbiter, weight=weight, masked=self._is_masked)
 
-    def _check(self, visit: "Visit", key: _Sum, result: Aggregate) -> None:
+    def _check(self, visit: Visit, key: _Sum, result: Aggregate) -> None:
         offers = []
         for party, serial, square in zip(self._parties, result.sum["serials"], result.sum["weights"], strict=True):
             alike = (
@@ -92,6 +90,6 @@ class Summing(Program):
             visit.violate(f"the sum {key} came out otherwise than before")
         self._check_told(visit, key)
 
-    def _check_told(self, visit: "Visit", key: _Sum) -> None:
+    def _check_told(self, visit: Visit, key: _Sum) -> None:
         if key in self._results and (misled := self._told[key] - set(self._results[key].parties)):
             visit.violate(f"{', '.join(map(str, misled))} was told that it is in the sum {key}, and is not")
