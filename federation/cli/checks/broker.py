@@ -19,6 +19,11 @@ _TLS_SCHEMES, _PLAIN_SCHEMES = ("amqps", "pulsar+ssl", "https"), ("amqp", "pulsa
 _CAUSES = [
     (r"another check", "broker", "wait for it to end"),
     (
+        r"(?<!may be at its )(connection|channel) limit",
+        "broker",
+        "end other jobs, or have the broker's operator raise that limit; timeouts.connect lets a job wait for room",
+    ),
+    (
         r"HTTPS_PROXY|the proxy at",
         "proxy",
         "correct HTTPS_PROXY, or have the proxy allow this port; NO_PROXY lists hosts that need none",
