@@ -18,6 +18,8 @@ import errno
 import os
 from typing import Any, Self
 
+from federation.captions import caption
+
 RERUN_ADVICE = "use a new session name or tag, or connect with resume=True to go on from a checkpoint"
 FRESH_ADVICE = "to start over, start the leader with FEDBUS_FRESH=1, or with join(fresh=True)"
 KEYS_ADVICE = (
@@ -39,7 +41,8 @@ class FederationError(Exception):
     def __str__(self) -> str:
         facts = [f"peer {self.peer}"] if self.peer else []
         if self.name is not None:
-            facts.append(f"name {self.name!r:.300}, tag {self.tag!r:.300}")
+            name, tag, step = caption(self.name, self.tag)
+            facts += filter(None, [f"name {name!r:.300}, tag {tag!r:.300}", step])
         return f"{self.args[0]} [{', '.join(facts)}]" if facts else str(self.args[0])
 
     def _about(self, peer: Any, name: str | None, tag: str | None) -> Self:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
+from federation.captions import caption
 from federation.codec.contents import Summary
 from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
@@ -50,6 +51,7 @@ from federation.protocol.peers.membership import Membership
 from federation.protocol.peers.membership import shared_settings as shared_settings
 from federation.protocol.peers.presence import Identity, Peer, Peers
 from federation.protocol.peers.runs import Runs
+from federation.protocol.peers.wants import Wants
 from federation.protocol.receive.drops import Drops
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.losses import Losses
@@ -85,11 +87,12 @@ from federation.protocol.send.window import Window, Windows
 from federation.protocol.views import Activity, PeerView, Presence, View, WaitView
 from federation.protocol.waits import choosing, closing, delivering
 from federation.protocol.waits.entering import Admission
+from federation.protocol.waits.explaining import Explainer
 from federation.protocol.waits.fetching import Fetch
 from federation.protocol.waits.judge import Judge
 from federation.protocol.waits.waiting import Wait, Waits
 from federation.wire.envelope import Message, message_capacity
-from federation.wire.frames import Abort, Closing, IfRepeated, Lane, NoBase, as_reason
+from federation.wire.frames import Abort, Closing, IfRepeated, Lane, Need, NoBase, as_reason
 from federation.wire.statement import Proof
 
 _SERIALS_PER_PROCESS = 1 << 28
@@ -156,10 +159,12 @@ class Core:
         losses = self._losses = Losses(clock, ledger, peers, windows, outbox, standing, inbox, space, *job)
         drops = self._drops = Drops(ledger)
         runs = self._runs = Runs(run, clock, ledger, listeners, peers, drops, self.fail)
-        parts = peers, broker, membership, windows, outbox, bases, standing, inbox, losses, runs, drops
+        wants = self._wants = Wants(own, clock)
+        explainer = self._explainer = Explainer(clock, broker, wants, windows, outbox, inbox.arrivals, space, drops)
+        judge = Judge(config, clock, ledger, broker, inbox, space, explainer, own.run)
+        waits = self._waits = Waits(clock, emit, listeners, scheduler, judge, losses, wants)
+        parts = peers, broker, membership, windows, outbox, bases, standing, inbox, losses, runs, drops, waits
         self._router = Router(own, clock, ledger, listeners, *parts)
-        judge = Judge(config, clock, ledger, broker, outbox, inbox, space, drops, own.run)
-        self._waits = Waits(clock, emit, listeners, scheduler, judge, losses)
         self._restore(rows, last)
 
         # The events that concern one part alone.
@@ -470,7 +475,7 @@ class Core:
 
     def on_tick(self) -> bool:
         """Ask after silent peers, unacknowledged parcels and the broker. False if its connection seems dead."""
-        now, awaited = self._clock.now, {peer for wait in self._waits for peer in wait.peers}
+        now, awaited = self._clock.now, self._waits.awaited()
         for peer in self._peers.values():
             peer.tick()
             self._scheduler.tick(peer.name, peer.slack())
@@ -478,6 +483,8 @@ class Core:
             # Pings for a peer that is long gone would pile up on the broker. It greets us when it is back.
             if peer in awaited or (window.used and now - peer.heard_at < self._clock.timeouts.peer):
                 peer.ping_if_unsure()
+            if peer in awaited and peer is not self._peers.me and self._wants.is_due(peer, awaited[peer]):
+                self._waits.tell(peer)
         if self._scheduler.has_read_again():
             self._ledger.clear_fault("outbox")
         self._inbox.tick()
@@ -567,10 +574,11 @@ class Core:
         return {party: self._peers[party].presence(self._broker.echoed_at) for party in parties}
 
     def view(self) -> View:
-        waits = [
-            WaitView(each.what, each.name, each.tag, [peer.name for peer in each.peers], each.began)
-            for each in self._waits
-        ]
+        waits = []
+        for each in self._waits:
+            name, tag, step = caption(each.name, each.tag)
+            what = step if step and each.need is Need.VALUE else each.what
+            waits.append(WaitView(what, name, tag, [peer.name for peer in each.peers], each.began))
         peers = [self._view_of(peer) for peer in self._peers.values() if peer.is_listed]
         return View(self._clock.now, peers, waits, self._broker.fault, self._space.used)
 
@@ -592,7 +600,9 @@ class Core:
             seconds_waited=self._waits.seconds[peer],
         )
         signs = None if peer.heard_at == NEVER else peer.heard_at, peer.unanswered_since, peer.farewell, peer.mismatch
-        return PeerView(peer.party, is_contact, peer.is_online(), *signs, window.used, stats)
+        wanted = self._wants.in_words(peer)
+        last_sent = self._explainer.last_sent(peer) if wanted else None
+        return PeerView(peer.party, is_contact, peer.is_online(), *signs, window.used, stats, wanted, last_sent)
 
     def _restore(self, rows: list[Row], last: Process) -> None:
         def all_of(kind: type[_Kind]) -> list[_Kind]:

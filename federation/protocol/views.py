@@ -4,6 +4,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
+from federation.captions import Caption
 from federation.party import Party
 from federation.progress import Stats
 from federation.wire.frames import Abort, Goodbye
@@ -61,11 +62,16 @@ class PeerView(Struct, frozen=True):
     mismatch: str | None
     backlog: int
     stats: Stats
+    waits_for: list[str]
+    """From us, in printable words."""
+    last_sent: Caption | None
+    """By us, if it waits for something."""
 
 
 class WaitView(Struct, frozen=True):
     what: str
     name: str | None
+    """This and the tag are the caller's own, also in a call of several transfers. `what` is then the step."""
     tag: str | None
     peers: list[str]
     began: float

@@ -24,7 +24,7 @@ from federation.runtime.calls import Call
 from federation.runtime.dialogue import Dialogue, Subject
 from federation.sums.asking import Arrivals, Questions
 from federation.sums.groups import OTHER_LAYOUT
-from federation.sums.messages import SUM_PREFIX, Verdict, decode, encode
+from federation.sums.messages import Verdict, decode, encode, total_name
 from federation.sums.results import Aggregate
 from federation.sums.roll import Roll, TooFewError
 from federation.sums.rounds import reveal, survivors_of
@@ -52,10 +52,7 @@ class Aggregation:
         self._dialogue, self._terms, self._record, self._label = dialogue, terms, record, (call.name, call.tag)
         self._me, self._pause = dialogue.config.party, dialogue.system.caller().pause
         self._roll = Roll([party for party in terms.parties if party != self._me], record.met)
-        self._questions, self._kept_name = (
-            Questions(dialogue, call, self._roll, grace),
-            f"{SUM_PREFIX} total: {call.name}",
-        )
+        self._questions, self._kept_name = Questions(dialogue, call, self._roll, grace), total_name(call.name)
         if self._me in terms.parties and terms.own is None:
             self._roll.exclude(self._me, ConfigError("it must call contribute before aggregate, to be counted"))
 

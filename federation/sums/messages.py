@@ -6,10 +6,12 @@ that the `Ask` implies. A sum that must begin again does so as the next attempt,
 """
 
 import json
+import re
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from federation.captions import Caption, register
 from federation.errors import ConfigError, CorruptDataError
 from federation.sums.fixed_point import Bounds
 from federation.wire.keyring import MOST_KEYS, Succession
@@ -18,6 +20,8 @@ VERSION = 1
 SUM_PREFIX = "fedbus.sum"
 ROLL_CALL, INVITATION, VERDICT = 0, 1, 20
 """The first steps of an attempt, and the last. A site answers the invitation to the very first without being asked."""
+
+_STEP_TAG = re.compile(r"(.*)#([0-9]{1,9})\.([0-9]{1,9})(?:\.[0-9])?", re.DOTALL)
 
 _Kind = TypeVar("_Kind")
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -168,6 +172,30 @@ def asks_name(name: str, tag: str) -> str:
 
 def replies_name(name: str) -> str:
     return f"{SUM_PREFIX}: {name}"
+
+
+def total_name(name: str) -> str:
+    return f"{SUM_PREFIX} total: {name}"
+
+
+@register
+def _caption(name: str, tag: str | None) -> Caption | None:
+    if not name.startswith(SUM_PREFIX):
+        return None
+    if name.startswith(lead := total_name("")):
+        return Caption(name.removeprefix(lead), tag and Position.sum_of(tag), "a sum's total")
+    of_sum, where = tag, "a sum"
+    if found := _STEP_TAG.fullmatch(tag or ""):
+        of_sum, attempt, step = found[1], int(found[2]), int(found[3])
+        where = "the last step of a sum" if step == VERDICT else f"step {step} of a sum"
+        where += f" in attempt {attempt + 1}" if attempt else ""
+    if name.startswith(lead := replies_name("")):
+        return Caption(name.removeprefix(lead), of_sum, f"a reply in {where}")
+    try:
+        name, of_sum = msgspec.json.decode(name.removeprefix(SUM_PREFIX), type=tuple[str, str])
+    except (ValueError, msgspec.DecodeError):
+        return None
+    return Caption(name, of_sum, f"a request in {where}")
 
 
 def encode(message: object) -> bytes:

@@ -13,12 +13,14 @@ from typing import Annotated
 
 import msgspec
 
+from federation.captions import SHOWN_CHARS
 from federation.errors import CorruptDataError
 from federation.wire.keyring import Succession
 
 MAX_MESSAGE_BYTES = 4 << 20
 """Larger messages are no faster, cost memory on both sides, and exceed what brokers take by default."""
 MAX_RANGES = 128
+MAX_WANTS = 3
 MAX_REASON_BYTES = 500
 CANCEL_POSITION = (1 << 32) - 1
 
@@ -30,6 +32,7 @@ Position = Annotated[int, msgspec.Meta(ge=1, le=(1 << 32) - 1)]
 SliceSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_MESSAGE_BYTES)]
 Reason = Annotated[str, msgspec.Meta(max_length=MAX_REASON_BYTES)]
 RunId = Annotated[str, msgspec.Meta(max_length=32, pattern=r"\A[0-9a-f-]*\Z")]
+Shown = Annotated[str, msgspec.Meta(max_length=SHOWN_CHARS)]
 Likeness = Annotated[bytes, msgspec.Meta(max_length=8)]
 
 _LENGTHS = struct.Struct("<II")
@@ -81,6 +84,21 @@ class IfRepeated(IntEnum):
     FAIL = 0
     COMPARE = 1
     YIELD = 2
+
+
+class Need(IntEnum):
+    VALUE = 0
+    RECEIPTS = 1
+    ROOM = 2
+
+
+class Want(msgspec.Struct, array_like=True, frozen=True):
+    """What one call waits for, as it is shown to people. Only a value is named, and None stands for any."""
+
+    need: Need
+    name: Shown | None = None
+    tag: Shown | None = None
+    step: Shown = ""
 
 
 class _Frame(msgspec.Struct, array_like=True, frozen=True, gc=False, tag_field="kind"):
@@ -323,11 +341,20 @@ class Whereabouts(_Frame, frozen=True, tag=26):
     """A run that goes on though the leader has finished it. None while a leader that has just begun cannot tell."""
 
 
+class Wanting(_Frame, frozen=True, tag=27):
+    """What the sender's oldest calls wait for from the receiver. It replaces the last one."""
+
+    addressee: Id
+    """The receiver's incarnation."""
+    wants: Annotated[list[Want], msgspec.Meta(max_length=MAX_WANTS)]
+
+
 LossFrame = Inquiry | Delivered | Again | Stalled | Disowned
 ValueFrame = Header | Slice | Closing | Cancel
 PresenceFrame = Ping | Pong | Goodbye | Abort
 _Transport = InRun | Whereabouts | Signature | Fragment | Shared | Patch | NoBase | NewKey
-Frame = ValueFrame | Small | Query | Receipt | Refusal | PresenceFrame | LossFrame | Probe | Profile | _Transport
+_Diagnosis = Probe | Profile | Wanting
+Frame = ValueFrame | Small | Query | Receipt | Refusal | PresenceFrame | LossFrame | _Diagnosis | _Transport
 
 
 class Unpacked(msgspec.Struct, array_like=True, frozen=True):

@@ -56,7 +56,7 @@ class Peer:
         self.has_past = False
         """Whether either of us has restarted since we began to deal. Only then can one have lost what it had."""
         self._first_acknowledger: bytes | None = None
-        self.heard_at = self.pinged_at = self._ponged_at = self._doubted_until = NEVER
+        self.heard_at = self.pinged_at = self.ponged_at = self._doubted_until = NEVER
         self.unanswered_since: float | None = None
         """When we first pinged it after we last heard from it."""
         self.last_ping = self.had_receipts_at_ping = self.features = 0
@@ -265,13 +265,13 @@ class Peer:
         if incarnation != self.incarnation:
             if incarnation in self.past_incarnations and not is_answer:
                 # It is the real one, if an earlier one's message came late. Its side may have erred alike.
-                if isinstance(frame, Ping) and clock.now - self._ponged_at >= clock.ping_interval:
+                if isinstance(frame, Ping) and clock.now - self.ponged_at >= clock.ping_interval:
                     self._pong(frame, lacks_receipts)
                     self.ping()
                 return False
             if self.incarnation is not None:
                 self.past_incarnations.append(self.incarnation)
-            self.incarnation, self.answered, self.farewell, self._ponged_at = incarnation, False, None, NEVER
+            self.incarnation, self.answered, self.farewell, self.ponged_at = incarnation, False, None, NEVER
             self.has_past |= bool(self.past_incarnations) or self._first_acknowledger not in (None, incarnation)
             # If this is a replay of an earlier run, the real incarnation's answer puts it right.
             if isinstance(frame, Ping) or self.past_incarnations:
@@ -281,7 +281,7 @@ class Peer:
         if isinstance(frame, Ping):
             self.features &= frame.features
             # When two greetings cross, each is followed by a second ping, which the first pong answers.
-            if self.answered or clock.now - self._ponged_at >= clock.ping_interval / 4:
+            if self.answered or clock.now - self.ponged_at >= clock.ping_interval / 4:
                 self._pong(frame, lacks_receipts)
         elif isinstance(frame, Pong):
             self.roll_call.on_pong(frame)
@@ -306,7 +306,7 @@ class Peer:
         self.is_outside = bool(self._own.run) and is_absent and self.name != self._own.name
 
     def _pong(self, ping: Ping, lacks_receipts: bool) -> None:
-        self._ponged_at = self._clock.now
+        self.ponged_at = self._clock.now
         self.tell(Pong(ping.asker, ping.serial, lacks_receipts, self._own.features, self.has_past, self._own.origin))
 
     def _remember(self, acquaintance: Acquaintance) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from federation.captions import caption
 from federation.errors import FederationError, LimitError
 from federation.protocol import notes
 from federation.protocol.clock import NEVER, Clock
@@ -349,7 +350,7 @@ class Inbox:
             return self._refuse(peer, arrival, RefusalError(Status.CORRUPT, outcome.problem or ""))
         if (since := arrival.failing_since) is None:
             arrival.on_disk(since := self._clock.now)
-            self._ledger.log(f"cannot stage {arrival.name!r}, tag {arrival.tag!r}, from {peer.name}: {error}")
+            self._ledger.log(f"cannot stage {caption(arrival.name, arrival.tag)}, from {peer.name}: {error}")
         # The calls that wait hear of it, and the value waits for the disk. In a run it might never be sent again.
         if error._may_pass or self._peers.own.run:
             self._failed_at = self._clock.now
@@ -390,7 +391,7 @@ class Inbox:
         self._ledger.finish(row := replace(row, is_overtaken=last is not None and last.serial > row.serial))
         if row.status not in (Status.CANCELLED, Status.REPEAT):
             self._ledger.note(notes.Refusal(*row.label, reason=row.reason))
-            self._ledger.log(f"refused {row.name!r}, tag {row.tag!r}, from {peer.name}: {row.reason}")
+            self._ledger.log(f"refused {caption(row.name, row.tag)}, from {peer.name}: {row.reason}")
         self._acknowledge(peer, row, query, PROMPT)
 
     def _on_late_frames(self, peer: Peer, row: Received, lead: Header | Cancel | None) -> None:

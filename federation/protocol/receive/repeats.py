@@ -4,6 +4,7 @@ A sender that has begun again with new state replaces what we have yet to give o
 value of its earlier state is held back while it may be about to. If we have given that value out, both sides are told.
 """
 
+from federation.captions import caption
 from federation.errors import FRESH_ADVICE, RERUN_ADVICE, DuplicateTransferError, FederationError, advice_on_repeats
 from federation.protocol import notes
 from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
@@ -117,7 +118,7 @@ class Repeats:
         self._replaced_at[peer] = self._clock.now
         if first.label in self._space.values:
             self._ledger.note(notes.Refusal(*first.label, reason=_REPLACED))
-            self._ledger.log(f"dropped {first.name!r}, tag {first.tag!r}, from {peer.name}: {_REPLACED}")
+            self._ledger.log(f"dropped {caption(first.name, first.tag)}, from {peer.name}: {_REPLACED}")
             self._space.discard(first.label)
 
 

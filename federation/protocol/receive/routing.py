@@ -22,6 +22,7 @@ from federation.protocol.send.bases import Bases
 from federation.protocol.send.outbox import Outbox
 from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Windows
+from federation.protocol.waits.waiting import Waits
 from federation.wire import frames
 from federation.wire.envelope import VERSION, Message, SeenMessages, version_mismatch
 from federation.wire.frames import Abort, Lane, Payload, Ping, Pong, PresenceFrame, Receipt, ValueFrame, as_reason
@@ -49,11 +50,12 @@ class Router:
         losses: Losses,
         runs: Runs,
         drops: Drops,
+        waits: Waits,
     ) -> None:
         self._own, self._clock, self._ledger, self._listeners = own, clock, ledger, listeners
         self._peers, self._broker, self._membership = peers, broker, membership
         self._windows, self._outbox, self._bases, self._inbox = windows, outbox, bases, inbox
-        self._standing, self._losses = standing, losses
+        self._standing, self._losses, self._waits = standing, losses, waits
         self._runs, self._drops, self._seen = runs, drops, SeenMessages()
         self.bytes: defaultdict[Peer, int] = defaultdict(int)
         self.replays: defaultdict[Peer, int] = defaultdict(int)
@@ -93,6 +95,8 @@ class Router:
                 self._on_presence(peer, frame, message)
             elif isinstance(frame, frames.LossFrame):
                 self._losses.on_frame(peer, frame)
+            elif isinstance(frame, frames.Wanting):
+                self._waits.wants.on_frame(peer, frame, message)
         if has_receipts:
             peer.on_receipt(message.incarnation)
         for each in attempts.values():
@@ -204,6 +208,8 @@ class Router:
             self._listeners.notify(ANSWERED)
             if was_outside:
                 window.resume()
+        if isinstance(frame, Ping) and peer.ponged_at == self._clock.now:
+            self._waits.tell(peer)
         self._listeners.notify(peer)
 
     def _on_outdated(self, peer: Peer, version: int) -> None:

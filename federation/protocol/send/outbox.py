@@ -8,6 +8,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
+from federation.captions import caption
 from federation.errors import (
     CorruptDataError,
     DuplicateTransferError,
@@ -164,7 +165,7 @@ class Outbox:
             self.forget(peer, delivery)
             if (row := delivery.row).state is not SendState.CANCELLED:
                 self.note_incomplete(row, delivery, reason)
-                self._ledger.log(f"not sending {row.header.name!r}, tag {row.header.tag!r}: {reason} [{peer.name}]")
+                self._ledger.log(f"not sending {caption(row.header.name, row.header.tag)}: {reason} [{peer.name}]")
                 row = replace(row, state=SendState.CANCELLED, reason=told)
             self._ledger.put(row)
             self.parked[peer.name].append((row, []))
@@ -181,7 +182,7 @@ class Outbox:
     def send_again(self, peer: Peer, row: Sent, slices: list[Parcel]) -> None:
         """A standing value, which the peer has lost."""
         earlier = self._ledger.find(SENT, row.label)
-        self._ledger.log(f"sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer} again", logging.INFO)
+        self._ledger.log(f"sending {caption(row.header.name, row.header.tag)}, to {row.peer} again", logging.INFO)
         self._ledger.put(row := replace(row, process=(earlier or row).process))
         assert row.closing is not None
         statement = Statement.of(self._scope, self._me, row.peer, row.header, row.closing)
@@ -333,7 +334,7 @@ class Outbox:
         self._standing.forget(peer.name, receipt.attempt)
         if is_repeat:
             reason = "the peer has a value from an earlier process, which stands"
-            self._ledger.log(f"not sending {row.header.name!r}, tag {row.header.tag!r}, to {row.peer}: {reason}")
+            self._ledger.log(f"not sending {caption(row.header.name, row.header.tag)}, to {row.peer}: {reason}")
             self._ledger.note(notes.Repeat(*row.label, attempt=receipt.attempt.hex(), reason=reason))
             if row.state is SendState.OPEN:
                 self.note_incomplete(row, delivery, reason)

@@ -13,6 +13,7 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
+from federation.captions import caption
 from federation.errors import (
     RERUN_ADVICE,
     ConfigError,
@@ -122,9 +123,7 @@ class Sending(dict[bytes, Send]):
                 send.peers.append(peer)
                 send.claimed.append(label)
         for row in repeats:
-            self._ledger.log(
-                f"not sending {name!r}, tag {tag!r}, to {row.peer} again: it was sent before", logging.INFO
-            )
+            self._ledger.log(f"not sending {caption(name, tag)}, to {row.peer} again: it was sent before", logging.INFO)
             if row.process < ours:
                 self._outbox.adopt(self._peers.by_name[row.peer], row)
         for peer in send.peers:
@@ -184,7 +183,7 @@ class Sending(dict[bytes, Send]):
             shown = digest.hex() if digest else None
             self._ledger.note(notes.Repeat(*row.label, attempt=row.header.attempt.hex(), digest=shown, reason=reason))
             if not is_error:
-                what = f"{row.header.name!r}, tag {row.header.tag!r}, to {row.peer}"
+                what = f"{caption(row.header.name, row.header.tag)}, to {row.peer}"
                 self._ledger.log(f"not sending {what}: {reason}; {advice_to_start_over(self._peers.own.run)}")
         if is_error:
             send = self[attempt]

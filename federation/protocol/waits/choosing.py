@@ -19,11 +19,11 @@ from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.space import Space
 from federation.protocol.rows import FAILED, Label, Received, ReceiveState
 from federation.protocol.waits.waiting import Wait, Waits
-from federation.wire.frames import Status
+from federation.wire.frames import Need, Status
 
 
 class _Choosing(Wait[Answers]):
-    what = "a value"
+    what, need = "a value", Need.VALUE
 
     def __init__(
         self, waits: Waits, inbox: Inbox, space: Space, resumes: bool, name: str | None, deadline: float

@@ -2,6 +2,7 @@
 
 import math
 
+from federation.captions import caption
 from federation.errors import FederationError, LimitError
 from federation.protocol.clock import COURTESY_SECONDS, GRACE_SECONDS, NEVER
 from federation.protocol.ledger import Ledger
@@ -71,7 +72,7 @@ class RunReceipts(LastReceipts):
         if is_over := super()._advance():
             for peer, window in self._windows.items():
                 if lacking := [each.row.header for each in window.unacknowledged()]:
-                    last = f"{lacking[-1].name!r:.80}, tag {lacking[-1].tag!r:.80}"
+                    last = caption(lacking[-1].name, lacking[-1].tag)
                     more = f", and {len(lacking) - 1:,} before it" if len(lacking) > 1 else ""
                     self._ledger.log(f"the run ends, though {peer.name} has not acknowledged {last}{more}")
         return is_over
@@ -155,7 +156,7 @@ class HandOver(_Drain):
 class Linger(ReceiptWait):
     """Our links are about to go, with whatever is on them. A peer that lacks a receipt would wait in vain."""
 
-    what = "pongs"
+    what, need = "pongs", None
 
     def __init__(self, waits: Waits, windows: Windows, contacts: list[Peer]) -> None:
         super().__init__(waits, windows, waits.clock.now + _LINGER_SECONDS)

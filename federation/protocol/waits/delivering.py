@@ -12,6 +12,7 @@ from federation.protocol.send.sending import Phase, Send, Sending
 from federation.protocol.send.slots import Delivery, SlotState
 from federation.protocol.send.window import Windows
 from federation.protocol.waits.waiting import Wait, Waits
+from federation.wire.frames import Need
 
 _RETRY_SECONDS = 0.1
 
@@ -20,6 +21,7 @@ class ReceiptWait(Wait[None]):
     """Is woken by the receipts of those that it waits for, and asks for them."""
 
     is_brisk = True
+    need: Need | None = Need.RECEIPTS
 
     def __init__(self, waits: Waits, windows: Windows, deadline: float, send: Send | None = None) -> None:
         super().__init__(waits, send.name if send else None, send.tag if send else None, deadline)
@@ -36,7 +38,7 @@ class ReceiptWait(Wait[None]):
 
 
 class WindowRoom(ReceiptWait):
-    what = "room in the window"
+    what, need = "room in the window", Need.ROOM
 
     def __init__(
         self, waits: Waits, windows: Windows, deadline: float, send: Send, sending: Sending, size: int

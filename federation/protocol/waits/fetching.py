@@ -28,6 +28,7 @@ from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.space import Space
 from federation.protocol.rows import DELIVERED, FAILED, OMITTED, Label, Received, ReceiveState
 from federation.protocol.waits.waiting import Wait, Waits
+from federation.wire.frames import Need
 
 
 class Fetch(Wait[Answers]):
@@ -36,7 +37,7 @@ class Fetch(Wait[Answers]):
     One that only watches is over with the first answer, and is finished only if it has none.
     """
 
-    what = "a value"
+    what, need = "a value", Need.VALUE
 
     def __init__(
         self,

@@ -1,6 +1,4 @@
-"""Whether a wait has become hopeless, and what to say of it."""
-
-from collections.abc import Sequence
+"""Whether a wait has become hopeless."""
 
 from federation.config import Config
 from federation.errors import (
@@ -20,15 +18,13 @@ from federation.protocol.ledger import Ledger
 from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.membership import REMOVED
 from federation.protocol.peers.presence import Peer
-from federation.protocol.receive.drops import Drops
 from federation.protocol.receive.inbox import Inbox
 from federation.protocol.receive.space import Space
-from federation.protocol.rows import LOBBY, Acquaintance, Label, Received, ReceiveState
-from federation.protocol.send.outbox import Outbox
+from federation.protocol.rows import Acquaintance, Label, Received, ReceiveState
+from federation.protocol.waits.explaining import Explainer
 from federation.wire.frames import Lane, Status
 
 MISMATCH_SECONDS = 10.0
-_DESCRIBED_PEERS = _LISTED_VALUES = 5
 _ABSENCES = {Acquaintance.MET: "never joined", Acquaintance.ABORTED: "aborted earlier, and has not come back"}
 _FAILURES: dict[Status, tuple[type[FederationError], str]] = {
     Status.CANCELLED: (PeerAbortedError, "the transfer was given up"),
@@ -45,15 +41,14 @@ class Judge:
         clock: Clock,
         ledger: Ledger,
         broker: Broker,
-        outbox: Outbox,
         inbox: Inbox,
         space: Space,
-        drops: Drops,
+        explainer: Explainer,
         run: str,
     ) -> None:
         self._run = run
         self._config, self._clock, self._ledger, self._broker = config, clock, ledger, broker
-        self._outbox, self._inbox, self._space, self._drops = outbox, inbox, space, drops
+        self._inbox, self._space, self.explain = inbox, space, explainer.explain
 
     def deaf_since(self) -> float | None:
         return self._broker.stalled.get(Lane.CONTROL)
@@ -144,34 +139,6 @@ class Judge:
             f"staging is full of {values} that were not fetched; fetch those first, or raise staging.limit"
         )
 
-    def explain(self, problem: str, what: str, peers: Sequence[Peer]) -> str:
-        facts = [f"{problem}, waiting for {what}", *map(self._describe, peers[:_DESCRIBED_PEERS])]
-        if len(peers) > _DESCRIBED_PEERS:
-            facts.append(f"and {len(peers) - _DESCRIBED_PEERS} more peers")
-        if self._broker.fault:
-            facts.append(f"the broker is away: {self._broker.fault}")
-        if self._drops.last_error:
-            facts.append(f"a message was dropped: {self._drops.last_error}")
-        return "; ".join(facts)
-
     def _has_nothing_more_for_us(self, peer: Peer, since: float) -> bool:
         is_quiet = self._clock.now - max(since, peer.heard_at) >= GRACE_SECONDS
         return is_quiet and not self._inbox.arrivals.by_peer[peer.name]
-
-    def _describe(self, peer: Peer) -> str:
-        """With what came from the peer instead: a mistyped name or tag is the usual cause of a long wait."""
-        state = "is online" if peer.is_online() else "is not answering"
-        state = "has left" if peer.farewell or peer.has_closed() else state
-        if peer.other_run:
-            state = "is waiting to enter a run" if peer.other_run == LOBBY else f"is in run {peer.other_run}"
-        facts = [f"{peer.party} {state}", *filter(None, [peer.mismatch])]
-        ready = list(self._space.unfetched(peer.name))
-        for label, values in (
-            ("has sent, unfetched", ready),
-            ("is sending", self._inbox.arrivals.by_peer[peer.name].values()),
-        ):
-            if named := [each for each in values if each.name is not None]:
-                listed = [f"({each.name!r:.80}, {each.tag!r:.80})" for each in named[-_LISTED_VALUES:]]
-                more = f" and {len(named) - len(listed)} more" if len(named) > len(listed) else ""
-                facts.append(f"{label}: {' '.join(listed)}{more}")
-        return ", ".join([*facts, *self._outbox.describe(peer)])

@@ -2,19 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
+from federation.captions import caption
 from federation.errors import CorruptDataError, FederationError, TransferTimeoutError
 from federation.progress import Progress
-from federation.protocol.clock import NEVER, Clock
+from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
 from federation.protocol.effects import Emit, Pause, Result, Ticket, Wake
 from federation.protocol.listeners import Listeners
 from federation.protocol.peers.presence import Peer
+from federation.protocol.peers.wants import Wants, want_of_value
 from federation.protocol.receive.losses import Losses
 from federation.protocol.rows import Label
 from federation.protocol.send.scheduler import Scheduler
 from federation.protocol.waits.judge import Judge
+from federation.wire.frames import Need, Want
 
 _FIRST_REPORT_SECONDS = 30.0
 _SUSPENDED_SECONDS = 3.0
@@ -27,10 +30,17 @@ class Waits(dict["Wait[Any]", Wake]):
     """Those that are under way, each with what wakes its call."""
 
     def __init__(
-        self, clock: Clock, emit: Emit, listeners: Listeners, scheduler: Scheduler, judge: Judge, losses: Losses
+        self,
+        clock: Clock,
+        emit: Emit,
+        listeners: Listeners,
+        scheduler: Scheduler,
+        judge: Judge,
+        losses: Losses,
+        wants: Wants,
     ) -> None:
         self.clock, self.emit, self.listeners, self.scheduler = clock, emit, listeners, scheduler
-        self.judge, self.losses = judge, losses
+        self.judge, self.losses, self.wants = judge, losses, wants
         self.seconds: defaultdict[Peer, float] = defaultdict(float)
         """Spent waiting for each peer."""
 
@@ -38,13 +48,32 @@ class Waits(dict["Wait[Any]", Wake]):
         for wake in self.values():
             self.emit(wake)
 
+    def awaited(self) -> dict[Peer, float]:
+        """Since when each has been."""
+        found: dict[Peer, float] = {}
+        for wait in self:
+            for peer, since in wait.peers.items():
+                found[peer] = min(since, found.get(peer, since))
+        return found
+
+    def tell(self, peer: Peer) -> None:
+        """What we wait for from it. A wait of a fast exchange is over before it would be told."""
+        latest, wants = self.clock.now - self.clock.tick, dict[Hashable, Want]()
+        for wait in self:
+            if wait.need is not None and wait.peers.get(peer, math.inf) <= latest:
+                is_named = wait.need is Need.VALUE  # The peer may never be meant to learn of what we are sending.
+                wants[wait] = want_of_value(caption(wait.name, wait.tag)) if is_named else Want(wait.need)
+        self.wants.tell(peer, wants)
+
 
 class Wait(Ticket[Result]):
     what = ""
+    need: Need | None = None
+    """What its peers are told that it waits for."""
     is_brisk = False
     """Whether it is polled at each tick."""
     outlives_failure = False
-    _pause, _reports = _FIRST_PAUSE_SECONDS / 2, 0
+    _pause, _reports, _asked_for = _FIRST_PAUSE_SECONDS / 2, 0, NEVER
 
     def __init__(self, waits: Waits, name: str | None, tag: str | None, deadline: float = math.inf) -> None:
         self._waits, self._clock, self._listeners = waits, waits.clock, waits.listeners
@@ -55,7 +84,7 @@ class Wait(Ticket[Result]):
         self._standing: dict[object, tuple[object, float]] = {}
 
     def poll(self, wake: Wake) -> Result | Pause:
-        now, report = self._clock.now, None
+        now, report, until = self._clock.now, None, math.inf
         if now - self._polled_at > _SUSPENDED_SECONDS:
             self._since = now  # We were the ones who were away.
         self._polled_at, self._waits[self] = now, wake
@@ -72,12 +101,14 @@ class Wait(Ticket[Result]):
         if is_over or now >= self._deadline:
             self.end()
             return self._result()
-        if now - self.began >= min(_FIRST_REPORT_SECONDS, self._clock.patience) * 2**self._reports:
-            self._reports += 1
-            report = self._explained(FederationError, f"{now - self.began:.0f} s so far")
+        if now - self.began >= self._clock.tick:
+            if now >= self._report_at():
+                self._reports += 1
+                report = self._explained(FederationError, f"{now - self.began:.0f} s so far")
+            until = self._ask_ahead()
         longest = self._clock.tick if self.is_brisk else self._clock.idle_tick
         self._pause = min(2 * self._pause, max(longest, _FIRST_PAUSE_SECONDS))
-        return Pause(min(now + self._pause, self._deadline), report)
+        return Pause(min(now + self._pause, self._deadline, until), report)
 
     def progress(self) -> list[Progress]:
         return []
@@ -102,6 +133,20 @@ class Wait(Ticket[Result]):
         """With `ends`, it waits for no peer any more, and has its `result`."""
         if wake := self._waits.pop(self, None) if ends else self._waits.get(self):
             self._waits.emit(wake)
+
+    def _report_at(self) -> float:
+        return self.began + min(_FIRST_REPORT_SECONDS, self._clock.patience) * (1 << self._reports)
+
+    def _ask_ahead(self) -> float:
+        """Asks its peers just before it must explain itself, so that it says what is so. Returns when to be polled."""
+        due_at = min(self._report_at(), self._deadline)
+        if self._clock.now < (asks_at := due_at - min(GRACE_SECONDS, (due_at - self.began) / 2)):
+            return asks_at
+        if due_at != self._asked_for:
+            self._asked_for = due_at
+            for peer in self.peers:
+                self._waits.wants.ask(peer)
+        return math.inf
 
     def _judge(self) -> None:
         for peer in list(self.peers):
@@ -134,6 +179,8 @@ class Wait(Ticket[Result]):
 
     def _release(self, peer: Peer) -> None:
         self._waits.seconds[peer] += self._clock.now - self.peers.pop(peer, self._clock.now)
+        if peer in (told := self._waits.wants.told) and self in told[peer]:
+            self._waits.wants.take_back(peer, self)
 
     def _trouble_with(self, peer: Peer) -> FederationError | None:
         error = self._waits.judge.trouble_with(peer, max(self._since, self.peers.get(peer, NEVER)), self.what)
@@ -144,11 +191,10 @@ class Wait(Ticket[Result]):
         losses, problem = self._waits.losses, None
         losses.inquire(peer, self.name, self.tag, is_endless=self._deadline == math.inf)
         if lost := losses.lost_request(peer):
-            problem = (
-                f"our {lost.name!r:.80}, tag {lost.tag!r:.80}, and it waits for us; send that again under a new tag"
-            )
+            problem = f"our {caption(lost.name, lost.tag)}, and it waits for us; send that again under a new tag"
         elif lost := losses.lost_value(peer, self.name, self.tag):
-            problem = f"its value with tag {lost.tag!r:.80} halfway, and it waits for us; it must send that again"
+            tag = caption(lost.name, lost.tag).tag
+            problem = f"its value with tag {tag!r:.80} halfway, and it waits for us; it must send that again"
         if self._has_stood((losses, peer), problem, self._clock.patience) and problem:
             return CorruptDataError(f"the peer's state_dir has lost {problem}", peer.party, self.name, self.tag)
         return None
