@@ -29,7 +29,10 @@ class Tls:
     verify_hostname: bool = True
 
     def context(self) -> ssl.SSLContext:
+        """Every connection takes its context from here, so that each Python trusts the same certificates."""
         context = ssl.create_default_context(cafile=self.ca)
+        # Python 3.13 sets both. The strict checks refuse an authority from plain `openssl req -x509`.
+        context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
         context.check_hostname = self.verify_hostname
         if self.cert:
             context.load_cert_chain(self.cert, self.key, password="")  # Never prompt on the terminal.

@@ -6,6 +6,7 @@ from itertools import chain
 from urllib.parse import urlsplit
 
 from federation.cli.checks.check import Check, Outcome
+from federation.cli.checks.tls import advice_on_our_certificate, advice_on_tls
 from federation.cli.text import size
 from federation.config import Config
 from federation.errors import FederationError
@@ -28,10 +29,6 @@ _CAUSES = [
         "proxy",
         "correct HTTPS_PROXY, or have the proxy allow this port; NO_PROXY lists hosts that need none",
     ),
-    (r"[Hh]ostname mismatch|address mismatch", "tls", "use the host name that the broker's certificate holds"),
-    (r"certificate has expired", "tls", "have the broker's operator renew its certificate"),
-    (r"certificate verify failed", "tls", "set broker.tls.ca to the authority that signed the broker's certificate"),
-    (r"\[SSL|broker\.tls", "tls", "check broker.tls.cert and broker.tls.key, and that this port speaks TLS"),
     (r"login was refused|token_file", "login", "correct the login in broker.url, or the token"),
     (r"manage_queues", "permissions", "have the broker's operator import what `fedbus permissions` prints"),
     (r"pulsar-admin", "policies", "have the broker's operator run that command"),
@@ -46,7 +43,7 @@ _CAUSES = [
         "permissions",
         "have this user allowed to create, write and read the topics named fedbus-* (see docs/deployment.md)",
     ),
-    (r"queue_type", "broker", "set broker.queue_type as the other parties do"),
+    (r"queue_type", "broker", "make broker.queue_type the same as the other parties'"),
     (r"blocks publishers", "broker", "have the broker's operator free its memory or disk"),
 ]
 _STEPS = "broker", "login", "permissions", "tls", "size", "policies", "links", "peers"
@@ -61,9 +58,10 @@ def explain_failure(config: Config, error: FederationError) -> Iterator[Check]:
         cause = cause.replace(redact(url), "")
     otherwise = "check that the broker runs, and the scheme, host and port in broker.url"
     if config.broker.scheme in _TLS_SCHEMES:
-        otherwise += "; if it asks for a client certificate, set broker.tls.cert and broker.tls.key"
+        otherwise += f"; {advice_on_our_certificate(config.broker.tls)}"
     matches = ((name, advice) for sign, name, advice in _CAUSES if re.search(sign, cause))
-    name, advice = next(matches, ("broker", otherwise))
+    on_tls = advice_on_tls(cause, config.broker.tls, "broker")
+    name, advice = ("tls", on_tls) if on_tls else next(matches, ("broker", otherwise))
     yield Check(name, Outcome.FAILED, str(error), advice)
     yield from (Check(step, Outcome.SKIPPED, "needs a connection") for step in _STEPS if step != name)
 
@@ -89,6 +87,7 @@ def explain_findings(config: Config, findings: Findings) -> Iterator[Check]:
 def _check_policies(config: Config, findings: Findings) -> Iterator[Check]:
     if findings.review_problem:
         advice = "check broker.admin_url, and that this user may read policies (see docs/deployment.md)"
+        advice = advice_on_tls(findings.review_problem, config.broker.tls, "admin API") or advice
         yield Check("policies", Outcome.WARNING, f"they are unchecked: {findings.review_problem}", advice)
     elif findings.risks:
         details, advices = zip(*findings.risks, strict=True)

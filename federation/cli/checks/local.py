@@ -69,7 +69,7 @@ def check_staging(config: Config) -> Check:
         tempfile.TemporaryFile(dir=existing).close()
         free = shutil.disk_usage(existing).free
     except OSError as error:
-        advice = "set state_dir to a folder that this user can write"
+        advice = "let this user write there, or move state_dir"
         return Check("staging", Outcome.FAILED, f"cannot write in {existing}: {error.strerror}", advice)
     detail = f"{config.state_dir} has {size(free)} free, and staging.limit is {size(limit)}"
     if free < _LEAST_FREE_BYTES:

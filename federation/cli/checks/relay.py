@@ -5,9 +5,12 @@ import ssl
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from urllib.request import getproxies_environment
 
 from federation.cli.checks.check import Check, Outcome
+from federation.cli.checks.tls import advice_on_tls
 from federation.config import Config
+from federation.config.broker import TlsFiles
 from federation.runtime.addressing import nodes_of, open_backend
 from mq_backends import BackendError, Settings
 from mq_backends.https.connection import CONNECT_SECONDS, Address, Connection
@@ -21,16 +24,7 @@ _ADVICE = [
     ("proxy", "forbids", "have its operator allow this host and port; most proxies allow only port 443"),
     ("proxy", "", "correct HTTPS_PROXY, as in http://user:password@proxy:3128, or add this host to NO_PROXY"),
     ("connection", "the proxy", "check that the relay runs, and that the proxy can reach its host and port"),
-    ("connection", "", "check broker.url and that the relay runs; if this network has a proxy, set HTTPS_PROXY"),
-    ("tls", "mismatch", "use the host name that the relay's certificate holds"),
-    ("tls", "expired", "have the relay's operator renew its certificate"),
-    (
-        "tls",
-        "verify failed",
-        "set broker.tls.ca to a current copy of the relay's certificate or its authority; "
-        "if a proxy inspects TLS, to the proxy's authority",
-    ),
-    ("tls", "WRONG_VERSION", "that port speaks no TLS; start the relay with its certificate, or check the port"),
+    ("connection", "", "check broker.url and that the relay runs"),
     ("tls", "", "check the files in broker.tls, and the port"),
     ("relay", "upgrade", "use the same release of fedbus at the relay and here"),
     (
@@ -52,7 +46,7 @@ _ADVICE = [
 
 def follow_ways(config: Config) -> tuple[list[Check], bool]:
     """Also says whether any relay lets us in. If one does, the others' failures are warnings."""
-    ways = {redact(node.url): list(_follow(node)) for node in nodes_of(config)}
+    ways = {redact(node.url): list(_follow(node, config.broker.tls)) for node in nodes_of(config)}
     is_open = any(checks[-1].outcome is Outcome.OK for checks in ways.values())
     return [
         replace(
@@ -65,7 +59,7 @@ def follow_ways(config: Config) -> tuple[list[Check], bool]:
     ], is_open
 
 
-def _follow(node: Settings) -> Iterator[Check]:
+def _follow(node: Settings, tls: TlsFiles) -> Iterator[Check]:
     passed = 0
     try:
         for outcome, detail in _walk(node):
@@ -77,10 +71,16 @@ def _follow(node: Settings) -> Iterator[Check]:
             )
             passed += 1
     except BackendError as error:
-        step = _STEPS[passed]
-        advice = next(advice for name, sign, advice in _ADVICE if name == step and sign in str(error))
-        yield Check(step, Outcome.FAILED, str(error), advice)
+        yield Check(_STEPS[passed], Outcome.FAILED, str(error), _advice_on(_STEPS[passed], str(error), tls))
         yield from (Check(later, Outcome.SKIPPED, "needs the step before") for later in _STEPS[passed + 1 :])
+
+
+def _advice_on(step: str, problem: str, tls: TlsFiles) -> str:
+    advice = next(advice for name, sign, advice in _ADVICE if name == step and sign in problem)
+    if step == "connection" and "the proxy" not in problem:
+        remedy = "take the host out of NO_PROXY" if getproxies_environment().get("https") else "set HTTPS_PROXY"
+        return f"{advice}; if only a proxy can reach it, {remedy}"
+    return advice_on_tls(problem, tls, "relay") or advice
 
 
 def _walk(node: Settings) -> Iterator[tuple[Outcome, str]]:
