@@ -1,4 +1,4 @@
-# Profiles: rabbitmq, pulsar, replication, relay, test. See docs/compose.md.
+# Profiles: rabbitmq, pulsar, replication, relay, test. See docs/testing.md.
 name: fedbus
 
 x-rabbitmq: &rabbitmq

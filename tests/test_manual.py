@@ -49,7 +49,7 @@ def test_the_tutorial(tmp_path):
 
 
 def test_the_loops_of_training_rounds(tmp_path):
-    (loops, _serving) = blocks("rounds.md", "python")
+    (loops,) = blocks("runs.md", "python")
     arbiter, client = (textwrap.indent(each, " ") for each in loops.split("# Each client"))
     (tmp_path / "job.py").write_text(
         "import os, statistics, federation\n"
@@ -62,19 +62,20 @@ def test_the_loops_of_training_rounds(tmp_path):
     assert output.count("the model is 104") == 2
 
 
-def test_the_job_with_a_masked_sum(tmp_path):
-    (job,), (settings,) = blocks("sums.md", "python"), blocks("sums.md", "yaml")
-    arbiter, client = (textwrap.indent(each, " ") for each in job.split("# Each client"))
-    (tmp_path / "job.py").write_text(
-        "import os, federation\n"
-        "initial_model, train, rows = lambda: 100, lambda model: model + 1, range(7)\n"
-        "arbiter, clients = 'arbiter:0', [f'client:{number}' for number in range(1, 6)]\n"
-        f"if 'arbiter' in os.environ['FEDBUS_CONFIG']:\n{arbiter} print('the model is', model)\nelse:{client}"
-    )
-    run(["fedbus", "init", "job", "--parties", "arbiter:0,client:1,client:2,client:3,client:4,client:5"], tmp_path)
-    with (tmp_path / "job/client-1.yaml").open("a") as file:
-        file.write(settings)
-    assert "the model is 120.0" in run(["fedbus", "run", "job", "--", "python", "job.py"], tmp_path)
+def test_the_job_of_the_readme_under_the_rules_for_masked_sums(tmp_path):
+    (program,), (commands,) = blocks("../README.md", "python"), blocks("../README.md", "sh")
+    (rules,) = blocks("sums.md", "yaml")
+    _installing, setting_up, running = commands.splitlines()
+    (tmp_path / "train.py").write_text(program)
+    run(["bash", "-ec", setting_up], tmp_path)
+    with (tmp_path / "job/hospital-1.yaml").open("a") as file:
+        file.write(rules)
+    assert "the model is [ 1.  -2.   0.5]" in run(["bash", "-ec", running], tmp_path)
+
+
+def test_the_examples_of_tables(tmp_path):
+    (tmp_path / "examples.py").write_text("".join(blocks("tables.md", "python")))
+    assert "2 [{'id': '00124', 'age': 45}]" in run(["python", "examples.py"], tmp_path)
 
 
 def test_the_reference(tmp_path):
@@ -98,3 +99,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_code_names_only_pages_that_exist():
+    files = [*ROOT.glob("federation/**/*.py"), *ROOT.glob("mq_backends/**/*.py")]
+    named = {page for file in files for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
