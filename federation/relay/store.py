@@ -75,7 +75,7 @@ class Store:
     def remove_litter(self) -> None:
         """What a process left on the embedded bus when it was killed, as it shared a message or removed a topic."""
         for path in self._folder.glob("*.*") if self._folder else ():
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, PermissionError):  # It may be another user's, under the sticky bit.
                 if _LITTER.fullmatch(path.name) and time.time() - path.stat().st_ctime > _LITTER_SECONDS:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 

@@ -1,5 +1,6 @@
 """A topic is a folder, and a message is a file in it, renamed into place once whole."""
 
+import errno
 import os
 import shutil
 import threading
@@ -10,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from mq_backends.base import Backend, BackendError, Handler, Keeper, Loan, RefusedError, Taken
 from mq_backends.local.mailbox import Mailbox, Names, messages_in, ring, translated
+from mq_backends.local.permissions import Permissions
 from mq_backends.settings import Settings, Topic
 
 _IDLE_SECONDS = 1.0
@@ -29,13 +31,14 @@ class LocalBackend(Backend):
         self._readers: dict[Topic, _Reader | Mailbox] = {}
         self._unsynced: set[Path] = set()
         with translated():
-            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._permissions = Permissions(self._root)
 
     def subscribe(self, topic: Topic, handler: Handler, *, prefetch: int | None = None) -> None:
-        self._readers[topic] = _Reader(Mailbox(self._root / topic.name), handler, self.keeper, self._fail)
+        mailbox = Mailbox(self._root / topic.name, self._permissions)
+        self._readers[topic] = _Reader(mailbox, handler, self.keeper, self._fail)
 
     def borrow(self, topic: Topic, window: int) -> Loan:
-        mailbox = self._readers[topic] = Mailbox(self._root / topic.name)
+        mailbox = self._readers[topic] = Mailbox(self._root / topic.name, self._permissions)
         return mailbox
 
     def release(self, topic: Topic) -> None:
@@ -47,9 +50,9 @@ class LocalBackend(Backend):
         draft = folder / f"{self._token}.draft"
         with translated():
             if keep:
-                folder.mkdir(parents=True, exist_ok=True)
+                self._permissions.make_topic(folder)
             try:
-                draft.write_bytes(message)
+                self._permissions.write(draft, message)
                 if keep and self.settings.sync:
                     _sync(draft)
                     self._unsynced |= {folder, self._root}
@@ -67,7 +70,7 @@ class LocalBackend(Backend):
         draft, name = self._root / f"{self._token}.draft", self._names.new()
         with translated():
             try:
-                draft.write_bytes(message)
+                self._permissions.write(draft, message)
                 for topic in topics:
                     try:
                         os.link(draft, self._root / topic.name / name)
@@ -97,9 +100,14 @@ class LocalBackend(Backend):
         self.close()
         for topic in topics:
             # Renamed first, so that a peer's late message cannot land in a half-deleted folder.
-            doomed = self._root / f"{topic.name}.{self._token}"
+            folder = self._root / topic.name
             with translated(), suppress(FileNotFoundError):
-                (self._root / topic.name).rename(doomed)
+                try:
+                    doomed = folder.rename(f"{folder}.{self._token}")
+                except PermissionError as error:
+                    if error.errno != errno.EPERM:
+                        raise
+                    doomed = folder  # Under the sticky bit, another user's folder can only be emptied.
                 shutil.rmtree(doomed, ignore_errors=True)
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mq_backends.base import BackendError, Loan, RefusedError, TopicBusyError
+from mq_backends.local.permissions import LOCK, Permissions
 from mq_backends.locks import FileLock
 
 _SUFFIX = ".msg"
@@ -59,21 +60,23 @@ def translated() -> Iterator[None]:
 
 
 class Mailbox(Loan):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, permissions: Permissions) -> None:
         self._folder, self._list_at, self._is_closed = folder, 0.0, False
         self._waiting: deque[str] = deque()
         self._lent: deque[str] = deque()
         self._lent_names: set[str] = set()
         self._reading = threading.Lock()
         with translated(), ExitStack() as undo:
-            folder.mkdir(parents=True, exist_ok=True)
+            permissions.make_topic(folder)
             try:
-                self._lock = FileLock(folder / "lock")
+                self._lock = FileLock(folder / LOCK)
             except BlockingIOError:
                 raise TopicBusyError(f"{folder.name} already has a reader") from None
             undo.callback(self._lock.release)
             with suppress(FileExistsError):
                 os.mkfifo(folder / "bell")
+            for name in LOCK, "bell":
+                permissions.adopt(folder / name)
             self._bell = os.open(folder / "bell", os.O_RDWR | os.O_NONBLOCK)
             undo.pop_all()
         self._ringing = select.poll()
