@@ -6,7 +6,6 @@ import ml_dtypes
 import numpy as np
 
 from federation.codec.libraries import require
-from federation.codec.libraries.numpy import Dtype, with_metadata
 from federation.codec.policy import not_found
 
 _TYPES = {
@@ -14,13 +13,15 @@ _TYPES = {
 }
 
 
-def reduce_dtype(dtype: Dtype) -> Any:
+def reduce_dtype(dtype: np.dtype[Any]) -> Any:
     return build_dtype, (dtype.type.__name__, dtype.str[0], None if dtype.metadata is None else dict(dtype.metadata))
 
 
-def build_dtype(name: str, byte_order: Any, metadata: dict[str, Any] | None) -> Dtype:
+def build_dtype(name: str, byte_order: Any, metadata: dict[str, Any] | None) -> np.dtype[Any]:
     require(type(name) is type(byte_order) is str and byte_order in ("<", ">", "|"), "dtype")
     if name not in _TYPES:  # The sender's release is newer.
         raise not_found("ml_dtypes", name)
     dtype = np.dtype(_TYPES[name])
-    return with_metadata(dtype if dtype.str[0] == byte_order else dtype.newbyteorder(byte_order), metadata)
+    if dtype.str[0] != byte_order:
+        dtype = dtype.newbyteorder(byte_order)
+    return dtype if metadata is None else np.dtype(dtype, metadata=metadata)

@@ -110,12 +110,12 @@ def _reduce_dtype(dtype: Any) -> Any:
 
 
 def build_dtype(code: str, metadata: dict[str, Any] | None) -> Dtype:
-    return with_metadata(_parse_type_code(code), metadata)
+    return _with_metadata(_parse_type_code(code), metadata)
 
 
 def build_subarray_dtype(base: Dtype, shape: Shape, metadata: dict[str, Any] | None) -> Dtype:
     require(isinstance(base, np.dtype) and is_shape(shape), "dtype")
-    return with_metadata(np.dtype((base, shape)), metadata)
+    return _with_metadata(np.dtype((base, shape)), metadata)
 
 
 def build_struct_dtype(
@@ -129,7 +129,7 @@ def build_struct_dtype(
         for column, entry in zip(layout.values(), (name, dtype, offset, title), strict=True):
             column.append(entry)
     # numpy refuses a field that overlaps one with objects.
-    return with_metadata(np.dtype(layout | {"itemsize": itemsize}, align=bool(aligned)), metadata)
+    return _with_metadata(np.dtype(layout | {"itemsize": itemsize}, align=bool(aligned)), metadata)
 
 
 def build_string_dtype(coerce: bool, *missing: Any) -> Dtype:
@@ -139,7 +139,7 @@ def build_string_dtype(coerce: bool, *missing: Any) -> Dtype:
     return np.dtypes.StringDType(coerce=coerce, **options)
 
 
-def with_metadata(dtype: Dtype, metadata: dict[str, Any] | None) -> Dtype:
+def _with_metadata(dtype: Dtype, metadata: dict[str, Any] | None) -> Dtype:
     return dtype if metadata is None else np.dtype(dtype, metadata=metadata)
 
 
