@@ -25,7 +25,7 @@ SIMPLE = CONTAINERS.union(
     _names("builtins", "complex"),
     _names("datetime", "date datetime time timedelta timezone"),
     _names("decimal", "Decimal"),
-    _constructors("python", "fraction party uuid zone"),
+    _constructors("python", "fraction frozen_dict party uuid zone"),
     _constructors("numpy", "array dtype object_array scalar struct_dtype subarray_dtype text_scalar"),
 )
 """Storing an item in one of these, or using it as an index, can do no more than change data."""

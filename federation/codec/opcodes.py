@@ -123,9 +123,10 @@ class PickleFile:
     def peek(self, size: int) -> memoryview:
         return self._data[self._position : next(self._ends, len(self._data))]
 
-    def read(self, size: int = 0) -> bytes:
+    def read(self, size: int = 0) -> memoryview:
+        """Python 3.15 would grow empty `bytes` to the size that it asked for, and run whatever that memory holds."""
         self._position += size
-        return b""
+        return self._data[:0]
 
     readline = read
 

@@ -6,11 +6,12 @@ the globals that it uses. A receiver may resolve the name, and opens the pickle 
 
 import io
 import pickle
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from inspect import signature
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -30,7 +31,9 @@ from federation.codec.policy import (
     not_sent,
     not_trusted,
 )
-from federation.errors import PolicyError
+from federation.errors import PolicyError, UnsafePayloadError
+
+_PYTHON = sys.version_info[:2]
 
 
 def needs_cloudpickle(kind: type) -> bool:
@@ -104,6 +107,17 @@ def receive(policy: Policy, module: str, name: str, has_name: bool, code: bytes 
     return pickle.loads(code)
 
 
+def build_code(python: tuple[int, int], *arguments: Any) -> CodeType:
+    """Another version's bytecode would crash the interpreter, or do something else than it did there."""
+    if python != _PYTHON:
+        theirs, ours = ("{:d}.{:d}".format(*version) for version in (python, _PYTHON))
+        raise UnsafePayloadError(
+            f"the value holds code from Python {theirs}, which Python {ours} cannot run; use the same Python on both "
+            "sides, or define the class or function here and add it to serialization.allow"
+        )
+    return CodeType(*arguments)
+
+
 def _dumps(root: Any) -> bytes:
     contents, named = memo.get()[Contents], root if isinstance(root, type | FunctionType) else type(root)
     name = f"{module_of(named)}.{named.__qualname__}"
@@ -126,6 +140,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     variables: list[str]
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:
+            return build_code, (_PYTHON, *self.dispatch_table[CodeType](obj)[1])
         reducer = None if obj is self.root or isinstance(obj, type) else library_reducer(type(obj))
         if reducer is None or (reduced := reducer(obj)) is NotImplemented:
             reduced = super().reducer_override(obj)

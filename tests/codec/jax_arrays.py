@@ -14,8 +14,9 @@ from federation.sums.layout import take_apart
 from federation.testing import parties
 from tests.codec.helpers import Call, encoded, likeness, round_trip
 
-TYPES = {each for each in vars(jnp).values() if type(each) is type(jnp.float32) and "float6_" not in each.__name__}
-"""jax names the floats of six bits, but makes no arrays of them."""
+NAMED = {each for each in vars(jnp).values() if type(each) is type(jnp.float32)}
+TYPES = {each for each in NAMED if "float6_" not in each.__name__ and "complex32" not in each.__name__}
+"""jax makes no arrays of those."""
 
 
 def described(array):

@@ -1,5 +1,6 @@
 """Values that must arrive with no configuration. The fuzzer starts from them too."""
 
+import builtins
 import datetime as dt
 from collections import Counter, OrderedDict, defaultdict, deque
 from decimal import Decimal
@@ -26,6 +27,8 @@ PYTHON = [
     dt.datetime(2027, 1, 1, tzinfo=dt.timezone(dt.timedelta(hours=8), "CST")),
     *(Decimal("1.50"), Fraction(1, 3), UUID(int=7), Party("guest", 9999)),
 ]
+if frozendict := getattr(builtins, "frozendict", None):
+    PYTHON += [frozendict(b=[1], a=2), {frozendict(a=1): 2}]
 
 _WITH_OBJECTS = np.array([(1, "a", (1.5, 2)), (2, [3], (0, 1))], [("id", "i2"), ("any", "O"), ("xy", "f4", 2)])
 NUMPY = [

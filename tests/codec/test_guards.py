@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import tracemalloc
+from contextlib import suppress
 
 import msgspec
 import numpy as np
@@ -17,6 +18,7 @@ from federation.codec.columns import read_schema
 from federation.codec.instances import set_state
 from federation.codec.layout import Manifest, Pickled, StreamWriter, read_manifest
 from federation.codec.libraries import arrow, numpy, pandas, pandas_arrays, pandas_scalars, python, scipy
+from federation.codec.opcodes import PickleFile, check_opcodes
 from federation.codec.policy import Policy
 from federation.codec.shipping import shipped
 from federation.codec.unpickling import read_object
@@ -106,7 +108,19 @@ def test_a_frame_that_ends_inside_an_opcode_hides_nothing():
     hidden = b"Nr\x00\x00\x00\x00."
     inside = b"\x8c" + bytes([len(hidden)]) + hidden
     for size in range(len(inside)):
-        assert load(b"\x80\x05\x95" + size.to_bytes(8, "little") + inside + b".") == hidden.decode()
+        with suppress(CorruptDataError):  # From 3.13.15 and 3.14.7 on, Python itself refuses it.
+            assert load(b"\x80\x05\x95" + size.to_bytes(8, "little") + inside + b".") == hidden.decode()
+    assert load(b"\x80\x05\x95" + len(inside).to_bytes(8, "little") + inside + b".") == hidden.decode()
+
+
+def test_a_frame_that_ends_inside_large_bytes_runs_nothing_unchecked():
+    size = 3 << 20
+    frame = b"\x80\x05\x95" + (2 << 20).to_bytes(8, "little")
+    data = memoryview(frame + b"B" + size.to_bytes(4, "little") + bytes(size) + b".")
+    with pytest.raises((pickle.UnpicklingError, SystemError, ValueError), match="truncated|bad argument|non-bytes"):
+        pickle.load(PickleFile(data, check_opcodes(data)))
+    with pytest.raises(CorruptDataError):
+        load(data)
 
 
 @pytest.mark.parametrize(

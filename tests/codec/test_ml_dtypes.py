@@ -40,7 +40,7 @@ def test_each_arrives_in_every_form(kind):
 
 
 def test_the_same_bytes_under_other_dtypes_are_not_alike():
-    assert len({likeness(np.zeros(4, np.uint8).view(kind)) for kind in TYPES}) == len(TYPES)
+    assert len({likeness(np.zeros(4, np.uint8).view(kind)) for kind in TYPES}) == len(set(TYPES))
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

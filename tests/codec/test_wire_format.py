@@ -39,4 +39,4 @@ def test_a_pinned_stream_is_read():
 
 def test_no_name_changes_by_accident():
     """Update the digest when you add a name. Renaming or removing one breaks peers on other versions."""
-    assert hashlib.sha256(repr(sorted(BUILT_IN)).encode()).hexdigest()[:16] == "dad0fb18a4ae47ec"
+    assert hashlib.sha256(repr(sorted(BUILT_IN)).encode()).hexdigest()[:16] == "76ab65ce47d23b91"

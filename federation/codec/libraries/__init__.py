@@ -19,7 +19,7 @@ Reducer = Callable[[Any], Any]
 """Returns what `__reduce__` would, or `NotImplemented`."""
 
 _BY_PACKAGE = {
-    **dict.fromkeys(["collections", "federation", "fractions", "uuid", "zoneinfo"], ("python",)),
+    **dict.fromkeys(["builtins", "collections", "federation", "fractions", "uuid", "zoneinfo"], ("python",)),
     **dict.fromkeys(["jax", "jaxlib"], ("jax",)),
     "numpy": ("numpy",),
     "pandas": ("pandas", "pandas_arrays", "pandas_scalars"),

@@ -1,5 +1,6 @@
 """The standard library's data, where its own pickle names a general constructor or sets state; and `Party`."""
 
+import builtins
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from fractions import Fraction
@@ -12,6 +13,7 @@ from zoneinfo import ZoneInfo
 
 from federation.codec.libraries import Reducer, require
 from federation.codec.policy import not_allowed
+from federation.errors import UnsafePayloadError
 from federation.party import Party
 
 _FACTORIES = {
@@ -33,6 +35,7 @@ _FACTORIES = {
         deque,
     )
 }
+_FROZEN_DICT: Any = getattr(builtins, "frozendict", None)
 ZONE_KEY = re.compile(r"[\w+-]{1,40}(/[\w+-]{1,40}){0,3}", re.ASCII)
 
 
@@ -70,6 +73,13 @@ def build_ordered_dict(metadata: Any) -> OrderedDict[Any, Any]:
     if metadata is not None:
         vars(mapping)["_metadata"] = metadata
     return mapping
+
+
+def build_frozen_dict(items: dict[Any, Any]) -> Any:
+    require(type(items) is dict, "frozendict")
+    if _FROZEN_DICT is None:
+        raise UnsafePayloadError("the value holds a frozendict, which needs Python 3.15 here; have it sent as a dict")
+    return _FROZEN_DICT(items)
 
 
 def build_fraction(numerator: int, denominator: int) -> Fraction:
@@ -113,6 +123,7 @@ _REDUCERS: dict[type, Reducer] = {
     deque: lambda items: (build_deque, (items.maxlen,), None, iter(items)),
     defaultdict: _reduce_default_dict,
     OrderedDict: _reduce_ordered_dict,
+    _FROZEN_DICT: lambda mapping: (build_frozen_dict, (dict(mapping),)),
     Fraction: lambda fraction: (build_fraction, (int(fraction.numerator), int(fraction.denominator))),
     UUID: lambda uuid: (build_uuid, (uuid.int,)),
     ZoneInfo: _reduce_zone,
