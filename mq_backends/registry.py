@@ -16,6 +16,10 @@ _BUILT_IN = {
     "pulsar": "mq_backends.pulsar:PulsarBackend",
     "pulsar+ssl": "mq_backends.pulsar:PulsarBackend",
 }
+_NO_PULSAR = (
+    "pulsar-client, which is not installed. It comes with fedbus up to Python 3.14, so use that Python, "
+    "or run `pip install pulsar-client` if it has a build for yours by now"
+)
 
 
 def find_backend(scheme: str) -> type[Backend]:
@@ -23,7 +27,11 @@ def find_backend(scheme: str) -> type[Backend]:
     if scheme not in known:
         hint = "".join(f" (did you mean {close}://?)" for close in get_close_matches(scheme, known, n=1))
         raise RefusedError(f"no backend serves {scheme}://{hint}; the schemes are {', '.join(sorted(known))}")
-    backend: type[Backend] = resolve_name(known[scheme])
+    try:
+        backend: type[Backend] = resolve_name(known[scheme])
+    except ModuleNotFoundError as error:
+        missing = _NO_PULSAR if error.name == "pulsar" else f"{error.name}, which is not installed"
+        raise RefusedError(f"{scheme}:// needs {missing}") from None
     return backend
 
 

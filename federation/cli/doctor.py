@@ -57,6 +57,8 @@ def _examine(party_file: Path, session: str | None, wait: float) -> Iterator[Che
         advice = "correct the file; docs/party-file.md lists every key"
         if str(error).endswith("relay.pem"):
             advice = "get relay.pem from whoever ran `fedbus init`, and put it beside the party file"
+        elif "which is not installed" in str(error):
+            advice = "install it, or reach the broker through a relay, which needs no driver here"
         yield Check("file", Outcome.FAILED, str(error), advice)
         return
     yield Check("file", Outcome.OK, f"{config.party} of {len(config.parties)} parties, in session {config.session}")
