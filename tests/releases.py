@@ -28,8 +28,8 @@ def run_old(job, party, *parts, release="0.1", fails_with=None, **overrides):
     assert fails_with in run.stderr if fails_with else run.returncode == 0, run.stderr
 
 
-def run_both_old(job, guest_program, host_program):
+def run_both_old(job, guest_program, host_program, release="0.1"):
     job.config(GUEST)  # It makes the keys, for which two threads must not race.
-    host = in_background(run_old, job, HOST, host_program)
-    run_old(job, GUEST, guest_program)
+    host = in_background(run_old, job, HOST, host_program, release=release)
+    run_old(job, GUEST, guest_program, release=release)
     host.result()

@@ -11,6 +11,9 @@ from tests.audit.test_audit_log import log_of
 from tests.deployments import BROKERS, REPLICATED, on
 from tests.jobs import GUEST, HOST, KIB, MIB, in_background, noise
 from tests.releases import run_both_old, run_old
+from tests.testbed.releases import COMMITS
+
+each_release = pytest.mark.parametrize("release", COMMITS)
 
 SIZES = [8, 100 * KIB, 6 * MIB]
 SEND = f"""
@@ -41,9 +44,10 @@ def assert_logs_agree(job):
     assert reconcile([verify(log_of(job, party)) for party in (GUEST, HOST)]) == []
 
 
+@each_release
 @on("local", *BROKERS, *REPLICATED)
-def test_values_that_the_first_release_left_in_the_broker_arrive(job):
-    run_old(job, HOST, SEND)
+def test_values_that_an_earlier_release_left_in_the_broker_arrive(job, release):
+    run_old(job, HOST, SEND, release=release)
     receive(job.connect(GUEST))
 
 
@@ -54,14 +58,16 @@ def test_an_abort_that_the_first_release_left_in_the_broker_is_heard(job):
         job.connect(GUEST).get("never", 0, HOST)
 
 
+@each_release
 @on("local")
-def test_a_job_that_was_killed_on_the_first_release_goes_on_with_this(job):
+def test_a_job_that_was_killed_on_an_earlier_release_goes_on_with_this(job, release):
     run_both_old(
         job,
         SEND + "fed.flush(); fed.remote(None, 'go', 0, HOST)",
         "fed.get('small', 0, GUEST); fed.get('go', 0, GUEST)",
+        release,
     )
-    run_old(job, HOST, SEND, "os._exit(0)")
+    run_old(job, HOST, SEND, "os._exit(0)", release=release)
     job.deployment.servers[0].purge(job.session)
     guest, host = job.connect(GUEST), job.connect(HOST, resume=True)
     receive(host, GUEST)

@@ -1,9 +1,5 @@
-"""Writes a sample of a folder as a value, and of Flower's messages and state: `python -m tests.golden.make_extras DIR`.
+"""Writes a sample of a folder as a value, and of Flower's messages and state."""
 
-Run it when one of them gets a new version, into a new folder. The samples of released versions never change.
-"""
-
-import sys
 import tempfile
 from pathlib import Path
 
@@ -33,7 +29,3 @@ def make(folder):
             Path(scratch, name).parent.mkdir(exist_ok=True)
             Path(scratch, name).write_bytes(content)
         (folder / "files").write_bytes(encoded(Files(scratch)).data)
-
-
-if __name__ == "__main__":
-    make(Path(sys.argv[1]).absolute())

@@ -1,11 +1,9 @@
-"""Leaves a run that is unfinished at both parties: `python -m tests.golden.make_run FOLDER`."""
+"""Leaves a run that is unfinished at both parties."""
 
 import shutil
-import sys
-from pathlib import Path
 
 import federation
-from tests.golden.make import value
+from tests.golden.make_transfers import value, write_party_files
 from tests.jobs import GUEST, HOST
 
 
@@ -14,7 +12,7 @@ def join(folder, role):
 
 
 def make(folder):
-    shutil.copytree(Path(__file__).with_name("version4"), folder, ignore=shutil.ignore_patterns("bus", "state"))
+    write_party_files(folder)
     guest, host = join(folder, "guest"), join(folder, "host")
     host.save(value())
     guest.remote({"a", "b", "c"}, "fetched", 0, HOST)
@@ -23,10 +21,3 @@ def make(folder):
     for fed in host, guest:
         fed.abort("it is a sample")
     shutil.rmtree(folder / "bus")
-    for name in "lock", "held", "status.json":
-        for file in folder.rglob(name):
-            file.unlink()
-
-
-if __name__ == "__main__":
-    make(Path(sys.argv[1]).absolute())

@@ -1,12 +1,10 @@
-"""Leaves the rows that version 3 of staging adds: `python -m tests.golden.make_standing FOLDER`."""
+"""Leaves the rows that outlast their transfers."""
 
 import shutil
-import sys
 from contextlib import suppress
-from pathlib import Path
 
 from federation import LimitError
-from tests.golden.make import connect
+from tests.golden.make_transfers import connect, write_party_files
 from tests.jobs import HOST
 
 
@@ -15,7 +13,7 @@ def model():
 
 
 def make(folder):
-    shutil.copytree(Path(__file__).with_name("version4"), folder, ignore=shutil.ignore_patterns("bus", "state"))
+    write_party_files(folder)
     guest = connect(folder, "guest")
     guest.remote(model(), "model", 7, HOST, supersede=True)
     guest.remote(bytes(1 << 16), "too large", 0, HOST)
@@ -26,7 +24,3 @@ def make(folder):
     guest.abort("it is a sample")
     for unneeded in folder / "bus", folder / "state" / "audit", *folder.glob("state/staging/*host*"):
         shutil.rmtree(unneeded)
-
-
-if __name__ == "__main__":
-    make(Path(sys.argv[1]).absolute())

@@ -1,9 +1,7 @@
-"""Leaves a masked sum that only one site has helped to unmask: `python -m tests.golden.make_sum FOLDER`."""
+"""Leaves a masked sum that only one site has helped to unmask."""
 
 import shutil
-import sys
 from contextlib import suppress
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -42,10 +40,3 @@ def make(folder):
     for fed in *sites, arbiter:
         fed.abort("it is a sample")
     shutil.rmtree(folder / "bus")
-    for name in "lock", "held", "status.json", ".gitignore":
-        for file in folder.rglob(name):
-            file.unlink()
-
-
-if __name__ == "__main__":
-    make(Path(sys.argv[1]).absolute())

@@ -1,8 +1,5 @@
 """A folder as a value, and Flower's messages and state, as each release stored them."""
 
-import shutil
-from pathlib import Path
-
 import pytest
 
 from federation import CorruptDataError
@@ -11,13 +8,11 @@ from federation.integrations.flower import state
 from federation.integrations.flower.messages import Checkpoint, Reply, Request, Welcome, content_of, from_value
 from federation.integrations.flower.party_file import PartyFile
 from tests.codec.helpers import Stream
+from tests.golden import each_sample
 from tests.golden.make_extras import FILES
 from tests.jobs import HOST
 
-
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("extras-version*")), ids=lambda folder: folder.name)
-def sample(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / request.param.name)
+pytestmark = each_sample("extras")
 
 
 def value_in(file):
@@ -58,7 +53,7 @@ def test_flowers_state_opens(sample):
 
 def test_flowers_messages_open(sample):
     welcome = from_value(value_in(sample / "flower.welcome"), Welcome)
-    version = 2 if sample.name == "extras-version3" else 1
+    version = 1 if sample.name == "release-0.2" else 2
     now, created_at, after, ttl = (0, 0, {}, None) if version == 1 else (1.6e9, 1.5e9, {3: "5"}, 30.0)
     assert welcome == Welcome("ab", "app 1.0", ["5", "8"], 9, ["5"], now, version=version)
     request = from_value(value_in(sample / "flower.request"), Request)

@@ -1,16 +1,14 @@
 """What `make_run` leaves: a checkpoint, a value that was fetched since, and the logs of a run."""
 
-import shutil
-from pathlib import Path
-
 from federation.audit.verification import verify
+from tests.golden import each_sample
 from tests.golden.make_run import join
-from tests.golden.test_formats import assert_whole
+from tests.golden.test_transfers import assert_whole
 from tests.jobs import GUEST, HOST
 
 
-def test_the_run_goes_on(tmp_path):
-    sample = shutil.copytree(Path(__file__).with_name("run-version3"), tmp_path / "sample")
+@each_sample("run")
+def test_the_run_goes_on(sample):
     with join(sample, "guest") as guest, join(sample, "host") as host:
         assert_whole(host.state)
         guest.remote({"a", "b", "c"}, "fetched", 0, HOST)

@@ -1,16 +1,14 @@
 """What `make_sum` leaves: a masked total, each site's shares, and the last messages of the sum."""
 
-import shutil
-from pathlib import Path
-
 import numpy as np
 
+from tests.golden import each_sample
 from tests.golden.make_sum import ARBITER, SITES, contribute, join
 from tests.jobs import in_background
 
 
-def test_the_sum_is_finished_with_the_values_that_were_uploaded(tmp_path):
-    sample = shutil.copytree(Path(__file__).with_name("sum-version1"), tmp_path / "sample")
+@each_sample("sum")
+def test_the_sum_is_finished_with_the_values_that_were_uploaded(sample):
     with join(sample, ARBITER) as arbiter, join(sample, SITES[0]) as first, join(sample, SITES[1]) as second:
         calls = [in_background(contribute, site, 99) for site in (first, second)]
         result = arbiter.aggregate("update", 0, SITES)

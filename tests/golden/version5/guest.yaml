@@ -1,3 +1,0 @@
-_base_: federation.yaml
-party: guest:9999
-private_key: guest.key

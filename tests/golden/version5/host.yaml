@@ -1,3 +1,0 @@
-_base_: federation.yaml
-party: host:10000
-private_key: host.key
