@@ -10,6 +10,10 @@ import click
 from federation.cli.failures import Failure
 from federation.config import Config, load_config
 from federation.config.sources import literal
+from federation.errors import ConfigError
+
+NO_SESSION = "\0"
+"""No argument or variable can hold it."""
 
 party_file_argument = click.argument("party_file", type=click.Path(path_type=Path))
 session_option = click.option("--session", metavar="NAME", help="Instead of the party file's.")
@@ -22,6 +26,14 @@ def load_party_file(file: Path, session: str | None, **overrides: Any) -> Config
     if session is not None:
         overrides["session"] = literal(session)
     return load_config(file, **overrides)
+
+
+def load_for_any_session(file: Path, **overrides: Any) -> Config:
+    """Its session is `NO_SESSION` if the file leaves that to the program, or to a variable that is not set."""
+    try:
+        return load_party_file(file, None, **overrides)
+    except ConfigError:
+        return load_party_file(file, NO_SESSION, **overrides)  # Any other fault is raised again.
 
 
 def parse_address(text: str, option: str, default_port: int) -> tuple[str, int]:

@@ -1,119 +1,74 @@
 """`fedbus status`"""
 
-from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime, timedelta
+import signal
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 import msgspec
 
-from federation.audit.runs import run_name
-from federation.cli.options import json_option, load_party_file, party_file_argument, session_option
-from federation.cli.text import say, say_json, size
-from federation.runtime.status import JobStatus, PeerStatus, RunStatus, Transfer, Waiting, read_status
-
-_LISTED = 20
+from federation.cli.failures import Failure
+from federation.cli.options import (
+    NO_SESSION,
+    json_option,
+    load_for_any_session,
+    load_party_file,
+    party_file_argument,
+    session_option,
+)
+from federation.cli.status_text import describe_party, describe_status
+from federation.cli.text import say, say_json
+from federation.config import Config
+from federation.runtime.observing import look_until_settled
+from federation.runtime.status import JobStatus, add_report, add_sizes, read_status
+from federation.staging.area import staging_folder
 
 
 @click.command()
 @party_file_argument
 @session_option
+@click.option("--watch", is_flag=True, help="Keep showing each peer and transfer, with its rate, until Ctrl-C.")
 @json_option
-def status(party_file: Path, session: str | None, as_json: bool) -> None:
+def status(party_file: Path, session: str | None, watch: bool, as_json: bool) -> None:
     """Show a running job's run, peers, waits and transfers, or what a dead one left. It takes nothing from the job.
 
-    For a job under `fedbus run`, give the session that it printed.
+    The job is asked to ping its peers, and only one that answers is online. That takes a few seconds if one does not.
+
+    --watch may start before the job, and follows it over restarts and into a session that `fedbus run` makes up. Into a
+    pipe or a file, or with --json, it prints the view again when there is news.
 
     Example: fedbus status job/guest-9999.yaml
     """
-    config = load_party_file(party_file, session, broker=None)  # So that looking needs no password.
-    found = read_status(config)
+    # Without the broker, so that looking needs no password.
+    config = (
+        load_for_any_session(party_file, broker=None)
+        if session is None
+        else load_party_file(party_file, session, broker=None)
+    )
+    if watch:
+        return _watch(config, session is None, as_json)
+    if config.session == NO_SESSION:
+        raise Failure(f"{party_file} gives no session; name one with --session, which `fedbus sessions` lists")
+    found = _ask(config)
     if as_json:
-        say_json({"party": str(config.party), "session": config.session, **msgspec.to_builtins(found)})
-        return
-    state = "is running" if found.is_running else "is not running" if found.has_state else "has nothing staged"
-    say(f"{config.party} {state} in session {config.session}.")
-    if found.broker_fault:
-        say(f"The broker is away: {found.broker_fault}")
-    for line in [
-        *_describe_run(found),
-        *_section("Peers", map(_describe_peer, found.peers), most=len(found.peers)),
-        *_section("Waiting for", map(_describe_wait, found.waits)),
-        *describe_transfers(found),
-        *_describe_holdings(found),
-    ]:
+        return say_json({"party": str(config.party), "session": config.session, **msgspec.to_builtins(found)})
+    for line in *describe_party(config, found), *describe_status(found, datetime.now(UTC)):
         say(line)
 
 
-def _describe_run(found: JobStatus) -> Iterator[str]:
-    if (run := found.run) is None:
-        if found.is_waiting_for_run:
-            yield "It is waiting to enter a run."
-        if found.last_finished_run:
-            yield f"The last run that it finished is {run_name(found.last_finished_run)}."
-        return
-    name = f"{run_name(run.id)}, led by {run.leader}"
-    yield f"It is in run {name}." if found.is_running else f"Run {name}, is unfinished."
-    yield f"It has {describe_checkpoint(run)}."
-    if not found.is_running:
-        yield "To go on, start the same command again. To start over, start the leader with FEDBUS_FRESH=1."
+def _ask(config: Config) -> JobStatus:
+    sight, found = look_until_settled(staging_folder(config)), read_status(config)
+    if found.is_running:
+        found.is_responding = sight.is_responding
+        add_report(found, config, sight.report)
+    add_sizes(found, config)
+    return found
 
 
-def describe_checkpoint(run: RunStatus) -> str:
-    if run.saved_at is None:
-        return "no checkpoint yet"
-    when = f"{run.saved_at:%Y-%m-%d %H:%M:%S} UTC, {_since(run.saved_at)} ago"
-    return f"a checkpoint of {size(run.checkpoint_bytes or 0)}, saved at {when}"
+def _watch(config: Config, follows: bool, as_json: bool) -> None:
+    from federation.cli.watching import watch
 
-
-def describe_transfers(found: JobStatus) -> Iterator[str]:
-    yield from _section("Sent, not yet acknowledged", (_describe_transfer(each, "to") for each in found.sending))
-    yield from _section("Partly received", (_describe_transfer(each, "from") for each in found.receiving))
-    yield from _section("Received, not yet fetched", (_describe_transfer(each, "from") for each in found.unfetched))
-
-
-def _describe_holdings(found: JobStatus) -> Iterator[str]:
-    oldest = f", the oldest for {_since(found.kept_since)}" if found.kept_since else ""
-    yield from _section(f"Kept for resuming{oldest}", (_describe_transfer(each, "from") for each in found.kept))
-    if found.has_state:
-        yield f"This session's staging takes {size(found.bytes_on_disk)}."
-    if found.other_sessions:
-        yield f"This party's other sessions ({found.other_sessions:,}) take {size(found.bytes_of_other_sessions)}."
-
-
-def _section(title: str, items: Iterable[str], most: int = _LISTED) -> Iterator[str]:
-    if lines := list(items):
-        yield f"{title}:"
-        yield from (f"  {line}" for line in lines[:most])
-    if len(lines) > most:
-        yield f"  and {len(lines) - most:,} more, which `fedbus status --json` lists"
-
-
-def _describe_peer(peer: PeerStatus) -> str:
-    heard = f", last heard {_since(peer.heard_at)} ago" if peer.heard_at else ""
-    return f"{peer.party}: {peer.state}{heard}" + (f" ({peer.note})" if peer.note else "")
-
-
-def _describe_wait(wait: Waiting) -> str:
-    facts = [wait.what if wait.name is None else f"{wait.what}: {_describe_value(wait.name, wait.tag)}"]
-    if wait.peers:
-        facts.append(f"from {', '.join(wait.peers)}")
-    return ", ".join([*facts, f"for {_since(wait.since)}"])
-
-
-def _describe_transfer(transfer: Transfer, direction: str) -> str:
-    of_total = f" of {size(transfer.total)}" if transfer.total and transfer.total != transfer.bytes else ""
-    what = (
-        "a value whose header has yet to come"
-        if transfer.name is None
-        else _describe_value(transfer.name, transfer.tag)
-    )
-    return f"{what}, {direction} {transfer.peer}: {size(transfer.bytes)}{of_total}"
-
-
-def _describe_value(name: str, tag: str | None) -> str:
-    return f"{name!r:.80}, tag {tag!r:.80}"
-
-
-def _since(moment: datetime) -> timedelta:
-    return timedelta(seconds=max(0, int((datetime.now(UTC) - moment).total_seconds())))
+    try:
+        watch(config, follows=follows, as_json=as_json)
+    except KeyboardInterrupt as interrupt:  # That is how it ends, so it is no error.
+        raise click.exceptions.Exit(128 + (*interrupt.args, signal.SIGINT)[0]) from None

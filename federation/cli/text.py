@@ -25,3 +25,13 @@ def size(count: float) -> str:
             return f"{count:.{0 if unit == 'bytes' else 1}f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units."""
+    whole = max(0, round(seconds))
+    for large, small, units in (86400, 3600, "d h"), (3600, 60, "h min"), (60, 1, "min s"):
+        if whole >= large:
+            counts = whole // large, whole % large // small
+            return " ".join(f"{count} {unit}" for count, unit in zip(counts, units.split(), strict=True) if count)
+    return f"{whole} s"

@@ -28,6 +28,7 @@ class Answer(Struct, frozen=True):
 
     asked_at: float
     round_trip: float
+    """The longest of late. On a slow line, answers come in bursts between the slices."""
 
 
 class TransferView(Struct, frozen=True):

@@ -24,6 +24,12 @@ def remove_remains(config: Config, system: System | None = None) -> None:
         area.destroy()
 
 
+def remove_staging(config: Config, folder: Path) -> None:
+    """Raises `ConfigError` while the job runs."""
+    with closing(HeldArea(config, folder=folder)) as area:
+        area.destroy()
+
+
 def remove_expired(config: Config, folder: Path, keep_for: float) -> list[Received]:
     """The fetched values in a staging folder that are older than that. One with no date counts from now."""
     with closing(StagingArea(config, folder=folder)) as area:

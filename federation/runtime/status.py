@@ -1,13 +1,9 @@
 """What a party's job is doing, seen from another process.
 
-Transfers are read from the journal. What only the connection knows, it posts in a small file beside that.
+Transfers are read from the journal, and the rest from the connection's report.
 """
 
-import math
-import os
-import time
 from collections import Counter
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -28,32 +24,10 @@ from federation.protocol.rows import (
     StoredSlice,
     run_in,
 )
-from federation.protocol.views import PeerView, View
-from federation.runtime.driver import Driver
-from federation.staging.area import folders_of_all_sessions, is_held, look_at, staging_folder
+from federation.runtime.posting import PeerStatus, Report, Waiting, report_in
+from federation.runtime.sessions import bytes_in, stored_sessions
+from federation.staging.area import is_held, look_at, staging_folder
 from federation.storage.disk import DISK
-from federation.storage.store import Store
-from federation.wire.frames import Abort, as_reason
-
-_STATUS = "status.json"
-_POSTING_SECONDS = 0.5
-_TRIES, _RETRY_SECONDS = 3, 0.01
-
-
-class PeerStatus(msgspec.Struct):
-    party: str
-    state: str
-    """One of `not seen`, `online`, `quiet`, `left` and `aborted`. Only a peer that we wait for is pinged."""
-    heard_at: datetime | None
-    note: str | None
-
-
-class Waiting(msgspec.Struct):
-    what: str
-    name: str | None
-    tag: str | None
-    peers: list[str]
-    since: datetime
 
 
 class Transfer(msgspec.Struct):
@@ -74,6 +48,8 @@ class RunStatus(msgspec.Struct):
 
 class JobStatus(msgspec.Struct, kw_only=True):
     is_running: bool = False
+    is_responding: bool | None = None
+    """Whether a running job has reported when asked. None if it was not asked."""
     has_state: bool = False
     run: RunStatus | None = None
     """The one that the party has entered and not finished."""
@@ -94,19 +70,20 @@ class JobStatus(msgspec.Struct, kw_only=True):
     bytes_of_other_sessions: int = 0
 
 
-def read_status(config: Config, *, may_be_damaged: bool = False) -> JobStatus:
-    """Peers and waits are known only while the job runs. With `may_be_damaged`, unreadable transfers are left out."""
-    folder = staging_folder(config)
+def read_status(config: Config) -> JobStatus:
+    """Peers and waits are as a running job last posted them. `observing` finds out whether that still holds."""
+    status = read_stored(folder := staging_folder(config))
+    if status.is_running:
+        add_report(status, config, report_in(folder))
+    if not status.has_state:
+        status.last_finished_run = last_finished_run(config, DISK) or None
+    return status
+
+
+def read_stored(folder: Path, *, may_be_damaged: bool = False) -> JobStatus:
+    """With `may_be_damaged`, unreadable transfers are left out."""
     try:
         status = JobStatus(is_running=is_held(folder))
-        if status.is_running:
-            status = _posted_in(folder) or status
-            known = {peer.party: peer for peer in status.peers}
-            others = [str(party) for party in config.everyone if party != config.party]
-            status.peers = [known.get(party) or PeerStatus(party, "not seen", None, None) for party in others]
-        others_folders = [each for each in folders_of_all_sessions(config) if each != folder]
-        status.bytes_on_disk, status.other_sessions = _bytes_in(folder), len(others_folders)
-        status.bytes_of_other_sessions = sum(map(_bytes_in, others_folders))
         rows = look_at(folder)
     except CorruptDataError:
         if not may_be_damaged:
@@ -116,28 +93,23 @@ def read_status(config: Config, *, may_be_damaged: bool = False) -> JobStatus:
         raise ConfigError(f"state_dir: cannot read {folder}: {error}") from None
     status.has_state = rows is not None
     _add_transfers(status, rows or [])
-    if rows is None:
-        status.last_finished_run = last_finished_run(config, DISK) or None
-    else:
-        _add_run(status, rows)
+    _add_run(status, rows or [])
     return status
 
 
-def _bytes_in(folder: Path) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(FileNotFoundError):  # The job is at work.
-                total += os.lstat(os.path.join(parent, name)).st_size
-    return total
+def add_report(status: JobStatus, config: Config, report: Report) -> None:
+    status.broker_fault, status.waits = report.broker_fault, report.waits
+    known = {peer.party: peer for peer in report.peers}
+    absent = "unknown" if status.is_responding is False else "not seen"
+    others = [str(party) for party in config.everyone if party != config.party]
+    status.peers = [known.get(party) or PeerStatus(party, absent, None, None) for party in others]
 
 
-def _posted_in(folder: Path) -> JobStatus | None:
-    for _ in range(_TRIES):  # The connection may be halfway through writing it.
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            return msgspec.json.decode((folder / _STATUS).read_bytes(), type=JobStatus)
-        time.sleep(_RETRY_SECONDS)
-    return None
+def add_sizes(status: JobStatus, config: Config) -> None:
+    folder = staging_folder(config)
+    others = [each.folder for each in stored_sessions(config) if each.folder != folder]
+    status.bytes_on_disk, status.other_sessions = bytes_in(folder), len(others)
+    status.bytes_of_other_sessions = sum(map(bytes_in, others))
 
 
 def _add_run(status: JobStatus, rows: list[Row]) -> None:
@@ -170,42 +142,3 @@ def _add_transfers(status: JobStatus, rows: list[Row]) -> None:
             status.kept.append(Transfer(row.peer, row.name, row.tag, row.extent, row.extent))
     if dates := [row.kept_since for row in rows if isinstance(row, Received) and row.is_kept and row.kept_since]:
         status.kept_since = datetime.fromtimestamp(min(dates), UTC)
-
-
-class StatusFile:
-    """The connection's side."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver, self._core = driver, driver.core
-        self._file = Store(driver.area.folder, disk=driver.system.disk).file(_STATUS)
-        self._posted, self._posted_at = b"", -math.inf
-        self._size = 0
-
-    def update(self) -> None:
-        if (now := self._driver.system.now()) - self._posted_at < _POSTING_SECONDS:
-            return
-        self._posted_at = now
-        if (content := msgspec.json.encode(self._compose(self._driver.apply(self._core.view)))) != self._posted:
-            with suppress(OSError):  # A full disk must not fail the job here.
-                if not self._size:
-                    self._file.remove()
-                self._size = max(self._size, len(content))
-                # In place, since ext4 makes a rename over a file wait for the disk, which can take a second.
-                self._file.write(0, content.ljust(self._size))
-                self._posted = content
-
-    def _compose(self, view: View) -> JobStatus:
-        waits = [Waiting(wait.what, wait.name, wait.tag, wait.peers, self._date(wait.began)) for wait in view.waits]
-        peers = list(map(self._describe, view.peers))
-        return JobStatus(is_running=True, has_state=True, broker_fault=view.broker_fault, peers=peers, waits=waits)
-
-    def _describe(self, peer: PeerView) -> PeerStatus:
-        if peer.heard_at is None:
-            return PeerStatus(str(peer.party), "not seen", None, peer.mismatch)
-        if isinstance(peer.farewell, Abort):
-            return PeerStatus(str(peer.party), "aborted", self._date(peer.heard_at), as_reason(peer.farewell.reason))
-        state = "online" if peer.is_online else "left" if peer.farewell else "quiet"
-        return PeerStatus(str(peer.party), state, self._date(peer.heard_at), peer.mismatch)
-
-    def _date(self, moment: float) -> datetime:
-        return datetime.fromtimestamp(int(self._driver.clock.epoch + moment), UTC)

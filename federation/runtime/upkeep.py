@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from federation.runtime.driver import Driver
-from federation.runtime.status import StatusFile
+from federation.runtime.posting import StatusFile
 
 
 class Upkeep:
@@ -22,7 +22,7 @@ class Upkeep:
         driver.area.values.remove_spares()
         driver.area.values.remove_again()
         self._status.update()
-        self.is_idle = driver.apply(driver.core.is_idle)
+        self.is_idle = not self._status.is_watched and driver.apply(driver.core.is_idle)
         self.due_at = driver.system.now() + (driver.clock.idle_tick if self.is_idle else driver.clock.tick)
 
     def hasten(self) -> bool:

@@ -1,5 +1,7 @@
 """One party's folder for one session, held by one connection at a time."""
 
+import fcntl
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -20,6 +22,8 @@ from federation.storage.store import Store
 from federation.wire.envelope import fingerprint, party_slug
 from federation.wire.keyring import Succession, Successions
 
+_HELD = "held"
+
 
 def staging_folder(config: Config) -> Path:
     return config.state_dir / "staging" / party_slug(config.session, config.party)
@@ -32,24 +36,42 @@ def audit_file(folder: Path) -> Path:
 
 def folders_of_all_sessions(config: Config) -> list[Path]:
     own = staging_folder(config)
-    marked = {mark.parent for mark in own.parent.glob(f"*/{_mark_of(config.party)}")}
+    marked = {mark.parent for mark in own.parent.glob(f"*/{mark_of(config.party)}")}
     return sorted(marked | {own} if own.exists() else marked)
 
 
-def _mark_of(party: Party) -> str:
-    """An empty file. The folder's own name shortens the party, so two can look alike."""
+def mark_of(party: Party) -> str:
+    """A file that holds the session's name, or nothing. The folder's own name shortens both, so two can look alike."""
     return f"party-{fingerprint(party.role, party.party_id)[:10].hex()}"
 
 
 def is_held(folder: Path) -> bool:
-    """It looks at a lock of its own, since trying the main one could keep a starting connection out."""
+    """It looks at a lock of its own, since trying the main one could keep a starting connection out.
+
+    Those who look share that lock, so that they do not take each other for a connection. They make no file either,
+    which could keep the folder from being removed.
+    """
     try:
-        DISK.lock(f"{folder}/held")()
+        with open(folder / _HELD, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
     except FileNotFoundError:
         pass
     return False
+
+
+def knock(folder: Path) -> None:
+    """Tells the connection, if there is one, that someone is watching."""
+    with suppress(FileNotFoundError):
+        os.utime(folder / _HELD)
+
+
+def last_knock(folder: str) -> int:
+    """It changes with each."""
+    with suppress(OSError):
+        return os.stat(f"{folder}/{_HELD}").st_mtime_ns
+    return 0
 
 
 def look_at(folder: Path, disk: Disk = DISK) -> list[Row] | None:
@@ -132,7 +154,8 @@ class StagingArea(HeldArea):
                 disk, self.folder, thresholds or Thresholds(), fsync=fsync, synced=marks.journal, logged=logged
             )
             self.journal = self._resources.enter_context(closing(journal))
-            self.top.file(_mark_of(config.party)).write(0, b"", may_sync=False)
+            session = config.session if self.folder == str(staging_folder(config)) else ""
+            self.top.file(mark_of(config.party)).write(0, session.encode(), may_sync=False)
             self.values = Values(journal, inbox, outbox, bases, is_grouped=fsync is None)
             self.syncs = Syncs(disk, self.folder, journal, self.values, marks, fsync=fsync)
             doubtful = journal.take_doubtful()
@@ -142,7 +165,7 @@ class StagingArea(HeldArea):
             self.syncs.take_over(doubted_bytes(journal.rows(), doubtful, self.values), audit_path, audit_end)
             self.values.sweep(journal.rows())
             disk.remove_folder(f"{self.folder}/scratch")
-            self._resources.callback(disk.lock(f"{self.folder}/held", wait=True))
+            self._resources.callback(disk.lock(f"{self.folder}/{_HELD}", wait=True))
 
     def successions(self) -> Successions:
         """Of the peers' keys."""

@@ -9,13 +9,14 @@ from federation.protocol.clock import NEVER, Clock
 from federation.protocol.views import Answer
 from federation.wire.frames import Pong
 
-_PAUSE_SECONDS = 1.0
+_PAUSE_SECONDS, _MEMORY_SECONDS = 1.0, 30.0
 
 
 class RollCall:
     def __init__(self, clock: Clock, incarnation: bytes) -> None:
         self._clock, self.asker = clock, incarnation[::-1]
         self._called_at, self._unanswered_since = NEVER, math.inf
+        self._longest, self._longest_at = 0.0, NEVER
         self.answer: Answer | None = None
 
     def take_serial(self) -> int | None:
@@ -30,5 +31,7 @@ class RollCall:
         """Any pong ends the long pauses, since a peer that is back may never see the earlier pings."""
         self._unanswered_since = math.inf
         if pong.asker == self.asker:
-            asked_at = self._clock.began + pong.serial / 1000
-            self.answer = Answer(asked_at, max(0.0, self._clock.now - asked_at))
+            now, asked_at = self._clock.now, self._clock.began + pong.serial / 1000
+            if now - asked_at > self._longest or now - self._longest_at > _MEMORY_SECONDS:
+                self._longest, self._longest_at = max(0.0, now - asked_at), now
+            self.answer = Answer(asked_at, self._longest)
