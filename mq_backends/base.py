@@ -39,6 +39,12 @@ class Risk(NamedTuple):
     advice: str
 
 
+class Drop(NamedTuple):
+    cause: str
+    remedy: str | None
+    """None if the reader is meant to get nothing."""
+
+
 class Keeper:
     """Whoever takes the messages. It may need a while, which many can share, until they are safe without the broker."""
 
@@ -93,7 +99,7 @@ class Backend(ABC):
     def __init__(self, settings: Settings) -> None:
         """Connect, or raise `BackendError` within seconds."""
         self.settings, self.keeper = settings, Keeper()
-        self.on_unlisted: Callable[[str, bool], None] = lambda name, was_listed: None
+        self.on_dropped: Callable[[str, Drop], None] = lambda topic, drop: None
         """Hears, ahead of its confirm, of a kept message that was dropped since the broker serves no such reader."""
         self._fault: BackendError | None = None
 
@@ -147,6 +153,14 @@ class Backend(ABC):
     def count_waiting(self, topic: Topic) -> int | None:
         """None if the broker will not say. It may leave out what a reader has been lent."""
         raise NotImplementedError
+
+    def free_bytes(self) -> int | None:
+        """On the disk that holds the messages. None for a broker that guards its own."""
+        return None
+
+    def remove_litter(self) -> None:
+        """What killed processes have left, if the broker does not see to that itself."""
+        return None
 
     def unconfirmed(self) -> int:
         """How many published messages the broker has yet to confirm. It keeps a slow line's queue short."""

@@ -1,13 +1,8 @@
 """The backend behind the relay. Each login has a connection to it, and the relay has one of its own."""
 
-import re
-import shutil
 import threading
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from contextlib import closing, contextmanager
 
 from federation.relay import log
 from federation.runtime.addressing import open_any
@@ -15,15 +10,12 @@ from mq_backends import Backend, BackendError, Settings, Topic, TopicBusyError
 
 _FLUSH_SECONDS, _PEEK_SECONDS = 25, 1.0
 """The former ends before a proxy gives the request up."""
-_LITTER, _LITTER_SECONDS = re.compile(r"[0-9a-f]{16}\.draft|fedbus-.*\.[0-9a-f]{16}"), 3600
 
 
 class Store:
     def __init__(self, nodes: Sequence[Settings]) -> None:
         self._nodes, self._lock = list(nodes), threading.Lock()
         self._own: Backend | None = None
-        url = urlsplit(nodes[0].url)
-        self._folder = Path(unquote(url.path)) if url.scheme == "file" else None
 
     def open(self) -> Backend:
         return open_any(self._nodes)
@@ -48,8 +40,8 @@ class Store:
             pass
 
     def free_bytes(self) -> int | None:
-        """None for a broker, which guards its own disk."""
-        return shutil.disk_usage(self._folder).free if self._folder else None
+        with behind_the_relay(), self.own() as backend:
+            return backend.free_bytes()
 
     def count_waiting(self, name: str) -> int | None:
         with behind_the_relay(), self.own() as backend:
@@ -73,11 +65,8 @@ class Store:
             backend.remove(topics)
 
     def remove_litter(self) -> None:
-        """What a process left on the embedded bus when it was killed, as it shared a message or removed a topic."""
-        for path in self._folder.glob("*.*") if self._folder else ():
-            with suppress(FileNotFoundError, PermissionError):  # It may be another user's, under the sticky bit.
-                if _LITTER.fullmatch(path.name) and time.time() - path.stat().st_ctime > _LITTER_SECONDS:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+        with self.own() as backend:
+            backend.remove_litter()
 
     def close(self) -> None:
         if backend := self._own:

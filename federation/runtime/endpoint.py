@@ -240,14 +240,11 @@ class Endpoint:
 
     def _check_handed_over(self) -> None:
         """A party that was removed is meant to get nothing. One that was never listed is a mistake."""
-        if never_listed := [party for party, was_listed in dict(self.link.unlisted).items() if not was_listed]:
+        if mistakes := {party: drop for party, drop in dict(self.link.dropped).items() if drop.remedy}:
             for peer in self.driver.apply(self._core.view).peers:
-                if peer.backlog and peer.party in never_listed:
-                    raise BrokerError(
-                        "the relay holds nothing for the peer, since its file did not list it; connect again once its "
-                        "operator has added it, or remove it with `fedbus member remove`. Other peers are not affected",
-                        peer.party,
-                    )
+                if peer.backlog and (drop := mistakes.get(peer.party)):
+                    problem = f"the broker holds nothing for the peer, since {drop.cause}"
+                    raise BrokerError(f"{problem}; {drop.remedy}. Other peers are not affected", peer.party)
 
     def _raise_failure(self, parties: list[Party] | None, is_last_call: bool) -> None:
         if error := self.driver.apply(self._core.take_failure, parties, is_last_call):

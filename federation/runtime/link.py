@@ -15,6 +15,7 @@ from federation.runtime.addressing import Topics, nodes_of, open_any
 from federation.runtime.system import System
 from federation.wire.frames import Lane
 from mq_backends import Backend, BackendError, Handler, Keeper, RefusedError, TopicBusyError
+from mq_backends.base import Drop
 
 _BUSY_PATIENCE_SECONDS = 3.0  # The broker needs a moment to notice that our last process died.
 _RETRY_SECONDS = 1.0
@@ -31,8 +32,8 @@ class Link:
         self.backend: Backend | None = None
         self.fault: BackendError | None = None
         """One that another thread has met, for the thread that reconnects."""
-        self.unlisted: dict[Party, bool] = {}
-        """Those for which a relay has dropped what it should have kept, each with whether it ever listed them."""
+        self.dropped: dict[Party, Drop] = {}
+        """Those for which the broker has dropped what it should have kept."""
         self.data_prefetch: int | None = None
         self._nodes = nodes_of(config)
         self._wants_data = self._has_data = True
@@ -56,8 +57,7 @@ class Link:
             except BackendError as error:
                 problem, left = f"cannot use the broker at {self.address}", began + limit - self._system.now()
                 if isinstance(error, RefusedError) or not limit:
-                    hint = "; `fedbus doctor` says how to mend it" * self._config.broker.is_relay
-                    raise BrokerError(f"{problem}: {error}{hint}") from None
+                    raise BrokerError(f"{problem}: {error}; `fedbus doctor` can say more") from None
                 if left <= 0:
                     raise BrokerError(f"{problem} (timeouts.connect is {limit:g} s): {error}") from None
                 if not has_warned:
@@ -84,14 +84,14 @@ class Link:
         self._config, self._nodes, self.fault = config, nodes, BackendError("its links have changed")
 
     def use_key_file(self, path: Path | None) -> None:
-        """A relay asks for our key whenever we connect."""
+        """A backend may log in with our key whenever we connect."""
         if path != self._config.private_key:
             self._config = replace(self._config, private_key=path)
             self._nodes = nodes_of(self._config)
 
     def connect(self) -> None:
         backend = self._newest = open_any(self._nodes, self._system.open_backend)
-        backend.keeper, backend.on_unlisted = self._keeper, self._on_unlisted
+        backend.keeper, backend.on_dropped = self._keeper, self._on_dropped
         # We come back here only after a fault, and a node that has gone silent takes long to rule out.
         self._nodes.sort(key=lambda node: node is backend.settings)
         with self._subscribing:
@@ -146,11 +146,11 @@ class Link:
         self._is_closed = True
         self.disconnect()
 
-    def _on_unlisted(self, name: str, was_listed: bool) -> None:
+    def _on_dropped(self, name: str, drop: Drop) -> None:
         for party in [party for (party, _), topic in list(self.topics.items()) if topic.name == name]:
-            if party not in self.unlisted:
-                log.warning("the relay's file does not list %s, so what we send it stays in our state_dir", party)
-            self.unlisted[party] = was_listed
+            if party not in self.dropped:
+                log.warning("what we send %s stays in our state_dir, since %s", party, drop.cause)
+            self.dropped[party] = drop
 
     def _pause(self, seconds: float) -> None:
         self._system.signal().sleep(self._system.jittered(seconds))

@@ -10,17 +10,18 @@ from urllib.parse import urlencode
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from mq_backends.base import Backend, BackendError, Handler, RefusedError
+from mq_backends.base import Backend, BackendError, Drop, Handler, RefusedError
 from mq_backends.https.connection import CONNECT_SECONDS, Address, Connection, as_fault, as_line
 from mq_backends.https.downloads import Download
 from mq_backends.https.pool import Pool
 from mq_backends.https.proofs import Challenge, Claim, Secret, SignedClaim
-from mq_backends.https.protocol import HOLD_SECONDS, MAX_MESSAGE_BYTES, MOST_RECEIVERS
+from mq_backends.https.protocol import HOLD_SECONDS, MAX_MESSAGE_BYTES, MOST_RECEIVERS, UNLISTED
 from mq_backends.https.uploads import Uploads
 from mq_backends.settings import Settings, Topic
 
 _CLOSE_SECONDS, _REPORT_SECONDS = 2, 0.5
 _ANSWER_SECONDS, _LATE_SECONDS = 30, 8
+_UNLISTED_REMEDY = "connect again once the relay's operator has added it, or remove it with `fedbus member remove`"
 
 
 class RelayBackend(Backend):
@@ -33,7 +34,7 @@ class RelayBackend(Backend):
         self._downloads: dict[Topic, Download] = {}
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
         self._has_left = False
-        self._uploads = Uploads(self._pool, self._fail, lambda *about: self.on_unlisted(*about))
+        self._uploads = Uploads(self._pool, self._fail, self._on_unlisted)
         try:
             self._log_in()
             threading.Thread(target=as_fault(self._fail, self._keep_up), name="fedbus-relay", daemon=True).start()
@@ -106,6 +107,9 @@ class RelayBackend(Backend):
         with suppress(BackendError):
             return as_line(self._ask(f"diagnose?{_query([topic])}", seconds=CONNECT_SECONDS)[:200]) or None
         return None
+
+    def _on_unlisted(self, topic: str, was_listed: bool) -> None:
+        self.on_dropped(topic, Drop(UNLISTED, None if was_listed else _UNLISTED_REMEDY))
 
     def _log_in(self) -> None:
         if (identity := self.settings.identity) is None:

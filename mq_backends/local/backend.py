@@ -2,8 +2,10 @@
 
 import errno
 import os
+import re
 import shutil
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +17,8 @@ from mq_backends.local.permissions import Permissions
 from mq_backends.settings import Settings, Topic
 
 _IDLE_SECONDS = 1.0
+_LITTER, _LITTER_SECONDS = re.compile(r"[0-9a-f]{16}\.draft|fedbus-.*\.[0-9a-f]{16}"), 3600
+"""A draft in the bus's own folder, or a topic that was being removed."""
 
 
 class LocalBackend(Backend):
@@ -95,6 +99,16 @@ class LocalBackend(Backend):
         with translated(), suppress(FileNotFoundError):
             return len(messages_in(self._root / topic.name))
         return 0
+
+    def free_bytes(self) -> int:
+        with translated():
+            return shutil.disk_usage(self._root).free
+
+    def remove_litter(self) -> None:
+        for path in self._root.glob("*.*"):
+            with suppress(OSError):  # It may have gone meanwhile, or be another user's.
+                if _LITTER.fullmatch(path.name) and time.time() - path.stat().st_ctime > _LITTER_SECONDS:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def remove(self, topics: Sequence[Topic], *, links: bool = True) -> None:
         self.close()

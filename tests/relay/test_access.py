@@ -64,9 +64,10 @@ def test_a_party_writes_only_to_listed_parties(job, name):
     send(guest, topic, b"dropped", keep=False)
     assert guest.diagnose(topic) == "the relay's file does not list it"
     told = {}
-    guest.on_unlisted = told.__setitem__
+    guest.on_dropped = told.__setitem__
     send(guest, topic, b"dropped, with a word")
-    assert told == {topic.name: False}
+    assert list(told) == [topic.name]
+    assert "`fedbus member remove`" in told[topic.name].remedy
     assert metrics(job.node)["stored_messages_total"] == before
 
 
@@ -132,7 +133,7 @@ def test_the_others_go_on_when_a_party_is_removed(job_at, start_relay, caplog):
         send(removed, topic_of(job, GUEST, Lane.PROBE), b"too late")
     guest.remote("model", "model", 0, [HOST, HOST2])
     assert host.get("model", 0, GUEST) == ["model"]
-    wait_until(lambda: f"does not list {HOST2}" in caplog.text, "the sender's warning")
+    wait_until(lambda: f"what we send {HOST2} stays" in caplog.text, "the sender's warning")
     guest.close()
     assert waiting(job.node, topic_of(job, HOST2)) == waiting(job.node, topic_of(job, GUEST, Lane.PROBE)) == 0
 
@@ -144,7 +145,7 @@ def test_a_party_that_the_relay_never_listed_holds_up_no_other_and_loses_nothing
     for party in HOST2, HOST:
         guest.remote(party, "value", 0, party)
     assert host.get("value", 0, GUEST) == [HOST]
-    with pytest.raises(BrokerError, match=f"its file did not list it.*peer {HOST2}"):
+    with pytest.raises(BrokerError, match=f"file does not list it.*peer {HOST2}"):
         guest.close()
     assert_only_failure(doctor(job, **listed), f"peer {HOST2}", "the relay's file does not list it")
     job.member(HOST2)
