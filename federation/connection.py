@@ -20,6 +20,7 @@ from federation.config.schema import with_reloaded
 from federation.errors import ConfigError, FederationError
 from federation.party import Party
 from federation.progress import ProgressCallback, Stats
+from federation.protocol.rows import Label
 from federation.protocol.views import Presence
 from federation.runtime.calls import Call
 from federation.runtime.dialogue import Dialogue
@@ -190,7 +191,7 @@ class Federation(FederationBase):
 
         def next_one() -> Arrived | None:
             call = self._call("", "", timeout, None)
-            found = self._life.endpoint.downloads.fetch_any(call, peers, (_BARRIER, SUM_PREFIX))
+            found = self._life.endpoint.downloads.fetch_any(call, peers, _is_the_users)
             return (found.party, *found.row.label[1:], found.value) if found else None
 
         return iter(next_one, None)
@@ -281,6 +282,10 @@ class Federation(FederationBase):
             check_waiting(timeout, progress)
         now = self._system.now()
         return Call(now, *as_label(name, tag), math.inf if timeout is None else now + timeout, progress)
+
+
+def _is_the_users(label: Label) -> bool:
+    return not label[1].startswith((_BARRIER, SUM_PREFIX))
 
 
 def connect(config: ConfigSource | None = None, *, engine: Any = None, **overrides: Any) -> Federation:

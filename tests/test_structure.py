@@ -144,6 +144,49 @@ def test_the_core_is_the_only_way_into_the_protocol():
     assert [each for each in shown if not (callable(each) or isinstance(each, bool | float))] == []
 
 
+CORE = [
+    file
+    for package in ("protocol", "runtime", "wire", "staging")
+    for file in ROOT.glob(f"federation/{package}/**/*.py")
+]
+ITS_USERS = {"sum", "sums", "masked", "contribute", "aggregate", "arbiter", "relay", "torch", "flower"}
+
+
+def words_in(source):
+    """Those of its names and texts. A comment or docstring may give an example, and `sum` alone is arithmetic."""
+    nodes, texts = list(ast.walk(ast.parse(source))), []
+    ignored = {node.value for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)}
+    for node in set(nodes) - ignored:
+        texts += [field for _, field in ast.iter_fields(node) if isinstance(field, str)]
+    texts = set(texts) - {"sum", "masked_crc"}
+    return {word.lower() for text in texts for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text)}
+
+
+def core_files_with(words):
+    return {str(file.relative_to(ROOT / "federation")) for file in CORE if words & words_in(file.read_text())}
+
+
+def test_the_core_does_not_name_its_users():
+    assert core_files_with(ITS_USERS - {"sum", "masked", "contribute"}) == set()
+    # A rule of `egress` may say `masked`, and one guard holds every send against all the rules.
+    assert core_files_with(ITS_USERS) == {"runtime/egress.py", "runtime/dialogue.py"}
+
+
+def test_who_leads_a_run_is_known_to_few_parts_of_the_protocol():
+    """Letting a party in takes frames of its own. The other parts know only which run they are in."""
+    deciding = {file for file in core_files_with({"leader"}) if not file.startswith("runtime/")}
+    data = {"wire/frames.py", "protocol/rows.py", "protocol/effects.py"}
+    assert deciding - data == {"protocol/core.py", "protocol/peers/runs.py", "protocol/waits/runs.py"}
+
+
+@pytest.mark.parametrize(
+    "line", ["class MaskedSum: pass", "config.is_relay", "SUM_PREFIX = 1", "log(f'the relay {x}')", "f(arbiter=1)"]
+)
+def test_a_users_name_in_the_core_would_be_found(line):
+    assert words_in(line) & ITS_USERS
+    assert not words_in('"""Such as a sum."""\nchecksum = sum(summary)  # As a relay does.') & ITS_USERS
+
+
 def test_no_test_and_no_integration_reaches_into_a_connection():
     folders = "tests", "federation/integrations/flower", "federation/integrations/fate"
     files = {file for folder in folders for file in ROOT.glob(f"{folder}/**/*.py")} - {Path(__file__)}

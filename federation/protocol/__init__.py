@@ -2,6 +2,7 @@
 
 `core` is the only way in. It takes events and gives `effects`, whose docstring states the order in which a driver must
 perform them. What must outlive the process is in `rows` and `notes`, and the `ledger` gathers it into commits.
+`parts` puts all of it together.
 
     send:     sending -> outbox -> window -> scheduler -> messages
     receive:  routing -> inbox -> arrivals -> space

@@ -8,21 +8,19 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum, auto
-from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from msgspec.structs import replace
 
-from federation.captions import caption
 from federation.codec.contents import Summary
 from federation.config import Config
 from federation.errors import CorruptDataError, FederationError
-from federation.party import Party, as_party
-from federation.progress import Progress, Stats
+from federation.party import Party
+from federation.progress import Progress
 from federation.protocol import notes
 from federation.protocol.activity import activity_of
-from federation.protocol.clock import NEVER, Clock
+from federation.protocol.clock import Clock
 from federation.protocol.effects import (
     Admitted,
     Answers,
@@ -43,61 +41,29 @@ from federation.protocol.effects import (
     Wake,
     Whole,
 )
-from federation.protocol.ledger import Ledger
-from federation.protocol.listeners import PUBLISHED, Listeners
-from federation.protocol.memory import Memory
-from federation.protocol.peers.broker import Broker
-from federation.protocol.peers.membership import Membership
+from federation.protocol.listeners import PUBLISHED
+from federation.protocol.parts import Parts
 from federation.protocol.peers.membership import shared_settings as shared_settings
-from federation.protocol.peers.presence import Identity, Peer, Peers
-from federation.protocol.peers.runs import Runs
-from federation.protocol.peers.wants import Wants
-from federation.protocol.receive.drops import Drops
-from federation.protocol.receive.inbox import Inbox
-from federation.protocol.receive.losses import Losses
-from federation.protocol.receive.routing import Router
-from federation.protocol.receive.space import Space
 from federation.protocol.rows import (
     DELIVERED,
-    UNSYNCED,
-    Acquaintance,
     Checkpoint,
-    Contact,
-    Failure,
     History,
     Label,
-    Newest,
-    Process,
     Received,
     ReceiveState,
-    Row,
     Run,
-    Sent,
-    Standing,
     StoredSlice,
 )
-from federation.protocol.send.bases import Bases
-from federation.protocol.send.messages import Messages
-from federation.protocol.send.outbox import Outbox
-from federation.protocol.send.scheduler import Scheduler
-from federation.protocol.send.sending import Sending
-from federation.protocol.send.slices import Slices
-from federation.protocol.send.standing import StandingValues
-from federation.protocol.send.window import Window, Windows
-from federation.protocol.views import Activity, PeerView, Presence, View, WaitView
-from federation.protocol.waits import choosing, closing, delivering
-from federation.protocol.waits.entering import Admission
-from federation.protocol.waits.explaining import Explainer
+from federation.protocol.viewing import view_of
+from federation.protocol.views import Activity, Presence, View
+from federation.protocol.waits import choosing, closing, delivering, runs
 from federation.protocol.waits.fetching import Fetch
-from federation.protocol.waits.judge import Judge
-from federation.protocol.waits.waiting import Wait, Waits
-from federation.wire.envelope import Message, message_capacity
-from federation.wire.frames import Abort, Closing, IfRepeated, Lane, Need, NoBase, as_reason
+from federation.protocol.waits.waiting import Wait
+from federation.wire.envelope import Message
+from federation.wire.frames import Abort, Closing, IfRepeated, Lane, NoBase, as_reason
 from federation.wire.statement import Proof
 
-_SERIALS_PER_PROCESS = 1 << 28
 _FEW_STRANGERS = 8
-_Kind = TypeVar("_Kind")
 
 
 class Life(IntEnum):
@@ -127,45 +93,17 @@ class Core:
         run: Run | None = None,
     ) -> None:
         """The history's live rows are those that the last process left, or else our own last core."""
-        rows = history.rows()
-        last = next((row for row in rows if isinstance(row, Process)), Process(0, is_closed=True))
-        self._config, self._clock, self._life = config, clock, Life.OPEN
+        self._config, self._clock, self._life, self._run = config, clock, Life.OPEN, run
         self._failure: BaseException | None = None
-        # The clock keeps serials rising if state_dir is lost, and the journal if the clock is set back.
-        first_serial = max(int((clock.epoch + clock.now) * 1e9), last.first_serial + _SERIALS_PER_PROCESS)
-        own = self._own = Identity(config, run.id if run else "", incarnation, last.origin or first_serial)
-        self._run, self._checkpoint = run, next((row for row in rows if isinstance(row, Checkpoint)), None)
-        ledger = self._ledger = Ledger(history, clock, emit, last.number + (not is_same_process), on_sync_due)
-        first_of_job = last.first_of_job if config.resume or not last.has_ended_well else ledger.process
-        self._process = Process(ledger.process, first_serial=first_serial, first_of_job=first_of_job, origin=own.origin)
-        listeners, scheduler = self._listeners, self._scheduler = Listeners(), Scheduler(clock, ledger, config.window)
-        peers = self._peers = Peers(own, clock, ledger, scheduler)
-        broker = self._broker = Broker(clock, peers)
-        keeps_unsaved = run is not None and run.is_resumable
-        space = self._space = Space(config.staging, clock, ledger, free_disk, keeps_unsaved=keeps_unsaved)
-        limits = config.window, message_capacity(config.max_message_size), int.from_bytes(incarnation[:7])
-        windows = self._windows = Windows(partial(Window, clock, scheduler, listeners, *limits))
-        spare = min(config.staging.limit, max(0, free_disk)) // 4
-        bases = self._bases = Bases(own, ledger, windows, space, spare)
-        slices = self._slices = Slices(clock, ledger, bases)
-        standing = self._standing = StandingValues(ledger, slices, spare)
-        outbox = self._outbox = Outbox(own, clock, ledger, windows, bases, slices, standing)
-        inbox = self._inbox = Inbox(clock, ledger, listeners, peers, broker, scheduler, space, outbox.failures)
-        settings = config.resume, min(config.staging.backlog, max(0, free_disk) // 2), first_serial
-        sending = self._sending = Sending(clock, ledger, peers, windows, outbox, bases, slices, standing, *settings)
-        self._messages = Messages(config, peers, broker, scheduler, windows, bases)
-        membership = self._membership = Membership(config, ledger, peers, scheduler, sending, outbox, inbox)
-        job = config.resume, first_of_job
-        losses = self._losses = Losses(clock, ledger, peers, windows, outbox, standing, inbox, space, *job)
-        drops = self._drops = Drops(ledger)
-        runs = self._runs = Runs(run, clock, ledger, listeners, peers, drops, self.fail)
-        wants = self._wants = Wants(own, clock)
-        explainer = self._explainer = Explainer(clock, broker, wants, windows, outbox, inbox.arrivals, space, drops)
-        judge = Judge(config, clock, ledger, broker, inbox, space, explainer, own.run)
-        waits = self._waits = Waits(clock, emit, listeners, scheduler, judge, losses, wants)
-        parts = peers, broker, membership, windows, outbox, bases, standing, inbox, losses, runs, drops, waits
-        self._router = Router(own, clock, ledger, listeners, *parts)
-        self._restore(rows, last)
+        start = history, incarnation, free_disk, is_same_process, run
+        parts = self._parts = Parts(config, clock, emit, on_sync_due, self.fail, *start)
+        ledger, sending, outbox, space, memory = parts.ledger, parts.sending, parts.outbox, parts.space, parts.memory
+        self._ledger, self._sending, self._outbox, self._space = ledger, sending, outbox, space
+        self._peers, self._broker, self._membership = parts.peers, parts.broker, parts.membership
+        self._windows, self._slices, self._bases = parts.windows, parts.slices, parts.bases
+        self._standing, self._scheduler, self._messages = parts.standing, parts.scheduler, parts.messages
+        self._router, self._inbox, self._waits = parts.router, parts.inbox, parts.waits
+        self._listeners, self._checkpoint = parts.listeners, parts.checkpoint
 
         # The events that concern one part alone.
         self.take_commit, self.on_committed, self.on_commit_failed = ledger.take, ledger.on_committed, ledger.on_failed
@@ -174,13 +112,12 @@ class Core:
         self.receivers, self.allow_repeat = sending.receivers, sending.allow_repeat
         self.note, self.on_different_repeats = ledger.note, sending.on_different_repeats
         self.fetched = space.fetched
-        self.is_acknowledged, self.on_succession = outbox.is_acknowledged, membership.on_succession
+        self.is_acknowledged, self.on_succession = outbox.is_acknowledged, parts.membership.on_succession
         self.take_failure, self.is_settled = outbox.failures.take, outbox.is_settled
         self.on_performed, self.on_dropped = self._router.on_performed, self._router.on_dropped
         self.recorded_ahead, self.on_measured = space.recorded_ahead, space.on_measured
         self.on_sync_failed = ledger.on_sync_failed
-        self.on_stalled, self.on_packed = broker.on_stalled, self._messages.on_packed
-        memory = Memory(own, ledger, peers, space, standing)
+        self.on_stalled, self.on_packed = parts.broker.on_stalled, self._messages.on_packed
         self.remember, self.recall, self.forget = memory.remember, memory.recall, memory.forget
         self.keep, self.kept, self.omit, self.unfetched = space.keep, memory.kept, space.omit, memory.unfetched
         self.incarnation_of = memory.incarnation_of
@@ -328,18 +265,12 @@ class Core:
         parts = self._waits, self._inbox, self._space, self._config.resume
         return choosing.Latest(*parts, name, deadline, self._ledger, self._broker, self._peers.me, self._peers[party])
 
-    def incoming(self, parties: Sequence[Party] | None, deadline: float, ignored: tuple[str, ...]) -> Ticket[Answers]:
+    def incoming(
+        self, parties: Sequence[Party] | None, is_wanted: Callable[[Label], bool], deadline: float, needs_all: bool
+    ) -> Ticket[Answers]:
         asked = None if parties is None else [self._peers[party] for party in parties]
         parts = self._waits, self._inbox, self._space
-        return choosing.Incoming(
-            *parts, deadline, lambda label: not label[1].startswith(ignored), self._membership, self._peers, asked
-        )
-
-    def first_of(
-        self, parties: Sequence[Party], is_wanted: Callable[[Label], bool], deadline: float
-    ) -> Ticket[Answers]:
-        parts, asked = (self._waits, self._inbox, self._space), [self._peers[party] for party in parties]
-        return choosing.FirstOf(*parts, deadline, is_wanted, self._membership, self._peers, asked)
+        return choosing.Incoming(*parts, deadline, is_wanted, self._membership, self._peers, asked, needs_all=needs_all)
 
     def on_undecodable(self, row: Received, error: FederationError, is_damaged: bool) -> None:
         if self._life is not Life.CLOSED:
@@ -368,14 +299,8 @@ class Core:
     def admission(self, known: Admitted | None, needs_leader: bool) -> Ticket[Admitted] | None:
         """None if our run is `known` to be the one for us, as it is at the leader."""
         assert self._run is not None
-        leader = self._peers[as_party(self._run.leader)]
-        if not (known or leader is self._peers.me):
-            return Admission(self._waits, self._ledger, self._runs, self._run, leader, needs_leader)
-        # The leader greets everyone, so that those who wait, or are in an earlier run, hear of this one.
-        for party in self._membership.others() if leader is self._peers.me else [leader.party]:
-            self._peers[party].meet()
-        self._runs.on_entered(known or Admitted(self._run.id))
-        return None
+        parts = self._waits, self._ledger, self._parts.runs, self._peers, self._membership
+        return runs.admission(*parts, self._run, known, needs_leader)
 
     def checkpoint(self) -> Checkpoint | None:
         return self._checkpoint
@@ -420,7 +345,7 @@ class Core:
 
     def take_plain_slices_only(self) -> None:
         """Other processes receive them from now on."""
-        self._own.take_plain_slices_only()
+        self._peers.own.take_plain_slices_only()
         for peer in self._peers.contacts():
             peer.ping()
 
@@ -483,12 +408,12 @@ class Core:
             # Pings for a peer that is long gone would pile up on the broker. It greets us when it is back.
             if peer in awaited or (window.used and now - peer.heard_at < self._clock.timeouts.peer):
                 peer.ping_if_unsure()
-            if peer in awaited and peer is not self._peers.me and self._wants.is_due(peer, awaited[peer]):
+            if peer in awaited and peer is not self._peers.me and self._waits.wants.is_due(peer, awaited[peer]):
                 self._waits.tell(peer)
         if self._scheduler.has_read_again():
             self._ledger.clear_fault("outbox")
         self._inbox.tick()
-        self._losses.tick()
+        self._parts.losses.tick()
         self._ledger.hurry_notes()
         self._space.trim()
         return self._broker.tick(min((wait.began for wait in self._waits), default=now))
@@ -525,7 +450,7 @@ class Core:
     def last_receipts(self, ends_run: bool) -> Ticket[None]:
         parts = self._waits, self._windows, self._ledger, self._inbox.arrivals
         if ends_run and self._run:
-            return closing.RunReceipts(*parts, self._standing, self._run.leader)
+            return runs.RunReceipts(*parts, self._standing, self._run)
         return closing.LastReceipts(*parts)
 
     def hand_over(self, seconds: float = math.inf) -> Ticket[None]:
@@ -551,78 +476,32 @@ class Core:
         """One last commit may follow."""
         self._life = Life.CLOSED
         self._inbox.note_unfinished("the connection was closed before it was whole")
-        self._drops.record()
+        self._parts.drops.record()
         self._space.close(is_job_over=(is_job_over := has_ended_well and not self._config.resume))
         if is_job_over:
             self._standing.drop_all()
         if has_ended_well:
             self._membership.on_ended_well()
         self._bases.drop_all()
-        self._ledger.note(notes.Close(finished=self._own.run or None if has_ended_well else None))
-        handed = self._outbox.is_handed_over
-        self._ledger.put(replace(self._process, is_closed=True, has_ended_well=has_ended_well, is_handed_over=handed))
+        self._ledger.note(notes.Close(finished=self._peers.own.run or None if has_ended_well else None))
+        process, handed = self._parts.process, self._outbox.is_handed_over
+        self._ledger.put(replace(process, is_closed=True, has_ended_well=has_ended_well, is_handed_over=handed))
         self._waits.wake_all()
 
     # Views
 
     def former_members(self) -> list[Party]:
-        """Those that were removed while we were not running, and whose values we still hold."""
-        return self._former_members
+        return self._parts.former_members
 
     def presence(self, parties: Iterable[Party]) -> dict[Party, Presence]:
         """Silence shows only while some call waits for these parties, and so has them pinged."""
         return {party: self._peers[party].presence(self._broker.echoed_at) for party in parties}
 
     def view(self) -> View:
-        waits = []
-        for each in self._waits:
-            name, tag, step = caption(each.name, each.tag)
-            what = step if step and each.need is Need.VALUE else each.what
-            waits.append(WaitView(what, name, tag, [peer.name for peer in each.peers], each.began))
-        peers = [self._view_of(peer) for peer in self._peers.values() if peer.is_listed]
-        return View(self._clock.now, peers, waits, self._broker.fault, self._space.used)
+        return view_of(self._parts)
 
     def on_watched(self) -> Activity:
         """Call it a few times a second while someone is watching. The peers are asked whether they are there."""
         for peer in self._peers.contacts() if self._life < Life.LEAVING and self._broker.is_connected else ():
             peer.call_roll()
         return activity_of(self._peers, self._windows, self._inbox.arrivals)
-
-    def _view_of(self, peer: Peer) -> PeerView:
-        window, is_contact = self._windows[peer], peer.met_at is not None and peer is not self._peers.me
-        stats = Stats(
-            bytes_sent=window.bytes_lent,
-            bytes_received=self._router.bytes[peer],
-            slices_sent=window.slices,
-            slices_received=self._inbox.slices[peer],
-            duplicates=self._router.replays[peer] + self._inbox.duplicates[peer],
-            resends=window.resent,
-            seconds_waited=self._waits.seconds[peer],
-        )
-        signs = None if peer.heard_at == NEVER else peer.heard_at, peer.unanswered_since, peer.farewell, peer.mismatch
-        wanted = self._wants.in_words(peer)
-        last_sent = self._explainer.last_sent(peer) if wanted else None
-        return PeerView(peer.party, is_contact, peer.is_online(), *signs, window.used, stats, wanted, last_sent)
-
-    def _restore(self, rows: list[Row], last: Process) -> None:
-        def all_of(kind: type[_Kind]) -> list[_Kind]:
-            return [row for row in rows if isinstance(row, kind)]
-
-        for own in filter(None, [self._process, self._run]):
-            self._ledger.put(own)
-        known = {row.peer: Acquaintance.MET for row in rows if isinstance(row, Sent | Received)}
-        known |= {row.peer: row.acquaintance for row in all_of(Contact)}
-        is_same_job = self._process.first_of_job < self._process.number
-        for name, acquaintance in known.items():
-            self._peers[as_party(name)].restore(acquaintance, is_same_job=is_same_job)
-        self._outbox.restore(all_of(Sent), all_of(Standing), all_of(StoredSlice))
-        # What a power cut takes was sent after the last checkpoint, so a run sends it again if it still wants to.
-        self._outbox.failures.restore(row for row in all_of(Failure) if not (self._run and row.problem == UNSYNCED))
-        received = all_of(Received)
-        if self._checkpoint:
-            self._space.on_saved([])
-        self._space.restore([row for row in received if row.state is not ReceiveState.PARTIAL], all_of(Newest))
-        self._inbox.restore([row for row in received if row.state is ReceiveState.PARTIAL], was_closed=last.is_closed)
-        former = self._membership.restore(known, is_handed_over=last.is_handed_over)
-        senders = {peer for peer, _, _ in self._space.values}
-        self._former_members = [party for party in former if str(party) in senders]

@@ -46,13 +46,13 @@ class Connect(Keys, frozen=True, kw_only=True):
     torn_bytes: int = 0
 
 
-class _Named(Note, frozen=True):
+class Named(Note, frozen=True):
     peer: str | None = None
     name: str | None = None
     tag: str | None = None
 
 
-class Begin(_Named, frozen=True, kw_only=True):
+class Begin(Named, frozen=True, kw_only=True):
     sender: str
     attempt: str
 
@@ -63,28 +63,18 @@ class Incomplete(Begin, frozen=True, kw_only=True):
     uploaded: int | None = None
 
 
-class Repeat(_Named, frozen=True, kw_only=True):
+class Repeat(Named, frozen=True, kw_only=True):
     attempt: str
     reason: str
     digest: str | None = None
 
 
-class Refusal(_Named, frozen=True, kw_only=True):
+class Refusal(Named, frozen=True, kw_only=True):
     reason: str
     repeats: int = 0
 
 
-class Reveal(_Named, frozen=True, kw_only=True):
-    parties: list[str]
-
-
-class Sum(_Named, frozen=True, kw_only=True):
-    parties: list[str]
-    masked: bool
-    reason: str | None = None
-
-
-class Fetch(_Named, frozen=True):
+class Fetch(Named, frozen=True):
     seconds: float | None = None
     reason: str | None = None
     tables: list[TableSummary] | None = None

@@ -5,7 +5,7 @@ its own unfinished run, or in the lobby, and asks the leader. It moves to anothe
 """
 
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from threading import Event
@@ -25,6 +25,8 @@ from federation.runtime.system import System
 from federation.staging.area import HeldArea, look_at, staging_folder
 from federation.storage.disk import typed_errors
 
+INTENT_VARIABLE = "FEDBUS_INTENT_FILE"
+
 
 class Entrance:
     def __init__(
@@ -36,6 +38,7 @@ class Entrance:
 
     def enter(self, config: Config, system: System, engine: Any) -> Lifetime:
         leads = config.party == self._leader
+        _tell_launcher(self._is_fresh)
         unfinished, previous = self._tidy(config, system, may_go_on=self._resumes and not (leads and self._is_fresh))
         facts = config.session, str(self._leader), self._instead_of or previous, self._resumes
         run = unfinished or Run(_new_id(system) if leads else LOBBY, *facts)
@@ -71,38 +74,46 @@ class Entrance:
     def _tidy(self, config: Config, system: System, *, may_go_on: bool) -> tuple[Run | None, str]:
         """Removes all state but that of a run to go on with. Returns that, and the last run that we finished."""
         with closing(HeldArea(config, system.disk)) as area:
-            try:
-                with typed_errors(f"read {area.folder}"):
-                    rows = look_at(staging_folder(config), system.disk) or []
-            except CorruptDataError as error:
-                if not self._is_fresh:
-                    raise CorruptDataError(f"{error}; FEDBUS_FRESH=1 gives up what this party has stored") from None
-                rows = []
-            run, is_finished = run_in(rows)
-            if run and not (is_finished or run.is_resumable):
-                area.destroy()
-                return None, run.previous
-            if run and not is_finished and may_go_on and run.leader == str(self._leader):
-                return run, run.previous
-            if run and not (is_finished or self._is_fresh or self._resumes):
-                raise ConfigError(
-                    f"join() has left run {run.id} of session {config.session!r} unfinished; use another session, or "
-                    "give that run up with FEDBUS_FRESH=1"
-                )
-            if run and not (is_finished or self._is_fresh):
-                raise ConfigError(
-                    f"our unfinished run {run.id} is led by {run.leader}, and not by {self._leader}; name that leader "
-                    "to go on with it, or give it up with FEDBUS_FRESH=1"
-                )
-            if not (run or self._is_fresh) and any(map(_is_undelivered, rows)):
-                raise ConfigError(
-                    f"connect() has left values in session {config.session!r} that are not yet fetched or "
-                    "delivered, which `fedbus status` lists; use another session, or give them up with FEDBUS_FRESH=1"
-                )
+            run, is_finished = run_in(rows := self._rows_in(area, config, system))
+            unfinished = run if run and run.is_resumable and not is_finished else None
+            if unfinished and may_go_on and unfinished.leader == str(self._leader):
+                return unfinished, unfinished.previous
+            if not self._is_fresh and (objection := self._objection(config.session, unfinished, [] if run else rows)):
+                raise ConfigError(f"{objection} with FEDBUS_FRESH=1")
             area.destroy()
-        if run and not is_finished:
-            log.warning("starting over as asked, and giving up run %s with what we had saved", run.id)
-        return None, run.id if run and is_finished else last_finished_run(config, system.disk)
+        if unfinished:
+            log.warning("starting over as asked, and giving up run %s with what we had saved", unfinished.id)
+        elif run:
+            return None, run.id if is_finished else run.previous
+        return None, last_finished_run(config, system.disk)
+
+    def _rows_in(self, area: HeldArea, config: Config, system: System) -> list[Row]:
+        try:
+            with typed_errors(f"read {area.folder}"):
+                return look_at(staging_folder(config), system.disk) or []
+        except CorruptDataError as error:
+            if not self._is_fresh:
+                raise CorruptDataError(f"{error}; FEDBUS_FRESH=1 gives up what this party has stored") from None
+            return []
+
+    def _objection(self, session: str, unfinished: Run | None, outside_runs: list[Row]) -> str | None:
+        """To removing state that we cannot go on with, and that someone may still want."""
+        if unfinished and not self._resumes:
+            return (
+                f"join() has left run {unfinished.id} of session {session!r} unfinished; use another session, or "
+                "give that run up"
+            )
+        if unfinished:
+            return (
+                f"our unfinished run {unfinished.id} is led by {unfinished.leader}, and not by {self._leader}; name "
+                "that leader to go on with it, or give it up"
+            )
+        if any(map(_is_undelivered, outside_runs)):
+            return (
+                f"connect() has left values in session {session!r} that are not yet fetched or delivered, which "
+                "`fedbus status` lists; use another session, or give them up"
+            )
+        return None
 
 
 def is_fresh_asked() -> bool:
@@ -110,6 +121,13 @@ def is_fresh_asked() -> bool:
         return msgspec.convert(os.environ.get("FEDBUS_FRESH", "").strip() or "0", bool, strict=False)
     except msgspec.ValidationError:
         raise ConfigError("FEDBUS_FRESH must be 1 or 0") from None
+
+
+def _tell_launcher(is_fresh: bool) -> None:
+    """`fedbus run` cannot see what the program asks for, and must know it to say which run the parties are in."""
+    if path := os.environ.get(INTENT_VARIABLE):
+        with suppress(OSError), open(path, "x") as file:  # Only the first call finds the run that was left.
+            file.write(str(int(is_fresh)))
 
 
 def _is_undelivered(row: Row) -> bool:

@@ -37,9 +37,8 @@ class Together(Federation):
 
     def first_of(self, parties: list[Party], is_wanted: Callable[[Label], bool], timeout: float) -> Label:
         """Waits until one of them has sent a value that is wanted, and leaves that unfetched."""
-        endpoint, deadline = self._life.endpoint, self._system.now() + timeout
-        choice = endpoint.driver.apply(endpoint.driver.core.first_of, parties, is_wanted, deadline)
-        for _, row in endpoint.waiter.wait(choice):
+        downloads, deadline = self._life.endpoint.downloads, self._system.now() + timeout
+        for _, row in downloads.await_any(parties, is_wanted, deadline, needs_all=True):
             return row.label
         raise PeerLostError("all the parties that could have sent it have finished")
 

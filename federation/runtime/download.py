@@ -17,7 +17,7 @@ from federation.engines import Receiving
 from federation.errors import CorruptDataError, DuplicateTransferError, FederationError, LimitError, UnsafePayloadError
 from federation.party import Party
 from federation.protocol.effects import Answers, Request, Ticket
-from federation.protocol.rows import INLINE_BYTES, Received
+from federation.protocol.rows import INLINE_BYTES, Label, Received
 from federation.runtime import telemetry
 from federation.runtime.calls import Call, Waiter
 from federation.storage.disk import disk_error, typed_errors
@@ -120,11 +120,9 @@ class Downloads:
                 if fetched := self._fetch_chosen(call, party, row):
                     return fetched
 
-    def fetch_any(self, call: Call, parties: list[Party] | None, ignored_names: tuple[str, ...]) -> Fetched | None:
+    def fetch_any(self, call: Call, parties: list[Party] | None, is_wanted: Callable[[Label], bool]) -> Fetched | None:
         """None once the parties have all closed."""
-        while choice := self._waiter.wait(
-            self._driver.apply(self._core.incoming, parties, call.deadline, ignored_names)
-        ):
+        while choice := self.await_any(parties, is_wanted, call.deadline, needs_all=False):
             try:
                 if fetched := self._fetch_chosen(call, *choice[0]):
                     return fetched
@@ -133,6 +131,12 @@ class Downloads:
                     raise
                 self._driver.apply(self._core.pass_over, choice[0][1], error)
         return None
+
+    def await_any(
+        self, parties: list[Party] | None, is_wanted: Callable[[Label], bool], deadline: float, *, needs_all: bool
+    ) -> Answers:
+        """The first value that is wanted, which stays unfetched, or none once the parties have all closed."""
+        return self._waiter.wait(self._driver.apply(self._core.incoming, parties, is_wanted, deadline, needs_all))
 
     def meet(self, call: Call, parties: list[Party]) -> None:
         """Wait for values whose content does not matter."""

@@ -18,13 +18,14 @@ from federation.errors import (
     advice_to_start_over,
 )
 from federation.party import Party, as_party
-from federation.protocol import notes
+from federation.protocol.notes import Refusal
 from federation.runtime import log
 from federation.runtime.calls import Call
 from federation.runtime.dialogue import Dialogue, Subject
 from federation.sums.asking import Arrivals, Questions
 from federation.sums.groups import OTHER_LAYOUT
 from federation.sums.messages import Verdict, decode, encode, total_name
+from federation.sums.notes import Sum
 from federation.sums.results import Aggregate
 from federation.sums.roll import Roll, TooFewError
 from federation.sums.rounds import reveal, survivors_of
@@ -110,11 +111,11 @@ class Aggregation:
 
     def _report(self, summary: Summary) -> None:
         for name, reason in summary.reasons.items():
-            self._dialogue.note(notes.Refusal(name, *self._label, reason=f"left out of the sum: {reason}"))
+            self._dialogue.note(Refusal(name, *self._label, reason=f"left out of the sum: {reason}"))
             error = self._roll.reasons.get(party := as_party(name))
             detail = error.args[0] if error and not isinstance(error, TransferTimeoutError) else reason
             log.warning("%s", FederationError(f"the sum goes on without a party: {detail}", party, *self._label))
-        self._dialogue.note(notes.Sum(None, *self._label, parties=summary.counted, masked=self._terms.is_masked))
+        self._dialogue.note(Sum(None, *self._label, parties=summary.counted, masked=self._terms.is_masked))
 
     def _tell_verdicts(self, summary: Summary) -> None:
         by_reason, questions = defaultdict[str, list[Party]](list), self._questions
@@ -129,7 +130,7 @@ class Aggregation:
 
     def _tell_failure(self, error: BaseException) -> None:
         dialogue, roll, reason = self._dialogue, self._roll, f"the sum has failed with {type(error).__name__}"
-        dialogue.note(notes.Sum(None, *self._label, parties=[], masked=self._terms.is_masked, reason=reason))
+        dialogue.note(Sum(None, *self._label, parties=[], masked=self._terms.is_masked, reason=reason))
         self._remember(syncs=False)
         for party in roll.sites:
             detail = f", and {roll.plain_reason(party)}" if party in roll.reasons else ""

@@ -13,7 +13,7 @@ from federation.errors import (
     TransferTimeoutError,
 )
 from federation.party import Party
-from federation.protocol import notes
+from federation.protocol.notes import Refusal
 from federation.runtime import log
 from federation.runtime.calls import Call
 from federation.runtime.dialogue import Dialogue
@@ -35,6 +35,7 @@ from federation.sums.messages import (
     encode,
     replies_name,
 )
+from federation.sums.notes import Reveal, Sum
 from federation.sums.site import OwnKeys, Place, Pledge, Site
 from federation.sums.update import Update
 from federation.wire.frames import as_reason
@@ -117,12 +118,12 @@ class Contribution:
             reply, numbers = site.answer(request)
         except PolicyError as error:
             reason = f"we refuse what {self._arbiter} asks of us in this sum: {error}"
-            dialogue.note(notes.Refusal(str(self._arbiter), call.name, call.tag, reason=reason))
+            dialogue.note(Refusal(str(self._arbiter), call.name, call.tag, reason=reason))
             raise PolicyError(reason) from None
         if site.pledge != before:
             dialogue.remember(self.subject, encode(site.pledge))
             if isinstance(request, Certificate):  # Whatever the arbiter says afterwards, it can now have their sum.
-                dialogue.note(notes.Reveal(str(self._arbiter), call.name, call.tag, parties=request.parties))
+                dialogue.note(Reveal(str(self._arbiter), call.name, call.tag, parties=request.parties))
             dialogue.commit(syncs=True)
         self._awaited = [position := self._awaited[0], position.next()]
         self._reply(position, reply, numbers, call.deadline)
@@ -150,7 +151,7 @@ class Contribution:
             dialogue.remember(self.subject, encode(Pledge(is_counted=is_counted)))
             dialogue.forget(self._arbiter, self._asks)
         dialogue.note(
-            notes.Sum(str(self._arbiter), call.name, call.tag, parties=counted, masked=self._is_masked, reason=reason)
+            Sum(str(self._arbiter), call.name, call.tag, parties=counted, masked=self._is_masked, reason=reason)
         )
         dialogue.commit()
         return is_counted

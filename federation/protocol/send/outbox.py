@@ -218,10 +218,10 @@ class Outbox:
             self.cancel(peer, replace(delivery.row, is_superseded=True), reason)
 
     def note_incomplete(self, row: Sent, delivery: Delivery | None, reason: str) -> None:
-        attempt, moved = row.header.attempt.hex(), {}
-        if delivery:
-            moved = {"size": delivery.sent_bytes, "uploaded": delivery.uploaded}
-        self._ledger.note(notes.Incomplete(*row.label, sender=self._me, attempt=attempt, reason=reason, **moved))
+        size, uploaded = (delivery.sent_bytes, delivery.uploaded) if delivery else (None, None)
+        attempt, me = row.header.attempt.hex(), self._me
+        note = notes.Incomplete(*row.label, sender=me, attempt=attempt, reason=reason, size=size, uploaded=uploaded)
+        self._ledger.note(note)
 
     def on_handed_over(self) -> None:
         behind = [peer for peer, each in self._windows.items() if any(not one.is_handed_over for one in each.unsent())]

@@ -167,7 +167,10 @@ class Latest(_Choosing):
 
 
 class Incoming(_Choosing):
-    """Is over without a choice once every party has closed. A lost one matters only when the rest are gone too."""
+    """Is over without a choice once every party has closed.
+
+    A lost one matters only when the rest are gone too, unless it `needs_all`, as that may be the one that was to send.
+    """
 
     def __init__(
         self,
@@ -179,12 +182,14 @@ class Incoming(_Choosing):
         membership: Membership,
         peers: Peers,
         asked: list[Peer] | None,
+        *,
+        needs_all: bool,
     ) -> None:
         """With none `asked` it waits for all the others, and for those who join meanwhile."""
         super().__init__(waits, inbox, space, membership.config.resume, None, deadline)
         self._is_wanted, self._membership, self._known = is_wanted, membership, peers
         self._asked = {peer.name: peer for peer in asked or ()}
-        self._is_for_all, self._listed_in = asked is None, object()
+        self._is_for_all, self._needs_all, self._listed_in = asked is None, needs_all, object()
 
     def _advance(self) -> bool:
         if self._is_for_all and self._listed_in is not self._membership.config:
@@ -221,14 +226,5 @@ class Incoming(_Choosing):
 
     def _judge(self) -> None:
         errors = [self._trouble_with(peer) for peer in self._asked.values() if not self._has_closed(peer)]
-        if errors and None not in errors and not self._is_holding_back:
+        if any(errors) and (self._needs_all or (None not in errors and not self._is_holding_back)):
             raise next(filter(None, errors))
-
-
-class FirstOf(Incoming):
-    """For a job that cannot go on without a party, which may be the one that was to send."""
-
-    def _judge(self) -> None:
-        for peer in self._asked.values():
-            if not self._has_closed(peer) and (error := self._trouble_with(peer)):
-                raise error

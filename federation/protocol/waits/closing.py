@@ -2,7 +2,6 @@
 
 import math
 
-from federation.captions import caption
 from federation.errors import FederationError, LimitError
 from federation.protocol.clock import COURTESY_SECONDS, GRACE_SECONDS, NEVER
 from federation.protocol.ledger import Ledger
@@ -11,7 +10,6 @@ from federation.protocol.peers.broker import Broker
 from federation.protocol.peers.presence import Peer
 from federation.protocol.receive.arrivals import Arrivals
 from federation.protocol.send.outbox import Outbox
-from federation.protocol.send.standing import StandingValues
 from federation.protocol.send.window import Windows
 from federation.protocol.waits.delivering import ReceiptWait
 from federation.protocol.waits.waiting import Wait, Waits
@@ -53,45 +51,6 @@ class LastReceipts(ReceiptWait):
 
     def _on_trouble(self, peer: Peer, error: FederationError) -> None:
         self._ledger.log(f"leaving unacknowledged values with the broker: {error}")
-        self._lost.add(peer)
-
-
-class RunReceipts(LastReceipts):
-    """A run that has ended sends nothing more, so it waits for every peer that may still want what it is owed."""
-
-    what = "receipts before the run ends"
-
-    def __init__(
-        self, waits: Waits, windows: Windows, ledger: Ledger, arrivals: Arrivals, standing: StandingValues, leader: str
-    ) -> None:
-        super().__init__(waits, windows, ledger, arrivals)
-        self._kept, self._leader = standing, leader
-        """The leader is never left behind, since no new run can begin until it has finished this one."""
-
-    def _advance(self) -> bool:
-        if is_over := super()._advance():
-            for peer, window in self._windows.items():
-                if lacking := [each.row.header for each in window.unacknowledged()]:
-                    last = caption(lacking[-1].name, lacking[-1].tag)
-                    more = f", and {len(lacking) - 1:,} before it" if len(lacking) > 1 else ""
-                    self._ledger.log(f"the run ends, though {peer.name} has not acknowledged {last}{more}")
-        return is_over
-
-    def _is_awaited(self, peer: Peer) -> bool:
-        is_away = peer.farewell is not None or peer.has_ignored_pings(GRACE_SECONDS)
-        is_excused = peer.is_excused and peer.name != self._leader
-        # The receipts of one that has finished may be just behind its goodbye.
-        is_over = peer.has_finished() and self._clock.now - peer.heard_at >= GRACE_SECONDS
-        if peer in self._lost or is_over or (is_excused and is_away and not peer.has_finished()):
-            return False
-        return any(self._windows[peer].unacknowledged())
-
-    def _on_trouble(self, peer: Peer, error: FederationError) -> None:
-        """A job that supersedes its values has said that a peer may miss them."""
-        attempts = (each.row.header.attempt for each in self._windows[peer].unacknowledged())
-        may_miss = peer.name != self._leader and all(self._kept.stands_for(peer.name, each) for each in attempts)
-        if not (peer.has_finished() or may_miss):
-            raise error
         self._lost.add(peer)
 
 

@@ -1,13 +1,20 @@
-"""`join`: the wait to learn which run is the current one."""
+"""The waits at the two ends of a run: to learn which is the current one, and for its last receipts."""
 
-from federation.errors import FRESH_ADVICE, ConfigError, PeerLostError
+from federation.captions import caption
+from federation.errors import FRESH_ADVICE, ConfigError, FederationError, PeerLostError
+from federation.party import as_party
 from federation.protocol.clock import GRACE_SECONDS
 from federation.protocol.effects import Admitted
 from federation.protocol.ledger import Ledger
 from federation.protocol.listeners import ANSWERED
-from federation.protocol.peers.presence import Peer
+from federation.protocol.peers.membership import Membership
+from federation.protocol.peers.presence import Peer, Peers
 from federation.protocol.peers.runs import PAUSE_SECONDS, Runs
+from federation.protocol.receive.arrivals import Arrivals
 from federation.protocol.rows import LOBBY, Run
+from federation.protocol.send.standing import StandingValues
+from federation.protocol.send.window import Windows
+from federation.protocol.waits.closing import LastReceipts
 from federation.protocol.waits.judge import MISMATCH_SECONDS
 from federation.protocol.waits.waiting import Wait, Waits
 from federation.wire.frames import Whereabouts
@@ -91,3 +98,62 @@ class Admission(Wait[Admitted]):
             raise error
         self._ledger.log(f"going on with run {self._run.id}: {error}")
         self._choice = Admitted(self._run.id)
+
+
+def admission(
+    waits: Waits,
+    ledger: Ledger,
+    runs: Runs,
+    peers: Peers,
+    membership: Membership,
+    run: Run,
+    known: Admitted | None,
+    needs_leader: bool,
+) -> Admission | None:
+    leader = peers[as_party(run.leader)]
+    if not (known or leader is peers.me):
+        return Admission(waits, ledger, runs, run, leader, needs_leader)
+    # The leader greets everyone, so that those who wait, or are in an earlier run, hear of this one.
+    for party in membership.others() if leader is peers.me else [leader.party]:
+        peers[party].meet()
+    runs.on_entered(known or Admitted(run.id))
+    return None
+
+
+class RunReceipts(LastReceipts):
+    """A run that has ended sends nothing more, so it waits for every peer that may still want what it is owed."""
+
+    what = "receipts before the run ends"
+
+    def __init__(
+        self, waits: Waits, windows: Windows, ledger: Ledger, arrivals: Arrivals, standing: StandingValues, run: Run
+    ) -> None:
+        super().__init__(waits, windows, ledger, arrivals)
+        self._kept, self._leader = standing, run.leader
+        """The leader is never left behind, since no new run can begin until it has finished this one."""
+
+    def _advance(self) -> bool:
+        if is_over := super()._advance():
+            for peer, window in self._windows.items():
+                if lacking := [each.row.header for each in window.unacknowledged()]:
+                    last = caption(lacking[-1].name, lacking[-1].tag)
+                    more = f", and {len(lacking) - 1:,} before it" if len(lacking) > 1 else ""
+                    self._ledger.log(f"the run ends, though {peer.name} has not acknowledged {last}{more}")
+        return is_over
+
+    def _is_awaited(self, peer: Peer) -> bool:
+        is_away = peer.farewell is not None or peer.has_ignored_pings(GRACE_SECONDS)
+        is_excused = peer.is_excused and peer.name != self._leader
+        # The receipts of one that has finished may be just behind its goodbye.
+        is_over = peer.has_finished() and self._clock.now - peer.heard_at >= GRACE_SECONDS
+        if peer in self._lost or is_over or (is_excused and is_away and not peer.has_finished()):
+            return False
+        return any(self._windows[peer].unacknowledged())
+
+    def _on_trouble(self, peer: Peer, error: FederationError) -> None:
+        """A job that supersedes its values has said that a peer may miss them."""
+        attempts = (each.row.header.attempt for each in self._windows[peer].unacknowledged())
+        may_miss = peer.name != self._leader and all(self._kept.stands_for(peer.name, each) for each in attempts)
+        if not (peer.has_finished() or may_miss):
+            raise error
+        self._lost.add(peer)
