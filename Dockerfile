@@ -10,4 +10,6 @@ FROM party AS tests
 USER root
 RUN pip install --no-cache-dir '.[dev]'
 USER fedbus
-CMD ["pytest", "-k", "local and not first_release and not stored_data"]
+# The tests on the embedded bus that need nothing but the image: no broker, Java, git or download.
+CMD ["pytest", "tests/audit", "tests/backends", "tests/cli", "tests/consortium", "tests/relay", "tests/transfer", \
+     "-k", "local and not localhost and not first_release and not prometheus"]

@@ -31,9 +31,9 @@ ADMIN_PORTS = {8080, 15672}
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
-def run(*command, **environment):
+def run(*command, folder=ROOT, **environment):
     environment = os.environ | {"PATH": PATH} | environment
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -186,9 +186,37 @@ def test_the_relay_becomes_healthy_and_the_parties_train_through_it(tmp_path):
         server.kill()
 
 
-def test_the_test_service_selects_tests_that_need_only_its_two_brokers():
-    plan = run(*services("test")["tests"]["command"], "--setup-plan", "-p", "no:cacheprovider")
-    assert set(re.findall(r"SETUP +F deployment\b.*\['?(\w+)'?\]", plan)) == {"rabbitmq", "pulsar"}
+@pytest.fixture(scope="module")
+def plan_in_image(tmp_path_factory):
+    """What a `pytest` command would set up, among only the files that .dockerignore lets through."""
+    rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
+    assert [rule for rule in rules if not rule.startswith("!")] == ["*", "**/__pycache__"]
+    image = tmp_path_factory.mktemp("image")
+    run("cp", "-Rp", *(rule[1:] for rule in rules if rule.startswith("!")), image)
+    # An editable install would supply what is missing.
+    script = f"import sys, pytest; sys.path = [p for p in sys.path if p != {str(ROOT)!r}]; sys.exit(pytest.main())"
+
+    def plan(program, *arguments):
+        assert program == "pytest"
+        return run(sys.executable, "-c", script, *arguments, "--setup-plan", "-p", "no:cacheprovider", folder=image)
+
+    return plan
+
+
+def deployments_in(plan):
+    return set(re.findall(r"SETUP +F deployment\b.*\['?(\w+)'?\]", plan))
+
+
+def test_the_test_service_selects_tests_that_need_only_its_two_brokers(plan_in_image):
+    plan = plan_in_image(*services("test")["tests"]["command"])
+    assert deployments_in(plan) == {"rabbitmq", "pulsar"}
+    assert "start_server" not in plan
+
+
+def test_the_test_image_by_itself_selects_tests_that_need_no_broker(plan_in_image):
+    command = (ROOT / "Dockerfile").read_text().rpartition("CMD")[2].replace("\\\n", "")
+    plan = plan_in_image(*json.loads(command))
+    assert deployments_in(plan) == {"local"}
     assert "start_server" not in plan
 
 
