@@ -6,7 +6,7 @@ connection of its own, and so has each topic that is read.
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,18 +15,21 @@ from typing import Any
 
 from pika import spec
 
-from mq_backends.base import Backend, BackendError, Handler, Loan, Risk, TopicBusyError
-from mq_backends.rabbitmq.connection import CLOSE_SECONDS, Connection, MissingQueueError, QueueTypeError, close_all
+from mq_backends.base import Backend, BackendError, Handler, Loan, RefusedError, Risk, TopicBusyError
+from mq_backends.rabbitmq.connection import CLOSE_SECONDS, Connection, close_all
 from mq_backends.rabbitmq.consuming import Borrower, Consumer
 from mq_backends.rabbitmq.locking import connect_with_lock
 from mq_backends.rabbitmq.management import management_api, policy_risks
 from mq_backends.rabbitmq.naming import EXISTING_QUORUM_ARGUMENTS, QUEUE_ARGUMENTS, outbound_queue, queue_of
+from mq_backends.rabbitmq.refusals import LimitError, MissingQueueError, QueueTypeError
 from mq_backends.rabbitmq.shovels import Shovels
 from mq_backends.settings import Replication, Settings, Topic
 
 _UPKEEP_SECONDS, _STEP_SECONDS = 1.0, 0.01
 _UNREAD_BYTES = 32 << 10
 """Confirms are left in the socket until this much is published. Reading each at once would hold up a reply."""
+
+_Call = Callable[[Any], Any]
 
 
 class RabbitBackend(Backend):
@@ -75,7 +78,7 @@ class RabbitBackend(Backend):
         queue = self._queue_for(topic) if self.settings.replication else topic.name
         if keep and queue not in self._declared and not self.settings.exchange:
             if self._makes_quorum_queues:
-                self._declare_quorum(queue)
+                self._declare_quorum(queue, self._call_aside)
             else:
                 # The broker takes a channel's frames in order, and an answer could be minutes away on a slow line.
                 self._writing.tell(self._declaration(queue, nowait=True))
@@ -120,22 +123,22 @@ class RabbitBackend(Backend):
         return not (self._writing.unsent or self._makes_quorum_queues)
 
     def count_waiting(self, topic: Topic) -> int:
-        with suppress(MissingQueueError), self._spare_connection() as connection:
-            return int(connection.call(spec.Queue.Declare(queue=topic.name, passive=True)).message_count)
+        with suppress(MissingQueueError), self._aside() as call:
+            return int(call(spec.Queue.Declare(queue=topic.name, passive=True)).message_count)
         return 0
 
     def remove(self, topics: Sequence[Topic], *, links: bool = True) -> None:
         queues, replication = [topic.name for topic in topics], self.settings.replication
         for topic in list(self._consumers):
             self.release(topic)
-        with self._spare_connection() as connection:
+        with self._aside() as call:
             if links and replication and replication.manage_links and self._shovels:
                 outbound = [outbound_queue(topic, replication) for topic in replication.far_topics]
                 self._await_shovelled(outbound)
                 self._shovels.delete()
                 queues += outbound
             for queue in queues:
-                connection.call((spec.Queue.Purge if self.settings.exchange else spec.Queue.Delete)(queue=queue))
+                call((spec.Queue.Purge if self.settings.exchange else spec.Queue.Delete)(queue=queue))
 
     def close(self) -> None:
         self._fail(BackendError("the connection is closed"))
@@ -150,7 +153,16 @@ class RabbitBackend(Backend):
         return self._writing.alarm or (self._shovels.trouble(topic) if is_far and self._shovels else None)
 
     def review(self, topics: Sequence[Topic]) -> list[Risk] | None:
-        return policy_risks(self._admin, self.settings, list(map(self._queue_for, topics))) if self._admin else None
+        queues = list(map(self._queue_for, topics))
+        risks = policy_risks(self._admin, self.settings, queues) if self._admin else None
+        try:  # A check reads one topic, and a job two.
+            close_all([self._spare_connection()])
+        except LimitError as error:
+            return [
+                Risk(str(error), "have the broker's operator raise it, unless this party's job is running"),
+                *(risks or ()),
+            ]
+        return risks
 
     def count_nodes(self) -> int:
         with suppress(BackendError):  # It takes the `monitoring` tag.
@@ -177,7 +189,7 @@ class RabbitBackend(Backend):
         if not self.settings.exchange:
             self._declare_outbound([outbound_queue(topic, replication) for topic in replication.far_topics])
         if self._admin:
-            self._shovels = Shovels(self._admin, self.settings, replication)
+            self._shovels = Shovels(self._admin, self.settings, replication, self._writing.version)
             if replication.manage_links:
                 self._shovels.create()
 
@@ -185,37 +197,40 @@ class RabbitBackend(Backend):
         """One of another type serves as well. It may hold messages, and only our own shovel reads it."""
         self._declared.update(queues)
         while queues:
-            with self._spare_connection() as connection, suppress(QueueTypeError):
+            with self._aside() as call, suppress(QueueTypeError):
                 while queues:
-                    connection.call(self._declaration(queues.pop()))
+                    call(self._declaration(queues.pop()))
 
-    def _declare_quorum(self, queue: str) -> None:
-        """A queue that exists refuses other arguments than its own by closing the channel, so each try has a spare."""
-        *earlier, last = QUEUE_ARGUMENTS["quorum"], *EXISTING_QUORUM_ARGUMENTS
+    def _declare_quorum(self, queue: str, call_aside: _Call) -> None:
+        """A queue that exists refuses other arguments than its own."""
+        *earlier, last = (
+            spec.Queue.Declare(queue=queue, durable=True, arguments=arguments)
+            for arguments in (QUEUE_ARGUMENTS["quorum"], *EXISTING_QUORUM_ARGUMENTS)
+        )
         try:
-            for arguments in earlier:
+            for declaration in earlier:
                 with suppress(QueueTypeError):
-                    return self._declare_aside(queue, arguments)
-            self._declare_aside(queue, last)
+                    call_aside(declaration)
+                    return
+            call_aside(last)
         except BackendError as fault:
             self._fail(fault)
             raise
 
-    def _declare_aside(self, queue: str, arguments: dict[str, Any]) -> None:
-        with self._spare_connection() as connection:
-            connection.call(spec.Queue.Declare(queue=queue, durable=True, arguments=arguments))
-
     def _await_shovelled(self, queues: Sequence[str]) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS
-        with suppress(BackendError), self._spare_connection() as connection:  # Someone may have deleted one.
-            for queue in queues:
-                look = spec.Queue.Declare(queue=queue, passive=True)
-                while connection.call(look).message_count and time.monotonic() < deadline:
-                    time.sleep(0.02)
+        with suppress(BackendError), self._aside() as call:  # Someone may have deleted one.
+            try:
+                for queue in queues:
+                    look = spec.Queue.Declare(queue=queue, passive=True)
+                    while call(look).message_count and time.monotonic() < deadline:
+                        time.sleep(0.02)
+            except RefusedError:  # RabbitMQ 4.2.6 and 4.3.0 let only those look who may configure the queue.
+                time.sleep(max(0, deadline - time.monotonic()))
 
     def _declaration(self, queue: str, *, nowait: bool = False) -> spec.Queue.Declare:
-        is_passive, arguments = bool(self.settings.exchange), QUEUE_ARGUMENTS[self.settings.queue_type]
-        return spec.Queue.Declare(queue=queue, passive=is_passive, durable=True, nowait=nowait, arguments=arguments)
+        arguments = QUEUE_ARGUMENTS[self.settings.queue_type]
+        return spec.Queue.Declare(queue=queue, durable=True, nowait=nowait, arguments=arguments)
 
     @contextmanager
     def _reading(self, topic: Topic) -> Iterator[Connection]:
@@ -225,14 +240,14 @@ class RabbitBackend(Backend):
             if not isinstance(fault, TopicBusyError):
                 self._fail(fault)
 
-        if self._makes_quorum_queues:
-            self._declare_quorum(topic.name)
         if self.settings.queue_type == "quorum":
             connection = connect_with_lock(self.settings, topic.name, fail)
         else:
             connection = Connection(self.settings, fail)
         try:
-            if not self._makes_quorum_queues:
+            if self._makes_quorum_queues:
+                self._declare_quorum(topic.name, connection.call_aside)
+            elif not self.settings.exchange:  # RabbitMQ 4.2.6 and 4.3.0 would refuse even a passive declaration.
                 connection.call(self._declaration(topic.name))
             if self.settings.exchange and topic.is_occasional:  # It has outlasted its last reader.
                 connection.call(spec.Queue.Purge(queue=topic.name))
@@ -241,11 +256,24 @@ class RabbitBackend(Backend):
             close_all([connection])
             raise
 
+    def _call_aside(self, method: Any) -> Any:
+        with self._aside() as call:
+            return call(method)
+
     @contextmanager
-    def _spare_connection(self) -> Iterator[Connection]:
-        # Nothing keeps it alive, and the admin calls in between may take a while.
-        connection = Connection(replace(self.settings, heartbeat=600), lambda fault: None)
+    def _aside(self) -> Iterator[_Call]:
+        """For calls that should neither wait behind our messages nor, if they are refused, end a connection in use.
+
+        On a full broker they do wait behind them, since parties that each waited for a spare would all stay stuck.
+        """
+        spare = None
+        with suppress(LimitError):
+            spare = self._spare_connection()
         try:
-            yield connection
+            yield spare.call if spare else self._writing.call_aside
         finally:
-            close_all([connection])
+            close_all([spare] if spare else [])
+
+    def _spare_connection(self) -> Connection:
+        # Nothing keeps it alive, and the admin calls in between may take a while.
+        return Connection(replace(self.settings, heartbeat=600), lambda fault: None)

@@ -1,4 +1,4 @@
-"""One AMQP 0-9-1 connection with one channel, which has no thread: whoever needs it sends and reads.
+"""One AMQP 0-9-1 connection, which has no thread: whoever needs it sends and reads.
 
 pika's own connections pass each message through three threads and copy it four times. That alone takes as long as
 FATE's whole round trip of a small value, so messages are framed here.
@@ -18,15 +18,16 @@ from typing import Any
 from pika import frame, spec
 from pika.exceptions import AMQPError
 
-from mq_backends.base import PROMPT_BYTES, BackendError, RefusedError, TopicBusyError
+from mq_backends.base import PROMPT_BYTES, BackendError, RefusedError
 from mq_backends.confirms import Confirms
+from mq_backends.rabbitmq.refusals import SILENT_LIMIT, translated
 from mq_backends.rabbitmq.sockets import CONNECT_SECONDS, Socket, parameters_of
 from mq_backends.settings import Settings
 
 OLDEST_VERSION = 3, 8
 CLOSE_SECONDS = 2
 
-_CHANNEL = 1
+_CHANNEL, _SIDE_CHANNEL = 1, 2
 _HEAD, _END = struct.Struct(">BHI"), bytes([spec.FRAME_END])
 _CONTENT = struct.Struct(">HHQ")
 _DELIVER, _ACK = spec.Basic.Deliver.INDEX.to_bytes(4), spec.Basic.Ack.INDEX.to_bytes(4)
@@ -37,14 +38,6 @@ _PROPERTIES = {
 }
 _CAPABILITIES = "authentication_failure_close basic.nack connection.blocked consumer_cancel_notify publisher_confirms"
 _CALL_SECONDS, _STEP_SECONDS, _LATE_HEARTBEAT_SECONDS = 10, 0.1, 5
-
-
-class QueueTypeError(RefusedError):
-    """The queue exists, with other arguments."""
-
-
-class MissingQueueError(BackendError):
-    pass
 
 
 class Connection:
@@ -58,7 +51,7 @@ class Connection:
         self.deliveries: deque[tuple[int, bytes]] = deque()
         """Each with its tag."""
         self.unsent: list[bytes | memoryview] = []
-        self._sending, self._reading = threading.Lock(), threading.Lock()
+        self._sending, self._reading, self._calling_aside = threading.Lock(), threading.Lock(), threading.Lock()
         self._buffer, self._start, self._stop = memoryview(bytearray(_BUFFER_BYTES)), 0, 0
         self._replies: deque[Any] = deque()
         self._tag = self._missing = 0
@@ -80,6 +73,16 @@ class Connection:
         """For one thread at a time."""
         self.tell(method, channel)
         return self._reply(seconds)
+
+    def call_aside(self, method: Any) -> Any:
+        """On a channel of its own, since the broker refuses a call by closing its channel."""
+        with self._calling_aside:
+            self.call(spec.Channel.Open(), _SIDE_CHANNEL)
+            if isinstance(reply := self.call(method, _SIDE_CHANNEL), spec.Channel.Close):
+                self.tell(spec.Channel.CloseOk(), _SIDE_CHANNEL)
+                raise translated(reply, self._exchange)
+            self.call(spec.Channel.Close(200, "", 0, 0), _SIDE_CHANNEL)
+            return reply
 
     def publish(self, queue: str, message: bytes, *, keep: bool, copies: Sequence[str] = ()) -> None:
         properties, view, step = _PROPERTIES[keep], memoryview(message), self._body_bytes
@@ -166,7 +169,8 @@ class Connection:
 
     def _log_in(self, parameters: Any) -> None:
         self._send([frame.ProtocolHeader().marshal()])
-        _check_version((start := self._reply(CONNECT_SECONDS)).server_properties)
+        start = self._reply(CONNECT_SECONDS, hint=f"; {SILENT_LIMIT}")
+        self.version = _checked_version(start.server_properties)
         mechanism, response = parameters.credentials.response_for(start)
         if not mechanism:
             raise RefusedError("the broker takes no login by user name and password")
@@ -177,17 +181,17 @@ class Connection:
         self._body_bytes = frame_max - _HEAD.size - len(_END)
         self.most_copies = self._body_bytes // _QUEUE_NAME_BYTES
         """How many queues one publish can name, since its headers must fit a frame."""
-        self.tell(spec.Connection.TuneOk(_CHANNEL, frame_max, self._heartbeat), 0)
+        self.tell(spec.Connection.TuneOk(_SIDE_CHANNEL, frame_max, self._heartbeat), 0)
         self.call(spec.Connection.Open(parameters.virtual_host), 0)
         self.call(spec.Channel.Open())
 
-    def _reply(self, seconds: float) -> Any:
+    def _reply(self, seconds: float, hint: str = "") -> Any:
         deadline = time.monotonic() + seconds
         while not self._replies:
             if time.monotonic() > deadline:
-                raise self._failed(BackendError(f"the broker did not answer in {seconds} s"))
+                raise self._failed(BackendError(f"the broker did not answer in {seconds} s{hint}"))
             self.push(0)
-            self.read(_STEP_SECONDS)
+            self.read(_STEP_SECONDS, unless=self._replies)
         return self._replies.popleft()
 
     def _send(self, parts: list[bytes | memoryview], *, is_finished: bool = False) -> None:
@@ -222,7 +226,7 @@ class Connection:
     def _take_frames(self) -> None:
         buffer = self._buffer
         while self._stop - self._start >= _HEAD.size:
-            kind, _, size = _HEAD.unpack_from(buffer, self._start)
+            kind, channel, size = _HEAD.unpack_from(buffer, self._start)
             start = self._start + _HEAD.size
             if size + _HEAD.size >= spec.FRAME_MAX_SIZE or (
                 start + size < self._stop and buffer[start + size] != _END[0]
@@ -243,7 +247,7 @@ class Connection:
                 self.confirms.settle(int.from_bytes(payload[4:12]), and_earlier=bool(payload[12] & 1))
             elif kind == spec.FRAME_METHOD:
                 decoded: Any = frame.decode_frame(bytes(buffer[whole : self._start]))[1]
-                self._take_method(decoded.method)
+                (self._replies.append if channel == _SIDE_CHANNEL else self._take_method)(decoded.method)
 
     def _take_body(self, part: memoryview) -> None:
         self._missing -= len(part)
@@ -269,7 +273,7 @@ class Connection:
             case spec.Connection.Unblocked():
                 self.alarm = None
             case spec.Connection.Close() | spec.Channel.Close():
-                raise _translated(method, self._exchange)
+                raise translated(method, self._exchange)
             case spec.Connection.CloseOk():
                 raise BackendError("the connection is closed")
             case _:
@@ -300,27 +304,13 @@ def close_all(connections: Sequence[Connection]) -> None:
         connection.close(deadline)
 
 
-def _check_version(server: dict[str, Any]) -> None:
-    version = re.match(r"(\d+)\.(\d+)", str(server.get("version")))
-    if server.get("product") == "RabbitMQ" and version and tuple(map(int, version.groups())) < OLDEST_VERSION:
+def _checked_version(server: dict[str, Any]) -> tuple[int, ...]:
+    """Empty if the broker does not say."""
+    found = re.match(r"(\d+)\.(\d+)", str(server.get("version")))
+    if server.get("product") != "RabbitMQ" or not found:
+        return ()
+    if (version := tuple(map(int, found.groups()))) < OLDEST_VERSION:
         raise RefusedError(
-            f"it runs RabbitMQ {version[0]}, and fedbus needs {'.'.join(map(str, OLDEST_VERSION))} or later"
+            f"it runs RabbitMQ {found[0]}, and fedbus needs {'.'.join(map(str, OLDEST_VERSION))} or later"
         )
-
-
-def _translated(close: Any, exchange: str) -> BackendError:
-    text = str(close.reply_text)
-    if "exclusive use" in text or close.reply_code == spec.RESOURCE_LOCKED:
-        return TopicBusyError(text)
-    if "message size" in text:
-        return RefusedError(f"{text}; lower max_message_size")
-    if "inequivalent arg" in text:
-        return QueueTypeError(f"{text}; all parties of a session need the same queue_type")
-    if close.reply_code == spec.ACCESS_REFUSED:
-        is_login = isinstance(close, spec.Connection.Close)
-        return RefusedError("the login was refused; check the user name and password" if is_login else text)
-    if close.reply_code == spec.NOT_FOUND and exchange and re.search("no (queue|exchange)", text):
-        return RefusedError(f"{text}; with manage_queues off, the broker's operator makes it for each session")
-    if close.reply_code == spec.NOT_ALLOWED and "vhost" in text:
-        return RefusedError("the virtual host does not exist, or this user has no access to it")
-    return MissingQueueError(text) if close.reply_code == spec.NOT_FOUND else BackendError(text)
+    return version

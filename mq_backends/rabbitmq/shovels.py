@@ -5,7 +5,7 @@ Pushing, rather than being pulled from, means that no outsider ever reads from o
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urlsplit
 
 from mq_backends.admin import AdminApi
 from mq_backends.base import BackendError, RefusedError
@@ -13,12 +13,19 @@ from mq_backends.rabbitmq.naming import QUEUE_ARGUMENTS, inbound_exchange, outbo
 from mq_backends.settings import Replication, Settings, Topic, redact
 
 _PREFETCH = 32  # The default of 1,000 would pull a gigabyte into the broker's memory.
+_TRUSTS_SYSTEM_SINCE = 4, 1
+_SYSTEM_AUTHORITIES = [
+    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu and Alpine.
+    "/etc/pki/tls/certs/ca-bundle.crt",  # Red Hat and Amazon Linux.
+    "/etc/ssl/ca-bundle.pem",  # SUSE.
+    "/etc/ssl/cert.pem",  # BSD and macOS.
+]
 
 
 class Shovels:
-    def __init__(self, admin: AdminApi, settings: Settings, replication: Replication) -> None:
+    def __init__(self, admin: AdminApi, settings: Settings, replication: Replication, version: tuple[int, ...]) -> None:
         self._admin, self._settings, self._replication = admin, settings, replication
-        self._vhost = quoted_virtual_host(settings.url)
+        self._vhost, self._trusts_system = quoted_virtual_host(settings.url), version >= _TRUSTS_SYSTEM_SINCE
 
     def create(self) -> None:
         """A shovel that is already right is left alone, since a restart would re-create a finished peer's queue."""
@@ -53,7 +60,26 @@ class Shovels:
         reason = str(status.get("reason", ""))
         for password in filter(None, (urlsplit(each).password for each in self._routes(topic))):
             reason = reason.replace(password, "***").replace(unquote(password), "***")
-        return f"{link} is {state}" + (f" ({reason[:200]})" if reason else "")
+        details = [reason[:200]] if reason else []
+        if state in ("blocked", "flow"):
+            details.append("the far broker is slow, or short of memory or disk")
+        elif route and self._replication.manage_links:
+            details += self._likely_causes(route), "our broker's log has the cause"
+        else:
+            details.append(f"its operator sets up the shovel {self._name(topic)}, and our broker's log has its faults")
+        return f"{link} is {state} ({'; '.join(details)})"
+
+    def _likely_causes(self, route: str) -> str:
+        """The admin API does not say why a shovel cannot connect."""
+        causes = "a wrong address, login or virtual host in the route, a firewall, or a connection limit"
+        if (url := urlsplit(route)).scheme != "amqps":
+            return f"likely {causes}"
+        options = self._tls_options(url)
+        if files := [options[key] for key in ("cacertfile", "certfile", "keyfile") if key in options]:
+            causes = f"that our broker cannot read {' or '.join(files)}, {causes}"
+        if "cacertfile" in options:
+            return f"likely a far certificate of another authority or host name, {causes}"
+        return f"likely a far certificate that needs its authority in broker.tls.ca, {causes}"
 
     def _put(self, topic: Topic, full: dict[str, Any], plain: dict[str, Any]) -> None:
         """Older brokers, 4.1 among them, let a shovel name the type of its queues but not their delivery limit."""
@@ -91,16 +117,26 @@ class Shovels:
 
     def _uris(self, route: str) -> Iterator[str]:
         """Fills in the TLS options that a route leaves out. The broker, not we, opens the files."""
-        url, tls = urlsplit(route)._replace(path=f"/{quoted_virtual_host(route)}"), self._settings.tls
+        url = urlsplit(route)._replace(path=f"/{quoted_virtual_host(route)}")
         if url.scheme != "amqps":
             yield url.geturl()
             return
-        given, files = dict(parse_qsl(url.query)), {"cacertfile": tls.ca, "certfile": tls.cert, "keyfile": tls.key}
-        defaults = {"verify": "verify_peer"} | {key: path for key, path in files.items() if path}
-        is_ours_to_name = tls.verify_hostname and "server_name_indication" not in given
+        options = self._tls_options(url)
+        is_ours_to_name = self._settings.tls.verify_hostname and "server_name_indication" not in options
+        authorities: list[dict[str, str]] = [{}]
+        if "cacertfile" not in options and not self._trusts_system:
+            # A shovel tries each URI, so it finds the file that its machine has, or uses its own configuration's.
+            authorities += [{"cacertfile": path} for path in _SYSTEM_AUTHORITIES]
         for name in _certificate_names(url.hostname or "") if is_ours_to_name else ["disable"]:
-            options = defaults | {"server_name_indication": name} | given
-            yield url._replace(query=urlencode(options, quote_via=quote, safe="/*")).geturl()
+            for authority in authorities:
+                query = options | authority | {"server_name_indication": options.get("server_name_indication", name)}
+                yield url._replace(query=urlencode(query, quote_via=quote, safe="/*")).geturl()
+
+    def _tls_options(self, url: SplitResult) -> dict[str, str]:
+        tls = self._settings.tls
+        files = {"cacertfile": tls.ca, "certfile": tls.cert, "keyfile": tls.key}
+        defaults = {"verify": "verify_peer"} | {key: str(path) for key, path in files.items() if path}
+        return defaults | dict(parse_qsl(url.query))
 
 
 def _certificate_names(host: str) -> list[str]:

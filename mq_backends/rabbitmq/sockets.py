@@ -13,6 +13,7 @@ from mq_backends.base import BackendError, RefusedError
 from mq_backends.forking import release_in_children
 from mq_backends.proxies import open_socket
 from mq_backends.rabbitmq.naming import virtual_host
+from mq_backends.rabbitmq.refusals import SILENT_LIMIT
 from mq_backends.settings import Settings
 
 CONNECT_SECONDS = 8
@@ -44,7 +45,8 @@ class Socket:
         except (ssl.SSLCertVerificationError, UnicodeError) as error:
             raise RefusedError(str(error)) from None
         except OSError as error:
-            raise BackendError(str(error)) from None
+            is_unanswered = isinstance(error, TimeoutError) and "handshake" in str(error)
+            raise BackendError(f"{error}; {SILENT_LIMIT}" if is_unanswered else str(error)) from None
         self.can_gather = tls is None
         """Whether `send` takes more than one part."""
         self._socket.setblocking(False)

@@ -67,7 +67,9 @@ def test_quorum_queues(job, rabbit_node):
 def test_a_refused_link_is_named_without_its_password(job, caplog):
     route = job.deployment.servers[1].url.replace("guest:guest", "guest:s3cret")
     guest = job.connect(GUEST, broker={"routes": {"10000": route}}, timeouts={"join": 2})
-    with pytest.raises(PeerLostError, match=f"link to id 10000 at amqp://127.0.0.1.* is .*{HOST}") as caught:
+    with pytest.raises(
+        PeerLostError, match=f"link to id 10000 at amqp://127.0.0.1.* is .*likely .*login.*{HOST}"
+    ) as caught:
         guest.get("value", 0, HOST)
     assert "s3cret" not in str(caught.value) + caplog.text
 

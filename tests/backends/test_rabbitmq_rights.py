@@ -11,6 +11,7 @@ from federation import BrokerError, connect
 from federation.party import as_party
 from federation.runtime.addressing import Topics, exchange_of
 from federation.wire.frames import Lane
+from mq_backends.rabbitmq.connection import Connection
 from tests.backends.test_rabbitmq import exchange
 from tests.cli.helpers import assert_fails, fedbus, party_file
 from tests.cli.test_doctor import doctor
@@ -97,20 +98,49 @@ def test_a_newcomer_joins_once_the_rights_are_imported_again(job, rabbit_node):
         assert_talk(guest, host, "after")
 
 
-@on("rabbitmq_replicated")
-def test_parties_with_a_broker_each(job):
+def connect_with_a_broker_each(job):
     near, far = job.deployment.servers
     routes = {"9999": url_of(near, "link-10000"), "10000": url_of(far, "link-9999")}
     for node, party in [(near, GUEST), (far, HOST)]:
         set_up(job, node, party, tags="policymaker,monitoring")
-    far.admin("PUT", "queues/%2F/unrelated", {"durable": True})
     guest = job.connect(GUEST, broker=BY_OPERATOR | {"url": url_of(near, "guest-9999"), "routes": routes})
     host = job.connect(HOST, broker=BY_OPERATOR | {"url": url_of(far, "host-10000"), "routes": routes})
+    return guest, host
+
+
+@on("rabbitmq_replicated")
+def test_parties_with_a_broker_each(job):
+    (far := job.deployment.servers[1]).admin("PUT", "queues/%2F/unrelated", {"durable": True})
+    guest, host = connect_with_a_broker_each(job)
     exchange(guest, host)
     outbound = next(name for name in far.topics() if job.session in name and ".from." in name)
-    assert_confined(routes["10000"], [queue_of(job, HOST), outbound, "unrelated"], f"{exchange_of(job.session)}.in")
+    queues = [queue_of(job, HOST), outbound, "unrelated"]
+    assert_confined(url_of(far, "link-9999"), queues, f"{exchange_of(job.session)}.in")
     guest.destroy()
     host.destroy()
+
+
+@on("rabbitmq_replicated")
+def test_it_works_where_a_passive_declaration_needs_the_configure_right(job, monkeypatch):
+    """As on RabbitMQ 4.2.6 and 4.3.0. Any version asks for that right once the declaration is no longer passive."""
+
+    def tell(connection, method, *channel, tell=Connection.tell):
+        if isinstance(method, pika.spec.Queue.Declare):
+            method.passive = False
+        tell(connection, method, *channel)
+
+    monkeypatch.setattr(Connection, "tell", tell)
+    guest, host = connect_with_a_broker_each(job)
+    guest.remote("last words", "word", 0, HOST)
+    guest.destroy()
+    assert host.get("word", 0, GUEST) == ["last words"]
+
+
+@on("rabbitmq")
+def test_rights_for_another_session_are_reported(job, rabbit_node):
+    set_up(job, rabbit_node, GUEST)
+    with pytest.raises(BrokerError, match="ACCESS_REFUSED.* operator makes it for each session"):
+        job.connect(GUEST, session="another", broker=BY_OPERATOR | {"url": url_of(rabbit_node, "guest-9999")})
 
 
 @on("rabbitmq")

@@ -4,11 +4,13 @@ from urllib.parse import quote
 import pytest
 
 from federation import BrokerError, PeerLostError
+from mq_backends.rabbitmq import shovels
 from tests.backends.test_rabbitmq import exchange
+from tests.cli.test_doctor import assert_only_failure, doctor
 from tests.deployments import Replicated
 from tests.jobs import GUEST, HOST
 from tests.testbed.certificates import Authority
-from tests.testbed.rabbitmq import TlsRabbitNode
+from tests.testbed.rabbitmq import RabbitNode, TlsRabbitNode
 from tests.testbed.servers import wait_until
 from tests.testbed.squid import Squid
 
@@ -83,6 +85,29 @@ def test_a_link_verifies_the_far_brokers_name(job, tls):
     with pytest.raises(PeerLostError, match="link to id 10000"):
         guest.flush()
     assert not [name for name in job.deployment.servers[1].topics() if job.session in name]
+
+
+def test_a_link_from_rabbitmq_3_trusts_the_systems_authorities_and_no_other(job, tls, tmp_path, monkeypatch, request):
+    near, far = RabbitNode(tmp_path / "near", version="3.13"), job.deployment.servers[1]
+    request.addfinalizer(near.kill)
+    near.start()
+    job.deployment, without_ca = Replicated([near, far]), {"tls": tls | {"ca": None}}
+    guest = job.connect(GUEST, broker=without_ca, timeouts={"join": 2})
+    with pytest.raises(PeerLostError, match=r"link to id 10000 .*likely .* broker\.tls\.ca"):
+        guest.get("value", 0, HOST)
+    assert not [name for name in far.topics() if job.session in name]
+    guest.destroy()
+    monkeypatch.setattr(shovels, "_SYSTEM_AUTHORITIES", [*shovels._SYSTEM_AUTHORITIES, str(tls["ca"])])
+    guest, host = job.connect(GUEST, broker=without_ca), job.connect(HOST, broker={"tls": tls})
+    exchange(guest, host)
+    guest.destroy()
+    host.destroy()
+
+
+def test_doctor_finds_why_a_link_is_down(job, tls):
+    routes = {"10000": job.deployment.servers[1].route.replace("guest:guest", "guest:s3cret")}
+    checks = doctor(job, broker={"tls": tls, "routes": routes})
+    assert_only_failure(checks, "link to 10000", "tried from this machine, the route fails: the login was refused")
 
 
 def test_a_link_accepts_a_wildcard_certificate(job, tls):
