@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_INSTALL ?= $(BIN)/pip install --quiet --no-compile
 PROFILE ?= rabbitmq
 
 .DEFAULT_GOAL := demo
@@ -63,9 +64,9 @@ compose-down:
 
 .venv/product: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(PIP_INSTALL) --editable .
 	touch $@
 
 .venv/ready: .venv/product
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(PIP_INSTALL) --editable '.[dev]'
 	touch $@
