@@ -5,6 +5,10 @@ opens another. A backend may lose or repeat messages around a fault, since the l
 Without a fault, messages from one connection to one topic arrive once and in order.
 
 Threads: one thread at a time calls `publish`. Any thread may call the other methods meanwhile.
+
+Only the abstract methods are required. `unconfirmed` keeps a slow line's queue short, and `is_prompt` speeds up small
+values. `share` uploads one message for several topics, and with `asks_keeper` the messages of a backlog share their
+syncs. A relay needs `can_lend`. `diagnose`, `review` and `count_nodes` only inform errors and `fedbus doctor`.
 """
 
 from abc import ABC, abstractmethod

@@ -33,11 +33,14 @@ _CHECKPOINT_LABEL = b"fedbus checkpoint 1\0"
 class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     version: int
     number: int
+    """Its position in the log."""
     previous: str
     time: datetime
     kind: Kind
+    """`protocol.notes` says when each is written."""
     session: str | None = None
     party: str | None = None
+    """In a `connect`: the log's owner."""
     run: str | None = None
     """Stored in a `connect`, for the records up to the next one. A reader gives it to those with `inherit_run`."""
     finished: str | None = None
@@ -48,35 +51,43 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     parties: list[str] | None = None
     """In the `keys` record of a reload. In a `sum` or a `reveal`, those who were counted."""
     masked: bool | None = None
+    """In a `sum`."""
     torn_bytes: int = 0
     """Cut from the end of the log before this `connect`: half a record, left by a killed process."""
     peer: str | None = None
     name: str | None = None
     tag: str | None = None
     transfer: Statement | None = None
+    """What both sides sign: the session, run, parties, attempt, name, tag, dtype, rows, bytes and digest."""
     slice_size: int | None = None
     """On which the transfer's digest depends, if it had several slices."""
     tables: list[TableSummary] | None = None
+    """In a `send` or a `fetch`: the columns and row counts of the value's tables and frames."""
     more_tables: int = 0
     """Sets of columns that are not listed."""
     files: list[FileSummary] | None = None
+    """The size and SHA-256 of the value's files, without their names."""
     peer_signature: bytes | None = None
+    """In a `receipt` or a `receive`: the peer's, on `transfer`."""
     batch: bytes | None = None
     """Set if the peer signed for several transfers at once. Empty if an earlier record has that signature's batch."""
     sender: str | None = None
     attempt: str | None = None
+    """The random id of one try at sending a value."""
     size: int | None = None
     """In an `incomplete`: how many of the value's bytes had left, or arrived. In a `save`: the checkpoint's."""
     digest: str | None = None
     """In a `repeat`: of the value that was not sent."""
     seconds: float | None = None
+    """In a `send`, how long queueing took. In a `receipt` or a `receive`, the time since the transfer began. In a
+    `fetch`, how long the call waited for that peer."""
     resent: int = 0
     """In a `receipt`: how many of the transfer's slices and frames had to be sent again."""
     uploaded: int | None = None
     """In a `receipt`, or the sender's `incomplete`: the bytes of the value that this process handed to the broker for
     this peer. That is after compression and patching, with repeats, and without the copies that the broker made."""
     supersedes: bool = False
-    """In a `send`."""
+    """In a `send`: whether it was made with `supersede`."""
     reason: str | None = None
     repeats: int = 0
     """Refusals like this one that got no record of their own."""

@@ -1,4 +1,7 @@
-"""What the audit log is told. Each becomes one record, and `audit.entries` says what the fields mean."""
+"""What the audit log is told. Each becomes one record, and `audit.entries` says what the fields mean.
+
+A record's `kind` is its class's name in lower case. `sums.notes` adds `reveal` and `sum`.
+"""
 
 import msgspec
 
@@ -20,19 +23,27 @@ class Note(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, kw_only=Tr
 
 
 class Close(Note, frozen=True):
+    """The connection has closed."""
+
     finished: str | None = None
 
 
 class Save(Note, frozen=True, kw_only=True):
+    """A checkpoint was stored."""
+
     size: int
 
 
 class Abort(Note, frozen=True):
+    """We have aborted, or `peer` has."""
+
     reason: str
     peer: str | None = None
 
 
 class Keys(Note, frozen=True):
+    """A `reload` has changed a party or a key. With `peer`, that peer's old key has vouched for a new one."""
+
     peer: str | None = None
     public_keys: dict[str, str] | None = None
     successions: dict[str, list[Succession]] | None = None
@@ -40,6 +51,8 @@ class Keys(Note, frozen=True):
 
 
 class Connect(Keys, frozen=True, kw_only=True):
+    """A connection has opened."""
+
     session: str
     party: str
     run: str | None = None
@@ -53,28 +66,41 @@ class Named(Note, frozen=True):
 
 
 class Begin(Named, frozen=True, kw_only=True):
+    """A value starts to leave before it is wholly encoded, or `UNLOGGED_BYTES` of it have arrived."""
+
     sender: str
     attempt: str
 
 
 class Incomplete(Begin, frozen=True, kw_only=True):
+    """A transfer was withdrawn, refused, forfeited or cut off.
+
+    After a kill, the next process writes it. If the transfer only paused for that restart, a `receive` follows.
+    """
+
     reason: str
     size: int | None = None
     uploaded: int | None = None
 
 
 class Repeat(Named, frozen=True, kw_only=True):
+    """A resumed send was skipped, although its value differs from the first, or its sender had no record of that."""
+
     attempt: str
     reason: str
     digest: str | None = None
 
 
 class Refusal(Named, frozen=True, kw_only=True):
+    """A value was refused, a message was dropped, or a sum left a party out. `receive.drops` rations the drops."""
+
     reason: str
     repeats: int = 0
 
 
 class Fetch(Named, frozen=True):
+    """A call has fetched a value. With a `reason`, its wait failed, or it went on without that peer."""
+
     seconds: float | None = None
     reason: str | None = None
     tables: list[TableSummary] | None = None
@@ -89,6 +115,8 @@ class _Transfer(Note, frozen=True):
 
 
 class Send(_Transfer, frozen=True):
+    """A value is wholly queued for one receiver."""
+
     slice_size: int | None = None
     tables: list[TableSummary] | None = None
     more_tables: int = 0
@@ -102,9 +130,13 @@ class Signed(_Transfer, frozen=True):
 
 
 class Receipt(Signed, frozen=True):
+    """At the sender: the receiver has acknowledged a value."""
+
     resent: int = 0
     uploaded: int | None = None
 
 
 class Receive(Signed, frozen=True):
+    """At the receiver: a value has arrived whole."""
+
     slice_size: int | None = None

@@ -4,10 +4,14 @@ from federation.protocol.notes import Named
 
 
 class Reveal(Named, frozen=True, kw_only=True):
+    """At a site, before it helps to unmask a sum of the `parties` that the sites have signed for."""
+
     parties: list[str]
 
 
 class Sum(Named, frozen=True, kw_only=True):
+    """On both sides, when a sum ends. It has a `reason` if the sum failed, or left us out."""
+
     parties: list[str]
     masked: bool
     reason: str | None = None

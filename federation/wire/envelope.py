@@ -143,7 +143,15 @@ class Envelopes:
         return self._guards.outgoing_under(own, route).protect(counter, head, [encode_frame(frame)])
 
     def preamble(self, receiver: Party, lane: Lane, now: float, *, keep: bool) -> list[bytes]:
-        """What must go ahead of a message, so that its receiver gets from whichever key it lists to our newest."""
+        """What must go ahead of a message, so that its receiver gets from whichever key it lists to our newest.
+
+        It is one optional message for each older key, sealed with that key, whose `NewKey` names the next. It goes on
+        the same topic and just as durably, and the receiver stores a new key before the broker may forget it.
+
+        A message that the broker keeps gets one once a second for each receiver and lane, and again after a
+        reconnection, a change of keys or any message from that receiver. Any other gets one unless the receiver last
+        wrote to our newest key. An answer to `fedbus doctor` always gets one.
+        """
         if not (keyring := self.keyring) or not keyring.own_successions or receiver == self._me:
             return []
         if keep:  # Whoever reads it may have forgotten all that the peer knows now.

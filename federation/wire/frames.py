@@ -5,6 +5,9 @@ the `Slice`s count from 1, and the `Closing` comes last. Frames may arrive in an
 
 A frame is `u32 fields length | u32 payload length | fields as a MessagePack array | payload`.
 Readers ignore surplus fields at the end of the array, so a frame can gain some without a new version.
+
+Version 1 is only read, since its messages may wait in a broker. It has no `Small`, and may sign each closing and
+receipt by itself. `Shared` and `Patch` go only to a peer that is online, and has announced that `Feature`.
 """
 
 import struct
@@ -106,6 +109,8 @@ class _Frame(msgspec.Struct, array_like=True, frozen=True, gc=False, tag_field="
 
 
 class Header(_Frame, frozen=True, tag=0):
+    """Begins an attempt at sending a value."""
+
     attempt: Id
     name: str
     tag: str
@@ -175,6 +180,8 @@ class Query(_Frame, frozen=True, tag=4):
 
 
 class Receipt(_Frame, frozen=True, tag=5):
+    """Acknowledges what has been staged and synced of an attempt."""
+
     attempt: Id
     status: Status
     staged: Annotated[list[tuple[Count, Count]], msgspec.Meta(max_length=MAX_RANGES)] = []
@@ -186,6 +193,8 @@ class Receipt(_Frame, frozen=True, tag=5):
 
 
 class Ping(_Frame, frozen=True, tag=6):
+    """Asks a peer, or ourselves, for a sign of life."""
+
     asker: Id
     """The sender's incarnation. A `Pong` that repeats it was not left in the broker by an earlier process."""
     serial: Count
@@ -195,6 +204,8 @@ class Ping(_Frame, frozen=True, tag=6):
 
 
 class Pong(_Frame, frozen=True, tag=7):
+    """Answers a `Ping`."""
+
     asker: Id
     serial: Count
     lacks_receipts: bool = False
@@ -205,11 +216,15 @@ class Pong(_Frame, frozen=True, tag=7):
 
 
 class Goodbye(_Frame, frozen=True, tag=8):
+    """The sender has closed its connection."""
+
     has_finished: bool = False
     """Whether its part in the run is over for good."""
 
 
 class Abort(_Frame, frozen=True, tag=9):
+    """The sender has failed, so waits for it should end."""
+
     reason: Reason
     addressee: Id | None
     """The receiver's incarnation, if known. A restarted job must not trip over its last run's abort."""
@@ -271,6 +286,8 @@ class NoBase(_Frame, frozen=True, tag=17):
 
 
 class NewKey(_Frame, frozen=True, tag=18):
+    """A party's old and new keys, signed by both. It travels in `Envelopes.preamble`."""
+
     succession: Succession
 
 

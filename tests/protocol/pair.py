@@ -1,7 +1,17 @@
 """Real connections, joined in memory on the simulation's clock, disk and broker.
 
 One task runs at a time, until it waits, and the clock then jumps to whatever is due next. So a timeout costs no
-time, and a test takes the same course in every run.
+time, and a test takes the same course in every run. One that still waits after a simulated hour fails.
+
+    Run a call beside the test, or let time pass    `in_background`, `sleep`, `wait_until`; never threads or real sleeps
+    Kill a party, and restart it                    `job.kill(party)`, `job.connect(party)`
+    Take what it had not synced, or its whole disk  `job.cut_power(party, seed)`, `job.replace(party)`
+    See, drop or alter messages                     `job.tap.sent`, `job.tap.alter = dropping(...)`
+    Look into a topic, add to it, or wipe all       `job.queue`, `job.inject`, `job.wipe_broker`
+    Hold messages back                              `with job.not_reading(party)`, `with job.sending_together(party)`
+    Slow a line down, or cut it                     `job.line(party)`
+    Fill or break a disk                            `job.volumes[party]`, `job.connect(party, disk=Failing(...))`
+    Read what a party stored                        `job.staged_bytes`, `job.files`, `job.rows`, `job.log_of`
 """
 
 import random
