@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from federation.protocol.rows import INLINE_BYTES
 from federation.runtime.posting import PeerStatus, Pulse, Report, report_in
 from federation.staging.area import is_held, knock
 
@@ -15,7 +16,7 @@ PATIENCE_SECONDS = 5.0
 """For the first report, and then for a peer's first answer."""
 _STALE_SECONDS = 3.0
 _BUSY_ROUND_TRIP_SECONDS, _IDLE_ROUND_TRIP_SECONDS = 20.0, 2.0
-"""The most that is allowed for, with and without transfers that may hold up an answer."""
+"""The most that is allowed for, with and without large values that may hold up an answer."""
 _POLLING_SECONDS = 0.1
 
 
@@ -78,7 +79,8 @@ def _judged(peer: PeerStatus, pulse: Pulse, since: float, is_cut_off: bool) -> P
     if is_cut_off:
         return replace(peer, state="unknown", waits_for=[])
     note = "it does not answer"
-    longest = _BUSY_ROUND_TRIP_SECONDS if pulse.activity.transfers else _IDLE_ROUND_TRIP_SECONDS
+    is_busy = any(each.total is None or each.total > INLINE_BYTES for each in pulse.activity.transfers)
+    longest = _BUSY_ROUND_TRIP_SECONDS if is_busy else _IDLE_ROUND_TRIP_SECONDS
     if (answer := pulse.activity.answers.get(peer.party)) and answer.asked_at >= since:
         if pulse.now - answer.asked_at < _STALE_SECONDS + min(answer.round_trip, longest):
             return replace(peer, state="online")

@@ -96,7 +96,8 @@ class StatusFile:
 
     def _compose(self, view: View) -> Report:
         waits = [Waiting(wait.what, wait.name, wait.tag, wait.peers, self._date(wait.began)) for wait in view.waits]
-        return Report(broker_fault=view.broker_fault, peers=list(map(self._describe, view.peers)), waits=waits)
+        peers = [self._describe(peer) for peer in view.peers if peer.party != self._driver.config.party]
+        return Report(broker_fault=view.broker_fault, peers=peers, waits=waits)
 
     def _describe(self, peer: PeerView) -> PeerStatus:
         if peer.heard_at is None:

@@ -3,6 +3,7 @@ import os
 
 from federation.config import load_config
 from federation.runtime.status import read_status
+from federation.sums.messages import replies_name
 from tests.cli.helpers import assert_fails, fedbus, party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, HOST2, MIB, in_background, noise
@@ -24,6 +25,7 @@ def test_status_shows_a_running_job_and_takes_nothing(job):
     host.remote(noise(MIB), name, 7, GUEST)
     host.flush()
     guest.remote(1, "model", 8, HOST2)
+    guest.remote(1, replies_name("mean"), "1#0.1", HOST2)
     update = in_background(guest.get, "update", 8, HOST)
     wait_until(lambda: (now := status_of(job, GUEST)).waits and now.peers[0].state == "online", "the wait to show")
 
@@ -34,6 +36,7 @@ def test_status_shows_a_running_job_and_takes_nothing(job):
         f"{HOST2}: not seen",
         f"Waiting for:\n  a value: 'update', tag '8', from {HOST}, for 0:",
         f"Sent, not yet acknowledged:\n  'model', tag '8', to {HOST2}",
+        f"  'mean', tag '1' (a reply in step 1 of a sum), to {HOST2}",
         f"Received, not yet fetched:\n  {name!r}, tag '7', from {HOST}: 1.0 MiB",
     ]:
         assert expected in text

@@ -9,9 +9,11 @@ from rich.cells import cell_len
 
 from federation.cli.board import Board, render
 from federation.cli.rates import Moving, Rates
+from federation.config import load_config
 from federation.protocol.views import Activity, Answer, TransferView
 from federation.runtime.observing import Condition, Observer
-from federation.runtime.posting import PeerStatus, Pulse, Report, Waiting
+from federation.runtime.posting import PeerStatus, Pulse, Report, Waiting, report_in
+from federation.staging.area import staging_folder
 from tests.cli.helpers import party_file
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB
@@ -46,9 +48,9 @@ def test_a_peer_is_online_only_while_it_answers():
     assert seen(answering(9, 4, fault="refused")) == (Condition.REPORTING, "uuuu")
 
 
-def test_a_slow_answer_is_allowed_for_only_behind_transfers():
+def test_a_slow_answer_is_allowed_for_only_behind_large_values():
     assert seen(answering(2, 14, round_trip=7, transfers=[arriving(0)]))[1] == "uu" + "o" * 10 + "qq"
-    assert seen(answering(2, 9, round_trip=7))[1] == "uu" + "o" * 5 + "qq"
+    assert seen(answering(2, 9, round_trip=7, transfers=[arriving(0, 20)]))[1] == "uu" + "o" * 5 + "qq"
 
 
 def test_what_a_frozen_or_killed_party_last_wrote_is_not_believed():
@@ -104,6 +106,11 @@ def test_the_view_gives_progress_rate_and_time_left():
     ]
 
 
+def test_the_view_says_what_a_peer_waits_for_from_us():
+    peer = PeerStatus(HOST, "online", None, None, ["('model', '4')"])
+    assert render(Board([], [peer], [], []), NOW)[1] == f"  {HOST}: online; it waits for ('model', '4') from us"
+
+
 @pytest.mark.parametrize(("width", "height"), [(200, 24), (80, 24), (44, 24), (20, 5), (2, 1)])
 def test_a_hundred_peers_with_odd_names_fit_any_terminal(width, height):
     odd = "模型\x1b[2J\n\x9b" * 4
@@ -133,6 +140,8 @@ def test_a_watch_follows_a_job_from_before_its_start_until_it_is_interrupted(job
     assert not next(views)["is_running"]
     host, guest = job.spawn(wait_for_ever, HOST), job.connect(GUEST)
     await_peer("online")
+    # Plain `status` would wait in vain for the party to answer itself.
+    assert [peer.party for peer in report_in(staging_folder(load_config(job.config(GUEST)))).peers] == [HOST]
     host.kill()
     await_peer("quiet")  # Nothing of the job's would have asked after it.
     guest.close()
