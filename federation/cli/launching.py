@@ -10,8 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import IO, NamedTuple
 
@@ -29,29 +28,35 @@ class Launch(NamedTuple):
     environment: Mapping[str, str]
 
 
-def run_together(launches: Sequence[Launch]) -> None:
+def run_together(launches: Sequence[Launch], latecomers: Callable[[], Sequence[Launch]] = list) -> None:
+    """`latecomers` is asked a few times a second for more to start."""
     outcomes: _Outcomes = queue.SimpleQueue()
     width, printing = max(len(launch.party) for launch in launches), threading.Lock()
     players: list[_Player] = []
+    ended = 0
     try:
-        for launch in launches:
-            with interrupts_deferred():  # Or a process could be started and not be on the list.
-                players.append(_Player(launch, width, outcomes, printing))
-                players[-1].follow()
-        for _ in players:
-            if error := _next_outcome(outcomes, players):
-                raise error
+        while launches or ended < len(players):
+            for launch in launches:
+                with interrupts_deferred():  # Or a process could be started and not be on the list.
+                    players.append(_Player(launch, width, outcomes, printing))
+                    players[-1].follow()
+            ended += _has_one_ended(outcomes, players)
+            launches = latecomers()
     finally:
         _stop(players, printing)
 
 
-def _next_outcome(outcomes: _Outcomes, players: Sequence["_Player"]) -> Exception | None:
-    """A signal that lands on another thread does not end this wait, and is handled only once we wake."""
-    while True:
-        for player in players:
-            player.signal(0)
-        with suppress(queue.Empty):
-            return outcomes.get(timeout=_WAKING_SECONDS)
+def _has_one_ended(outcomes: _Outcomes, players: Sequence["_Player"]) -> bool:
+    """Raises if it has failed. The wait is short, since a signal that lands on another thread does not end it."""
+    for player in players:
+        player.signal(0)
+    try:
+        error = outcomes.get(timeout=_WAKING_SECONDS)
+    except queue.Empty:
+        return False
+    if error:
+        raise error
+    return True
 
 
 class _Player:

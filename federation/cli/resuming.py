@@ -50,7 +50,7 @@ class Sessions:
                     yield from (row for row in rows if isinstance(row, Run) and row.is_resumable)
 
 
-def run_to_go_on_with(configs: Sequence[Config]) -> tuple[str | None, set[str]]:
+def run_to_go_on_with(configs: Sequence[Config]) -> tuple[Run | None, set[str]]:
     """With the parties that have finished it. If they were started, they would wait for the next run."""
     rows = {str(config.party): _rows_in(staging_folder(config)) for config in configs}
     stored = {party: run_in(own) for party, own in rows.items()}
@@ -63,7 +63,7 @@ def run_to_go_on_with(configs: Sequence[Config]) -> tuple[str | None, set[str]]:
         contacts = (row for party in within for row in rows[party] if isinstance(row, Contact))
         finished |= {row.peer for row in contacts if row.acquaintance is Acquaintance.CLOSED}
         if run.leader in within | finished:  # Otherwise it is going to begin another.
-            return run.id, finished - within
+            return run, finished - within
     return None, set()
 
 

@@ -20,6 +20,8 @@ from federation.config.sources import BASE, literal, read_file
 from federation.config.templates import file_stem
 from federation.errors import FederationError
 from federation.party import Party
+from federation.protocol.rows import Run
+from federation.runs.entering import INTENT_VARIABLE
 from federation.runtime.cleanup import remove_remains
 from federation.runtime.status import read_status
 
@@ -44,33 +46,58 @@ def run(folder: Path, command: tuple[str, ...], session: str | None, fresh: bool
             session = sessions.take_unfinished(held) or sessions.make_up()
         say(f"Session {session}", err=True)
         configs = {file: replace(config, session=session) for file, config in configs.items()}
-        finished = _left_out(list(configs.values()), fresh)
-        scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="fedbus-run-"))
-        environment = {**os.environ, **({"FEDBUS_FRESH": "1"} if fresh else {})}
-        launches: list[Launch] = []
-        for file, config in configs.items():
-            if str(config.party) in finished:
-                continue
-            derived = Path(scratch, f"{len(launches)}-{file_stem(config.party)}.yaml")
+        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="fedbus-run-")))
+        launches = []
+        for number, (file, config) in enumerate(configs.items()):
+            derived = scratch / f"{number}-{file_stem(config.party)}.yaml"
             derived.write_text(yaml.safe_dump({BASE: literal(str(file.absolute())), "session": literal(session)}))
-            launches.append(Launch(str(config.party), command, {**environment, "FEDBUS_CONFIG": str(derived)}))
-        run_together(launches)
+            launches.append(Launch(str(config.party), command, {**os.environ, "FEDBUS_CONFIG": str(derived)}))
+        unfinished, finished = run_to_go_on_with(list(configs.values()))
+        if unfinished and not fresh:
+            resumption = _Resumption(unfinished, finished, launches, scratch / "intent")
+            run_together(resumption.first(), resumption.latecomers)
+        else:
+            if unfinished:
+                say(f"Starting over, and giving up the unfinished run {run_name(unfinished.id)}.", err=True)
+            run_together([_with(each, FEDBUS_FRESH="1") for each in launches] if fresh else launches)
         if is_made_up:
             _tidy(list(configs.values()))
 
 
-def _left_out(configs: list[Config], fresh: bool) -> set[str]:
-    """Says what becomes of an unfinished run, and returns the parties that are not to be started."""
-    unfinished, finished = run_to_go_on_with(configs)
-    if unfinished is None:
-        return set()
-    if fresh:
-        say(f"Starting over, and giving up the unfinished run {run_name(unfinished)}.", err=True)
-        return set()
-    say(f"Going on with the unfinished run {run_name(unfinished)}. To start over, give --fresh.", err=True)
-    if finished:
-        say(f"Not started, having finished it: {', '.join(sorted(finished))}.", err=True)
-    return finished
+class _Resumption:
+    """The program may yet ask to start over. Only its `join` shows what becomes of the run, and who is needed."""
+
+    def __init__(self, run: Run, finished: set[str], launches: list[Launch], intent: Path) -> None:
+        self._run, self._intent, self._is_decided = run, intent, False
+        self._started = [each for each in launches if each.party not in finished]
+        self._left_out = [each for each in launches if each.party in finished]
+
+    def first(self) -> list[Launch]:
+        """The leader decides. If it has finished, the first to call `join` speaks for it."""
+        has_leader = any(each.party == self._run.leader for each in self._started)
+        telling = {INTENT_VARIABLE: str(self._intent)}
+        return [
+            each if has_leader and each.party != self._run.leader else _with(each, **telling) for each in self._started
+        ]
+
+    def latecomers(self) -> list[Launch]:
+        if self._is_decided or not (self._intent.exists() and (intent := self._intent.read_text())):
+            return []
+        self._is_decided, name = True, run_name(self._run.id)
+        if intent == "1":
+            say(f"Starting over as the program asks, and giving up the unfinished run {name}.", err=True)
+            return [_with(each, FEDBUS_FRESH="1") for each in self._left_out]
+        say(f"Going on with the unfinished run {name}. To start over, give --fresh.", err=True)
+        if self._left_out:
+            say(
+                f"Not started, having finished it: {', '.join(sorted(each.party for each in self._left_out))}.",
+                err=True,
+            )
+        return []
+
+
+def _with(launch: Launch, **variables: str) -> Launch:
+    return launch._replace(environment={**launch.environment, **variables})
 
 
 def _tidy(configs: list[Config]) -> None:

@@ -16,7 +16,7 @@ pytestmark = on("local")
 
 COUNT = """
 import os, sys, time, federation
-with federation.join() as fed:
+with federation.join(fresh="ANEW" in os.environ) as fed:
     print("state", fed.state)
     if fed.state is None:
         fed.save("saved")
@@ -78,6 +78,14 @@ def test_a_party_that_has_finished_the_run_is_not_started_again(job, command, cr
     again = fedbus(*command())
     assert (again.returncode, states_in(again)) == (0, [f"{crashing} saved"]), again.stderr
     assert leaves_nothing(job)
+
+
+@pytest.mark.parametrize("crashing", [GUEST, HOST])
+def test_a_program_that_starts_over_is_not_said_to_go_on_and_gets_every_party(job, command, crashing):
+    assert_fails(fedbus(*command(), env=os.environ | {"CRASH": crashing}), f"{crashing} exited with status 3")
+    again = fedbus(*command(), env=os.environ | {"ANEW": "1"})
+    assert (again.returncode, states_in(again)) == (0, [f"{GUEST} None", f"{HOST} None"]), again.stderr
+    assert [words in again.stderr.lower() for words in ("starting over", "going on", "not started")] == [1, 0, 0]
 
 
 def test_status_follows_a_run_and_the_other_commands_lose_nothing_of_it(job):
