@@ -76,7 +76,7 @@ def _link_for_bare_client(role: str, nodes: Mapping[str, Node]) -> dict[str, str
     near, far, theirs = nodes[role], nodes[_PEER_OF[role]], f"bare-{_PEER_OF[role]}"
     if isinstance(near, PulsarNode) and isinstance(far, PulsarNode):
         clusters = [near.cluster, far.cluster]
-        near.admin("PUT", f"clusters/{far.cluster}", {"brokerServiceUrl": far.route})
+        near.admin("PUT", f"clusters/{far.cluster}", {"brokerServiceUrl": far.url, "serviceUrl": far.admin_url})
         near.admin("PUT", "tenants/bare", {"allowedClusters": clusters})
         near.admin("PUT", "namespaces/bare/bare", {"replication_clusters": clusters})
         return {"reads": f"persistent://bare/bare/bare-{role}", "writes": f"persistent://bare/bare/{theirs}"}

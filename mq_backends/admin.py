@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import ssl
 import time
 from collections.abc import Callable, Collection
@@ -14,7 +15,9 @@ from mq_backends.proxies import open_socket
 from mq_backends.settings import Tls, redact
 
 _TIMEOUT_SECONDS, _MOST_REDIRECTS = 15, 10
-_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS, _BUSY_PAUSE_SECONDS = 0.05, 0.5
+_BUSY = {429: "it is at its limit of requests", 503: "it is overloaded, starting or stopping"}
+_LIMIT = re.compile(rb"maximum number of (tenants|namespace|topics)")
 
 
 class AdminApi:
@@ -22,22 +25,29 @@ class AdminApi:
         self._address, self._tls, self._authorization = redact(url).rstrip("/"), tls, authorization
 
     def call(
-        self, method: str, path: str, body: Any = None, *, tolerate: Collection[int] = (), retry: Collection[int] = ()
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        *,
+        tolerate: Collection[int] = (),
+        retry: Collection[int] = (),
+        decode: Callable[[bytes], Any] = json.loads,
     ) -> Any:
         """The decoded answer, or None for an empty one or a status in `tolerate`. One in `retry` may pass with time."""
         deadline = time.monotonic() + _TIMEOUT_SECONDS
         status, answer = self.request(method, path, body)
-        while status in retry and time.monotonic() < deadline:
-            time.sleep(_PAUSE_SECONDS)
+        while (status in retry or status in _BUSY) and time.monotonic() < deadline:
+            time.sleep(_BUSY_PAUSE_SECONDS if status in _BUSY else _PAUSE_SECONDS)
             status, answer = self.request(method, path, body)
         if status in tolerate:
             return None
         if status >= 300:
             # The answer is left out, since it may repeat a route's password.
             kind = RefusedError if status in (400, 401, 403, 405) else BackendError
-            raise kind(f"the admin API at {self._address} answered {status} to {method} {path}")
+            raise kind(f"the admin API at {self._address} answered {status} to {method} {path}{_cause(status, answer)}")
         try:
-            return json.loads(answer or "null")
+            return decode(answer or b"null")
         except ValueError:
             raise RefusedError(f"{self._address} is not the broker's admin API; check admin_url") from None
 
@@ -76,3 +86,11 @@ class AdminApi:
         tunnel = open_socket(connection.host, connection.port, _TIMEOUT_SECONDS)
         connection.sock = context.wrap_socket(tunnel, server_hostname=connection.host)
         return connection
+
+
+def _cause(status: int, answer: bytes) -> str:
+    if status in _BUSY:
+        return f": {_BUSY[status]}"
+    if limit := _LIMIT.search(answer):
+        return f": the broker is at its limit of {limit[1].decode().removesuffix('s')}s"
+    return ""

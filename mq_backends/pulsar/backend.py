@@ -3,15 +3,23 @@
 import atexit
 import math
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import pulsar
 
 from mq_backends.admin import AdminApi
 from mq_backends.base import Backend, BackendError, Handler, Loan, RefusedError, Risk
 from mq_backends.confirms import Confirms
-from mq_backends.pulsar.connecting import MissingTopicError, connect, disconnect, subscribe, token_of
+from mq_backends.pulsar.connecting import (
+    MissingTopicError,
+    UnansweredError,
+    connect,
+    disconnect,
+    explain,
+    subscribe,
+    token_of,
+)
 from mq_backends.pulsar.links import Links
 from mq_backends.pulsar.naming import (
     SUBSCRIPTION,
@@ -69,7 +77,8 @@ class PulsarBackend(Backend):
         _open_backends.add(self)
         try:
             if not settings.replication:
-                check_namespace(self._client, f"{settings.tenant}/{settings.namespace}")
+                with self._explained():
+                    check_namespace(self._client, f"{settings.tenant}/{settings.namespace}")
             elif self._admin:
                 self._links = Links(self._admin, settings, settings.replication, routes)
         except BaseException:
@@ -189,9 +198,17 @@ class PulsarBackend(Backend):
         if self._links and topic not in self._created:
             self._links.create_local(topic)
             self._created.add(topic)
-        check_topic(self._client, address := address_of(topic, self.settings))
-        position = first_position(self.settings)
-        return subscribe(self._client, address, receiver_queue_size=prefetch, initial_position=position), content
+        with self._explained():
+            check_topic(self._client, address := address_of(topic, self.settings))
+            position = first_position(self.settings)
+            return subscribe(self._client, address, receiver_queue_size=prefetch, initial_position=position), content
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except UnansweredError as error:
+            raise (self._fault or explain(error, self.settings)) from None
 
     def _send(self, topic: Topic, message: bytes, keep: bool, properties: dict[str, str] | None) -> None:
         self._confirms.wait(math.inf, self.check, at_most=self.settings.prefetch - 1)
@@ -211,7 +228,9 @@ class PulsarBackend(Backend):
                 self._links.create_local(topic)
             elif self._links and topic.is_occasional and is_far(topic, self.settings):
                 self._links.create_occasional(topic)
-            self._writers[topic] = Writer(self._client, topic, self.settings, self._name, self._confirms, self._fail)
+            with self._explained():
+                writer = Writer(self._client, topic, self.settings, self._name, self._confirms, self._fail)
+            self._writers[topic] = writer
         return self._writers[topic]
 
     def _delete(self, admin: AdminApi, topics: Sequence[Topic]) -> None:

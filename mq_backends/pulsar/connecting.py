@@ -3,7 +3,6 @@
 import os
 import queue
 import re
-import ssl
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from typing import Any
 import pulsar
 
 from mq_backends.base import BackendError, RefusedError, TopicBusyError
+from mq_backends.pulsar.authorities import system_authorities
 from mq_backends.pulsar.handshake import CONNECT_SECONDS, check_login
 from mq_backends.pulsar.naming import SUBSCRIPTION
 from mq_backends.settings import Settings, redact
@@ -24,11 +24,35 @@ _REFUSALS = {
     "InvalidTopicName": "the tenant or namespace is not a valid name",
     "MessageTooBig": "a message is larger than the broker allows; lower max_message_size",
 }
+_PASSING = {
+    # It was good when we connected, and may have been renewed since.
+    "AuthenticationError": "the login was refused; check the token",
+    "NotAllowedError": "the broker allows no more; see its maxTopicsPerNamespace and maxSubscriptionsPerTopic",
+    "ProducerBusy": "the topic is at its limit of producers (maxProducersPerTopic or maxSameAddressProducersPerTopic)",
+    "ProducerBlockedQuotaExceededError": "the topic's backlog quota is full",
+    "ProducerBlockedQuotaExceededException": "the topic's backlog quota is full",
+    "TooManyLookupRequestException": "the broker is at its limit of look-ups (maxConcurrentLookupRequest)",
+}
+_UNANSWERED = {
+    **dict.fromkeys(
+        ["ConnectError", "NotConnected", "ReadError"],
+        "the broker dropped the connection, as one does that is restarting or full",
+    ),
+    "Timeout": "the broker did not answer in time",
+}
 _LONGEST_TOKEN = 1 << 20
 
 
 class MissingTopicError(BackendError):
     """The namespace does not exist, or does not create topics on demand."""
+
+
+class UnansweredError(BackendError):
+    """The client does not say why. `explain` may find out."""
+
+    def __init__(self, address: str, guess: str) -> None:
+        super().__init__(f"{address}: {guess}")
+        self.address = address
 
 
 def token_of(settings: Settings) -> str | None:
@@ -49,7 +73,7 @@ def connect(settings: Settings) -> pulsar.Client:
     """The broker hangs up when the token expires, and the next connection has the renewed one."""
     check_login(settings, token := token_of(settings))
     tls = settings.tls
-    authorities = tls.ca or ssl.get_default_verify_paths().cafile
+    authorities = tls.ca or (system_authorities() if settings.url.lower().startswith("pulsar+ssl:") else None)
     try:
         return pulsar.Client(
             redact(settings.url),
@@ -66,6 +90,15 @@ def connect(settings: Settings) -> pulsar.Client:
         )
     except (ValueError, pulsar.PulsarException):
         raise RefusedError("pulsar-client does not accept the URL") from None
+
+
+def explain(error: UnansweredError, settings: Settings) -> BackendError:
+    """Goes the client's way again. What stops us now may pass, since it let us in before."""
+    try:
+        check_login(settings, token_of(settings), error.address if "://" in error.address else None)
+    except BackendError as cause:
+        return BackendError(str(cause))
+    return BackendError(str(error))
 
 
 def disconnect(client: pulsar.Client) -> None:
@@ -91,8 +124,8 @@ def subscribe(client: pulsar.Client, address: str, **options: Any) -> pulsar.Con
             return client.subscribe(address, SUBSCRIPTION, **options)
         except pulsar.Timeout:  # The client takes that refusal for a passing one, and tries until it times out.
             command = f"pulsar-admin namespaces set-auto-subscription-creation {'/'.join(address.split('/')[2:4])} -e"
-            raise BackendError(
-                f"{address}: subscribing timed out; if the broker creates no subscription on demand, run {command}"
+            raise UnansweredError(
+                address, f"subscribing timed out; if the broker creates no subscription on demand, run {command}"
             ) from None
 
 
@@ -108,10 +141,10 @@ def translate(result: str, subject: str) -> BackendError:
     """The client's exceptions and result codes have the same names."""
     if result in _REFUSALS:
         return RefusedError(f"{subject}: {_REFUSALS[result]}")
-    if result == "AuthenticationError":  # It was good when we connected, and may have been renewed since.
-        return BackendError(f"{subject}: the login was refused; check the token")
+    if result in _UNANSWERED:
+        return UnansweredError(subject, _UNANSWERED[result])
     if result == "ConsumerBusy":
         return TopicBusyError(f"{subject} already has a consumer")
     if result == "TopicNotFound":
         return MissingTopicError(f"{subject}: the namespace is missing, or does not create topics on demand")
-    return BackendError(f"{subject}: {result}")
+    return BackendError(f"{subject}: {_PASSING.get(result, result)}")

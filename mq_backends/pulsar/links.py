@@ -12,8 +12,9 @@ from typing import Any
 
 from mq_backends.admin import AdminApi
 from mq_backends.base import BackendError, RefusedError
+from mq_backends.pulsar.clusters import Clusters
 from mq_backends.pulsar.naming import namespace_of, path_of
-from mq_backends.pulsar.routes import Route, check_names
+from mq_backends.pulsar.routes import Route
 from mq_backends.settings import Replication, Settings, Topic
 
 _MISSING, _EXISTS = 404, 409
@@ -28,12 +29,11 @@ class Links:
         self._far_topics, self._owner = replication.far_topics, replication.owner
         self.is_managed = replication.manage_links
         self._occasional: set[Topic] = set()
+        self._clusters = Clusters(admin, settings)
         if self.is_managed:
             if unrouted := {topic.site for topic in self._far_topics} - routes.keys():
                 raise RefusedError(f"there is no route to {min(unrouted)}")
-            self._cluster = self._find_own_cluster()
-            check_names(routes, self._cluster)
-            self._register_clusters()
+            self._cluster = self._clusters.register(routes)
             # An operator cannot grant rights on namespaces that come and go, so ours inherit those of a lasting one.
             model = f"/namespaces/{settings.tenant}/{settings.namespace}/permissions"
             self._permissions = admin.call("GET", model, tolerate=[_MISSING]) or {}
@@ -73,6 +73,7 @@ class Links:
         return (
             f"{link} is disconnected, with a backlog of {state['replicationBacklog']}: "
             "the route is wrong, that broker is down or refuses ours, or the party has not connected to it"
+            f"{self._clusters.hint(route)}"
         )
 
     def remove(self, topics: Sequence[Topic], *, outbound: bool) -> None:
@@ -86,49 +87,18 @@ class Links:
                 if self._admin.call("GET", f"/namespaces/{namespace}/properties", tolerate=[_MISSING]) == {}:
                     self._delete_namespace(namespace)
 
-    def _find_own_cluster(self) -> str:
-        if (cluster := self._settings.cluster) is None:
-            return self._broker_setting("clusterName")
-        if cluster not in self._admin.call("GET", "/clusters"):
-            raise RefusedError(f"our broker knows no cluster named {cluster!r}; check the cluster setting")
-        return cluster
-
-    def _broker_setting(self, key: str) -> str:
-        return str(self._admin.call("GET", "/brokers/configuration/runtime")[key])
-
-    def _register_clusters(self) -> None:
-        """Clusters and the tenant serve every job, so they are added to and never removed."""
-        for site, route in self._routes.items():
-            self._admin.call("PUT", f"/clusters/{route.cluster}", route.registration, tolerate=[_EXISTS])
-            known = self._admin.call("GET", f"/clusters/{route.cluster}")
-            if route.url not in (known.get("brokerServiceUrl"), known.get("brokerServiceUrlTls")):
-                raise RefusedError(
-                    f"the cluster of {site} has the same name, {route.cluster!r}, "
-                    "as one that our broker knows at another address"
-                )
-            if not _has_login(known) and self._broker_setting("authenticationEnabled") == "true":
-                raise RefusedError(
-                    f"the cluster {route.cluster!r} has no login of its own, so our broker would present its own "
-                    f"credentials to {site}; leave cluster= out of the route, or give that cluster an "
-                    "authenticationPlugin and authenticationParameters and restart the broker"
-                )
-            if route.former_cluster:  # Namespaces that earlier jobs left behind may still replicate to it.
-                former = self._admin.call("GET", path := f"/clusters/{route.former_cluster}", tolerate=[_MISSING])
-                if former and not _has_login(former):
-                    self._admin.call("POST", path, route.registration)
-        path = f"/tenants/{self._settings.tenant}"
-        needed = {self._cluster, *(route.cluster for route in self._routes.values())}
-        self._admin.call("PUT", path, {"allowedClusters": sorted(needed)}, tolerate=[_EXISTS])
-        tenant = self._admin.call("GET", path)
-        if not needed <= (allowed := set(tenant["allowedClusters"])):
-            self._admin.call("POST", path, tenant | {"allowedClusters": sorted(allowed | needed)})
-
     def _create_outbound(self, namespace: str, topics: Sequence[Topic]) -> None:
         clusters = [self._cluster, self._routes[topics[0].site].cluster]
         deadline = time.monotonic() + _CONTENTION_SECONDS
         while True:
             try:
-                self._create_namespace(namespace, clusters)
+                if self._clusters.calls_far_admin:
+                    # Left to make its own system topic, such a broker asks the far one first, and loads no topic
+                    # of the namespace until it has an answer. The far one may be down as yet.
+                    self._create_namespace(namespace, [self._cluster])
+                    self._admin.call("PUT", f"/persistent/{namespace}/__change_events", tolerate=[_EXISTS])
+                else:
+                    self._create_namespace(namespace, clusters)
                 # Parties of our site share the namespace. Each signs it, and the last to leave deletes it.
                 self._admin.call("PUT", f"/namespaces/{namespace}/property/{self._owner}/true")
                 # It may be left from an attempt with another route.
@@ -180,7 +150,7 @@ class Links:
 
     def _await_replicators_gone(self, path: str, deadline: float) -> None:
         """A topic that is deleted while the broker removes its replicator stays half deleted for good."""
-        while (self._admin.call("GET", f"/{path}/stats", tolerate=[_MISSING]) or {}).get("replication"):
+        while self._replicators_of(path):
             if time.monotonic() > deadline:
                 return
             time.sleep(_POLL_SECONDS)
@@ -194,8 +164,12 @@ class Links:
                     time.sleep(_POLL_SECONDS)
 
     def _state_of(self, topic: Topic) -> dict[str, Any]:
-        stats = self._admin.call("GET", f"/{path_of(topic, self._settings)}/stats", tolerate=[_MISSING])
-        return next(iter(stats["replication"].values()), {}) if stats else {}
+        return next(iter(self._replicators_of(path_of(topic, self._settings))), {})
+
+    def _replicators_of(self, path: str) -> list[dict[str, Any]]:
+        """Newer brokers also list those of other clusters that write to the topic."""
+        stats = self._admin.call("GET", f"/{path}/stats", tolerate=[_MISSING]) or {}
+        return [each for each in stats.get("replication", {}).values() if not each.get("inboundConnection")]
 
     def _in_use(self, topics: Sequence[Topic]) -> list[Topic]:
         return [topic for topic in topics if not topic.is_occasional or topic in self._occasional]
@@ -205,10 +179,6 @@ class Links:
         for topic in topics:
             groups.setdefault(namespace_of(topic, self._settings), []).append(topic)
         return groups
-
-
-def _has_login(cluster: dict[str, Any]) -> bool:
-    return all(cluster.get(key) is not None for key in ("authenticationPlugin", "authenticationParameters"))
 
 
 def _pause_or_raise(error: BackendError, deadline: float) -> None:

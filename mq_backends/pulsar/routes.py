@@ -16,7 +16,9 @@ _BROKER_FILES = {
     "cert": "brokerClientCertificateFilePath",
     "key": "brokerClientKeyFilePath",
 }
-_OPTIONS = ["cluster", "token", "token_file", *_BROKER_FILES]
+_ADMIN_APIS = {"pulsar": ("serviceUrl", "http", 8080), "pulsar+ssl": ("serviceUrlTls", "https", 8443)}
+"""By a route's scheme: where a cluster's entry has the admin API, its scheme, and its usual port."""
+_OPTIONS = ["admin_url", "cluster", "token", "token_file", *_BROKER_FILES]
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,14 @@ class Route:
     """The name under which our broker knows the far cluster."""
     url: str
     registration: dict[str, Any] = field(repr=False)
-    former_cluster: str | None = None
-    """The name under which our broker may have stored it with no login."""
+    """The cluster's entry, but for the admin API."""
+    admin_key: str
+    admin_url: str | None
+    """The far admin API, as the route gives it."""
+    usual_admin_url: str | None
+    """Where that API is, if the far cluster keeps to Pulsar's usual ports."""
+    former_cluster: str | None
+    """The name under which an earlier release may have registered it. None if the route names the cluster."""
 
 
 def read_routes(settings: Settings) -> dict[str, Route]:
@@ -67,10 +75,10 @@ def _read(replication: Replication, site: str) -> Route:
         raise RefusedError(f"the route to {site} takes no user name, and only the options {', '.join(_OPTIONS)}")
     # The far broker tells replicators apart by both clusters' names, so an alias must be unique to the pair.
     # It covers the options too, because a broker keeps using the connection that it made for a name.
-    alias = f"fedbus-{hashlib.sha256(repr((replication.site, site, route, *spares)).encode()).hexdigest()[:16]}"
-    former = None
-    if not options.keys() & {"cluster", "token", "token_file"}:  # Under that name, it may hold our broker's login.
-        former, alias = alias, f"{alias}-2"
+    alias = _alias(replication.site, site, route, *spares)
+    if not options.keys() & {"token", "token_file"}:  # Under the former name, it may hold our broker's login.
+        alias += "-2"
+    former = None if "cluster" in options else _alias(replication.site, site, _without_admin_url(route), *spares)
     if not re.fullmatch(r"[-=:.\w]+", cluster := options.get("cluster", alias), re.ASCII):
         raise RefusedError(f"the route to {site} has a cluster name that Pulsar does not allow")
     registration: dict[str, Any] = {"brokerServiceUrl": url}
@@ -82,7 +90,32 @@ def _read(replication: Replication, site: str) -> Route:
     plugin, parameters = _login(options, is_tls=parts.scheme == "pulsar+ssl")
     registration["authenticationPlugin"] = f"org.apache.pulsar.client.impl.auth.{plugin}"
     registration["authenticationParameters"] = parameters
-    return Route(cluster, url, registration, former)
+    admin_key, admin_scheme, _ = _ADMIN_APIS[parts.scheme]
+    # The route's login goes there too, and a broker uses TLS for both addresses or for neither.
+    admin_url = options.get("admin_url", "").rstrip("/") or None
+    if admin_url and not re.fullmatch(rf"{admin_scheme}://[-\w.:,\[\]]+", admin_url, re.ASCII):
+        raise RefusedError(f"the route to {site} needs an admin_url of the form {admin_scheme}://host:port")
+    return Route(cluster, url, registration, admin_key, admin_url, _usual_admin_url(url), former)
+
+
+def _alias(*parts: str) -> str:
+    return f"fedbus-{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
+
+
+def _without_admin_url(route: str) -> str:
+    address, _, query = route.partition("?")
+    others = "&".join(each for each in query.split("&") if not each.startswith("admin_url="))
+    return f"{address}?{others}" if others else address
+
+
+def _usual_admin_url(url: str) -> str | None:
+    """Beside a broker on another port, the usual one may be a stranger's, who must not get the route's token."""
+    parts = urlsplit(url)
+    _, scheme, port = _ADMIN_APIS[parts.scheme]
+    hosts = [node.removesuffix(f":{DEFAULT_PORTS[parts.scheme]}") for node in parts.netloc.split(",")]
+    if any(re.search(r":\d+$", host) for host in hosts):
+        return None
+    return f"{scheme}://{','.join(f'{host}:{port}' for host in hosts)}"
 
 
 def _login(options: dict[str, str], *, is_tls: bool) -> tuple[str, str]:

@@ -1,28 +1,32 @@
 """What is particular to Pulsar as a shared broker."""
 
+import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from federation import BrokerError
 from mq_backends import BackendError, RefusedError, Settings
 from mq_backends.admin import AdminApi
-from mq_backends.pulsar import PulsarBackend
+from mq_backends.pulsar import PulsarBackend, connecting
 from tests.backends.test_conformance import new_topic, read, send
+from tests.cli.test_doctor import assert_only_failure, doctor
 from tests.deployments import Deployment
 from tests.jobs import GUEST, HOST, MIB, in_background
-from tests.testbed.pulsar import PulsarNode
+from tests.testbed.pulsar import NEWEST, PulsarNode
 from tests.testbed.servers import free_port, wait_until
 
 HASTY = {"brokerDeleteInactiveTopicsFrequencySeconds": "1", "brokerDeleteInactiveTopicsMaxInactiveDurationSeconds": "1"}
+LIMITS = {"brokerMaxConnections": "60", "brokerMaxConnectionsPerIp": "40"}
 
 
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
     """Ours to kill. It collects idle topics after a second instead of a minute."""
-    node = PulsarNode(tmp_path_factory.mktemp("hasty"), HASTY)
+    node = PulsarNode(tmp_path_factory.mktemp("hasty"), HASTY | LIMITS, release=NEWEST)
     try:
         node.start()
         yield node
@@ -55,6 +59,20 @@ def has_failed(backend):
     except BackendError:
         return True
     return False
+
+
+@contextmanager
+def full(node, sources=("127.0.0.2", "127.0.0.3")):
+    """Each of these addresses logs in until it is turned away."""
+    login = bytes.fromhex("0000000d00000009080212050a0178200f")
+    with ExitStack() as held:
+        for source in sources:
+            answer = b""
+            while b"maximum" not in answer:
+                connection = held.enter_context(socket.create_connection(("127.0.0.1", node.port), 30, (source, 0)))
+                connection.sendall(login)
+                answer = connection.recv(1000)
+        yield
 
 
 def test_a_kept_message_outlasts_the_collection_of_idle_topics(open_backend, deployment):
@@ -141,6 +159,54 @@ def test_a_wrong_address_or_namespace_is_reported_promptly(job, node):
     with pytest.raises(BrokerError, match="public/absent.*namespace is missing"):
         job.connect(GUEST, broker={"namespace": "absent"})
     assert time.monotonic() - began < 10
+
+
+def test_a_full_broker_is_named_and_waited_for(job, node, caplog):
+    with full(node, ["127.0.0.1"]), pytest.raises(BrokerError, match=r"limit .*\(brokerMaxConnectionsPerIp\)"):
+        job.connect(GUEST)
+    with full(node):
+        assert_only_failure(doctor(job), "broker", r"\(brokerMaxConnections\) => .*raise that limit")
+        connected = in_background(job.connect, GUEST, timeouts={"connect": 60})
+        wait_until(lambda: "(brokerMaxConnections)); trying" in caplog.text, "the warning")
+    connected.result(60).destroy()
+
+
+def test_a_broker_that_fills_up_after_our_login_was_checked_is_named(open_backend, node, monkeypatch):
+    with ExitStack() as stack:
+        client = connecting.pulsar.Client
+
+        def fill_first(*arguments, **options):
+            stack.enter_context(full(node))
+            stack.enter_context(full(node))  # The place of our check may have come free only just now.
+            return client(*arguments, **options | {"operation_timeout_seconds": 1})
+
+        monkeypatch.setattr(connecting.pulsar, "Client", fill_first)
+        with pytest.raises(BackendError, match="connection limit") as raised:
+            open_backend()
+    assert not isinstance(raised.value, RefusedError)
+
+
+def test_a_reconnection_waits_for_room(job, node, proxy_to, caplog):
+    proxy = proxy_to(node.url)
+    guest = job.connect(GUEST, broker={"url": proxy.url})
+    proxy.go_down()
+    node.delete(job.session)
+    wait_until(lambda: "lost the broker" in caplog.text, "the fault")
+    with full(node):
+        proxy.come_back()
+        wait_until(lambda: "connection limit" in str(job.status(GUEST)), "the limit to be named")
+    guest.remote(1, "value", 0, HOST)
+    assert job.connect(HOST).get("value", 0, GUEST) == [1]
+
+
+@pytest.mark.parametrize("limit", ["maxProducersPerTopic", "maxTopicsPerNamespace"])
+def test_a_limit_of_the_namespace_is_named(open_backend, node, limit):
+    node.admin("PUT", f"namespaces/public/{limit}")
+    node.admin("POST", f"namespaces/public/{limit}/{limit}", 1)
+    send(open_backend(namespace=limit), topic := new_topic(), b"first")
+    with pytest.raises(BackendError, match=limit) as raised:
+        send(open_backend(namespace=limit), topic if "Producers" in limit else new_topic(), b"second")
+    assert not isinstance(raised.value, RefusedError)
 
 
 @pytest.mark.parametrize("ending", ["backend.close()", "pass"])

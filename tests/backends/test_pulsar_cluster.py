@@ -13,7 +13,7 @@ from tests.backends.test_pulsar_replication import exchange
 from tests.cli.test_doctor import doctor
 from tests.deployments import Deployment, Replicated
 from tests.jobs import GUEST, HOST
-from tests.testbed.pulsar import PulsarNode
+from tests.testbed.pulsar import NEWEST, PulsarNode
 from tests.testbed.pulsar_cluster import PulsarCluster
 from tests.testbed.servers import free_port, wait_until
 
@@ -28,7 +28,8 @@ def serves(url):
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
-    cluster, far = PulsarCluster(tmp_path_factory.mktemp("cluster")), PulsarNode(tmp_path_factory.mktemp("far"))
+    cluster = PulsarCluster(tmp_path_factory.mktemp("cluster"))
+    far = PulsarNode(tmp_path_factory.mktemp("far"), release=NEWEST)
     try:
         far.start(wait=False)
         cluster.start()
@@ -94,7 +95,10 @@ def test_a_node_that_is_down_is_passed_over(job, cluster):
 @pytest.mark.parametrize("is_proxied", [False, True])
 def test_replication_to_and_from_a_cluster(job, servers, is_proxied):
     job.deployment, cluster = Replicated(servers), servers[0]
-    route = cluster.proxy_url if is_proxied else [f"pulsar://127.0.0.1:{free_port()}", cluster.second_url]
+    route = f"{cluster.proxy_url}?admin_url={cluster.proxy_admin_url}"
+    if not is_proxied:
+        admin_url = cluster.second_admin_url.replace("//", f"//127.0.0.1:{free_port()},")
+        route = [f"pulsar://127.0.0.1:{free_port()}?admin_url={admin_url}", cluster.second_url]
     run_and_destroy(job, {"admin_url": cluster.second_admin_url}, {"routes": {"9999": route}})
 
 

@@ -8,7 +8,7 @@ from federation import BrokerError
 from mq_backends.admin import AdminApi
 from tests.deployments import Replicated, on
 from tests.jobs import ARBITER, GUEST, HOST, HOST2
-from tests.testbed.pulsar import PulsarNode
+from tests.testbed.pulsar import NEWEST, PulsarNode
 from tests.testbed.servers import free_port, wait_until
 
 pytestmark = on("pulsar_replicated")
@@ -23,8 +23,8 @@ def exchange(one, other):
 def test_clusters_with_the_same_name_are_reported(job):
     own, far = job.deployment.servers
     with pytest.raises(BrokerError, match=f"10000 has the same name as ours, '{own.cluster}'"):
-        job.connect(GUEST, broker={"routes": {"10000": f"{far.route}?cluster={own.cluster}"}})
-    routes = {"10000": f"{far.route}?cluster=twin", "10001": f"pulsar://127.0.0.1:{free_port()}?cluster=twin"}
+        job.connect(GUEST, broker={"routes": {"10000": f"{far.route}&cluster={own.cluster}"}})
+    routes = {"10000": f"{far.route}&cluster=twin", "10001": f"pulsar://127.0.0.1:{free_port()}?cluster=twin"}
     job.shared["parties"] = [GUEST, HOST, HOST2]
     with pytest.raises(BrokerError, match="10001 has the same name as that of 10000"):
         job.connect(GUEST, broker={"routes": routes})
@@ -32,7 +32,7 @@ def test_clusters_with_the_same_name_are_reported(job):
 
 def test_clusters_that_share_a_name_work_when_the_routes_leave_it_out(job, tmp_path):
     own = job.deployment.servers[0]
-    twin = PulsarNode(tmp_path / "twin", cluster=own.cluster)
+    twin = PulsarNode(tmp_path / "twin", cluster=own.cluster, release=NEWEST)
     job.deployment = Replicated([own, twin])
     try:
         twin.start()
@@ -44,7 +44,7 @@ def test_clusters_that_share_a_name_work_when_the_routes_leave_it_out(job, tmp_p
 
 def test_a_named_cluster_is_used_but_never_pointed_elsewhere(job):
     far = job.deployment.servers[1]
-    guest = job.connect(GUEST, broker={"routes": {"10000": f"{far.route}?cluster={far.cluster}"}})
+    guest = job.connect(GUEST, broker={"routes": {"10000": f"{far.route}&cluster={far.cluster}"}})
     exchange(guest, job.connect(HOST))
     guest.close()
     elsewhere = f"pulsar://127.0.0.1:{free_port()}?cluster={far.cluster}"
@@ -55,7 +55,7 @@ def test_a_named_cluster_is_used_but_never_pointed_elsewhere(job):
 def test_a_named_cluster_needs_no_login_if_our_broker_has_none_to_give_away(job):
     own, far = job.deployment.servers
     own.admin("PUT", "clusters/bare", {"brokerServiceUrl": far.url})
-    exchange(job.connect(GUEST, broker={"routes": {"10000": f"{far.route}?cluster=bare"}}), job.connect(HOST))
+    exchange(job.connect(GUEST, broker={"routes": {"10000": f"{far.route}&cluster=bare"}}), job.connect(HOST))
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,8 @@ def test_a_named_cluster_needs_no_login_if_our_broker_has_none_to_give_away(job)
         ("http://127.0.0.1:1", "must start with pulsar://"),
         ("{far}?password=hunter2", "only the options"),
         ("{far}?cluster=../tenants", "cluster name"),
+        ("{far}?admin_url=http://hunter2/path", "admin_url of the form http://host:port"),
+        ("pulsar+ssl://localhost?admin_url=http://localhost", "admin_url of the form https://host:port"),
     ],
 )
 def test_a_route_that_cannot_work_is_refused(job, route, complaint):

@@ -1,27 +1,31 @@
 """Brokers that speak only TLS, and demand a client certificate and a login."""
 
+import math
 import socket
 import ssl
+import subprocess
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from urllib.parse import quote
 
 import pytest
 
 from federation import BrokerError, PeerLostError
+from mq_backends.pulsar import links
 from tests.backends.test_pulsar_replication import exchange
 from tests.deployments import Deployment, Replicated
 from tests.jobs import GUEST, HOST
 from tests.releases import run_old
 from tests.testbed.certificates import Authority
-from tests.testbed.pulsar import SecurePulsarNode
+from tests.testbed.pulsar import NEWEST, OLDEST, SecurePulsarNode
 from tests.testbed.servers import free_port, wait_until
 
 
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory):
     authority = Authority(tmp_path_factory.mktemp("authority"))
-    nodes = [SecurePulsarNode(tmp_path_factory.mktemp("secure"), authority) for _ in range(2)]
+    nodes = [SecurePulsarNode(tmp_path_factory.mktemp("secure"), authority, each) for each in (NEWEST, OLDEST)]
     try:
         for node in nodes:
             node.start(wait=False)
@@ -43,6 +47,10 @@ def deployment(nodes):
     node.admin("POST", "namespaces/bank/jobs/permissions/party", ["produce", "consume"])
     settings = {"tenant": "bank", "namespace": "jobs", "tls": asdict(node.tls), "token": node.token("party")}
     return Deployment(node.url, [node], settings)
+
+
+def is_old(node):
+    return node.release.startswith("4.0.")
 
 
 def as_admin(node):
@@ -81,6 +89,19 @@ def test_an_unknown_authority_or_a_missing_certificate_is_refused(job):
         job.connect(GUEST, broker={"tls": {"ca": tls["ca"]}})
 
 
+@pytest.mark.parametrize("has_bundle", [False, True])
+def test_the_systems_folder_of_authorities_is_trusted(job, monkeypatch, has_bundle):
+    tls, folder = job.deployment.settings["tls"], job.folder / "certs"
+    folder.mkdir()
+    (folder / "ours.pem").write_bytes(tls["ca"].read_bytes())
+    subprocess.run(["openssl", "rehash", folder], check=True)
+    (folder / "00000000.0").write_text("-----BEGIN CERTIFICATE-----\ndamaged\n-----END CERTIFICATE-----\n")
+    monkeypatch.setenv("SSL_CERT_DIR", f"{job.folder / 'absent'}:{folder}")
+    monkeypatch.setenv("SSL_CERT_FILE", str(Authority(job.folder).ca if has_bundle else job.folder / "absent"))
+    broker = {"tls": tls | {"ca": None}}
+    exchange(job.connect(GUEST, broker=broker), job.connect(HOST, broker=broker))
+
+
 @pytest.mark.parametrize("key", ["url", "admin_url"])
 def test_host_names_are_verified_unless_that_is_turned_off(job, nodes, key):
     job.deployment = Replicated(nodes)
@@ -90,7 +111,8 @@ def test_host_names_are_verified_unless_that_is_turned_off(job, nodes, key):
     job.connect(GUEST, broker=broker | {"tls": broker["tls"] | {"verify_hostname": False}}).destroy()
 
 
-def test_links_speak_tls_and_need_only_to_produce(job, nodes):
+def test_links_speak_tls_and_need_only_to_produce(job, nodes, monkeypatch):
+    monkeypatch.setattr(links, "_CONTENTION_SECONDS", math.inf)  # A wait for what never comes must not pass unseen.
     job.deployment = Replicated(nodes)
     guest, host = job.connect(GUEST, broker=as_admin(nodes[0])), job.connect(HOST, broker=as_admin(nodes[1]))
     exchange(guest, host)
@@ -108,6 +130,7 @@ def test_a_refused_link_is_reported_without_its_token(job, nodes):
     with pytest.raises(PeerLostError, match="link to id 10000 .* is disconnected") as raised:
         guest.flush()
     assert wrong not in str(raised.value)
+    assert (f"{nodes[1].admin_url}, which is the route's admin_url" in str(raised.value)) != is_old(nodes[0])
 
 
 def test_a_job_outlives_its_token_if_the_file_is_renewed(job, nodes, caplog):
@@ -147,16 +170,20 @@ class FarEnd:
         self.listener = socket.create_server(("127.0.0.1", port := free_port()))
         self.listener.settimeout(60)
         self.route = f"pulsar+ssl://localhost:{port}?ca={tls.ca}"
+        self.admin_url = f"https://localhost:{port}"
         self._context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tls.ca)
         self._context.load_cert_chain(tls.cert, tls.key)
         self._context.verify_mode = ssl.CERT_OPTIONAL
 
     def next_login(self):
-        """The CONNECT command, and the client certificate if there is one."""
-        plain = self.listener.accept()[0]
-        plain.settimeout(60)
-        with self._context.wrap_socket(plain, server_side=True) as caller, caller.makefile("rb") as stream:
-            return stream.read(int.from_bytes(stream.read(4))), caller.getpeercert()
+        """The CONNECT command or admin request, and the client certificate if there is one."""
+        while True:
+            plain = self.listener.accept()[0]
+            plain.settimeout(60)
+            # The broker may have given up on a connection before we came to it.
+            with suppress(ssl.SSLEOFError, ConnectionError), self._context.wrap_socket(plain, True) as caller:
+                if login := caller.recv(1 << 14):
+                    return login, caller.getpeercert()
 
 
 @pytest.fixture
@@ -166,13 +193,17 @@ def far_end(job, nodes):
         yield far_end
 
 
-@pytest.mark.parametrize("option", ["", "&cluster=named", "&cert={cert}&key={key}"])
-def test_a_route_without_a_token_presents_nothing_of_our_brokers(job, nodes, far_end, option):
-    route = far_end.route + option.format(**asdict(nodes[1].tls))
-    guest = job.connect(GUEST, broker=as_admin(nodes[0]) | {"routes": {"10000": route}})
+@pytest.mark.parametrize(("option", "order"), [("", 1), ("&cluster=named", -1), ("&cert={cert}&key={key}", -1)])
+def test_a_route_without_a_token_presents_nothing_of_our_brokers(job, nodes, far_end, option, order):
+    own, far = nodes[::order]
+    job.deployment = Replicated([own, far])
+    route = f"{far_end.route}&admin_url={far_end.admin_url}{option.format(**asdict(far.tls))}"
+    guest = job.connect(GUEST, broker=as_admin(own) | {"routes": {"10000": route}})
     login, certificate = far_end.next_login()
-    assert nodes[0].token("admin").encode() not in login
-    assert (nodes[1].cluster in str(certificate)) if "cert" in option else certificate is None
+    assert b"Pulsar-Java" in login
+    assert own.token("admin").encode() not in login
+    assert (far.cluster in str(certificate)) if "cert" in option else certificate is None
+    far_end.listener.close()
     guest.destroy()
 
 
@@ -183,6 +214,7 @@ def test_a_link_can_log_in_with_its_certificate(job, nodes):
     exchange(guest, job.connect(HOST, broker=as_admin(far)))
 
 
+@pytest.mark.skipif(not OLDEST.startswith("4.0."), reason="that release replicates only on Pulsar 4.0")
 def test_a_cluster_that_the_first_release_registered_stops_presenting_our_brokers_token(job, nodes, far_end):
     own = nodes[1]
     broker, secret = as_admin(own) | {"routes": {"9999": far_end.route}}, own.token("admin").encode()
@@ -190,11 +222,38 @@ def test_a_cluster_that_the_first_release_registered_stops_presenting_our_broker
     run_old(job, HOST, "os._exit(0)", broker=broker)
     (former,) = set(own.admin("GET", "clusters")) - before
     assert secret in far_end.next_login()[0]
-    job.connect(HOST, broker=broker, resume=True)
+    routes = {"9999": f"{far_end.route}&admin_url={far_end.admin_url}"}
+    job.connect(HOST, broker=broker | {"routes": routes}, resume=True)
     wait_until(lambda: secret not in far_end.next_login()[0], "a login without the token", seconds=20)
     namespaces = [name for name in job.deployment.topics(job.session) if "://" not in name]
     assert not [name for name in namespaces if former in own.admin("GET", f"namespaces/{name}/replication")]
     assert own.admin("GET", f"clusters/{former}")["authenticationPlugin"].endswith("Disabled")
+
+
+@pytest.mark.skipif(NEWEST.startswith("4.0."), reason="Pulsar 4.0 needs no far admin API")
+def test_an_entry_from_before_the_brokers_upgrade_gets_the_far_admin_api(job, nodes):
+    job.deployment, (own, far) = Replicated(nodes), nodes
+    entry = {
+        "brokerServiceUrlTls": far.url,
+        "brokerClientTlsEnabled": True,
+        "brokerClientTrustCertsFilePath": str(far.tls.ca),
+        "brokerClientCertificateFilePath": str(far.tls.cert),
+        "brokerClientKeyFilePath": str(far.tls.key),
+        "authenticationPlugin": "org.apache.pulsar.client.impl.auth.AuthenticationToken",
+        "authenticationParameters": f"token:{far.token('peer')}",
+    }
+    own.admin("PUT", "clusters/earlier", entry)
+
+    def connect(options):
+        return job.connect(GUEST, broker=as_admin(own) | {"routes": {"10000": f"{far.url}?{options}"}})
+
+    for options in "cluster=earlier", "token=s3cret":
+        with pytest.raises(BrokerError, match="admin API of id 10000 .*broker.routes.10000.*admin_url=https://"):
+            connect(options)
+    exchange(guest := connect(f"cluster=earlier&admin_url={far.admin_url}"), job.connect(HOST, broker=as_admin(far)))
+    guest.close()
+    with pytest.raises(BrokerError, match="another admin API than the admin_url of the route to 10000"):
+        connect(f"cluster=earlier&admin_url=https://localhost:{free_port()}")
 
 
 def test_a_named_cluster_without_a_login_of_its_own_is_refused(job, nodes, far_end):

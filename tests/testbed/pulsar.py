@@ -22,7 +22,10 @@ from tests.testbed.certificates import Authority
 from tests.testbed.programs import installing, java_variables
 from tests.testbed.servers import Server, free_port
 
-RELEASE = "4.0.7"
+PROXY_RELEASE = "4.0.7"
+"""The newest whose jars run the proxy that Maven has."""
+OLDEST, NEWEST = (os.environ.get("FEDBUS_TEST_PULSAR_RELEASE") or each for each in ("4.0.7", "4.2.4"))
+"""The variable puts a whole run on one release."""
 
 _HERE = Path(__file__).parent
 _OPENED_PACKAGES = [
@@ -58,12 +61,12 @@ _ONE_PRIVATE_MACHINE = {
 
 
 @cache
-def jars() -> Path:
-    with installing(f"pulsar-with-proxy-{RELEASE}") as (folder, is_missing):
+def jars(release: str) -> Path:
+    with installing(f"pulsar-with-proxy-{release}") as (folder, is_missing):
         if is_missing:
             folder.mkdir(exist_ok=True)
             shutil.copy(_HERE / "pulsar-pom.xml", folder / "pom.xml")
-            options = [f"pulsar.release={RELEASE}", "includeScope=runtime", "mdep.prependGroupId=true"]
+            options = [f"pulsar.release={release}", "includeScope=runtime", "mdep.prependGroupId=true"]
             command = ["mvn", "-B", "-q", "dependency:copy-dependencies", "-DoutputDirectory=lib"]
             subprocess.run(
                 [*command, *(f"-D{option}" for option in options)],
@@ -75,13 +78,13 @@ def jars() -> Path:
 
 
 @cache
-def _class_archive() -> Path:
+def _class_archive(release: str) -> Path:
     """The classes that a broker loads, ready parsed. It then starts in two thirds of the time."""
-    with installing(f"pulsar-classes-{RELEASE}") as (folder, is_missing):
+    with installing(f"pulsar-classes-{release}") as (folder, is_missing):
         archive, listed = folder / "classes.jsa", folder / "classes.txt"
         if is_missing:
             shutil.rmtree(folder, ignore_errors=True)
-            node = PulsarNode(folder / "trial", frugal=False)
+            node = PulsarNode(folder / "trial", release=release, frugal=False)
             try:
                 with mock.patch.dict(os.environ, JAVA_TOOL_OPTIONS=f"-XX:DumpLoadedClassList={listed}"):
                     node.start()
@@ -90,7 +93,7 @@ def _class_archive() -> Path:
             shutil.rmtree(node.folder)
             listed.write_text(listed.read_text().rpartition("\n")[0] + "\n")  # The kill may have cut the last line.
             dump = ["-Xshare:dump", f"-XX:SharedClassListFile={listed}", f"-XX:SharedArchiveFile={archive}"]
-            subprocess.run(java([*_FRUGAL, *dump], folder, frugal=False), check=True, capture_output=True)
+            subprocess.run(java([*_FRUGAL, *dump], folder, release, frugal=False), check=True, capture_output=True)
     return archive
 
 
@@ -98,16 +101,16 @@ def write_config(file: Path, config: Mapping[str, str]) -> None:
     file.write_text("".join(f"{key}={value}\n" for key, value in config.items()))
 
 
-def java(arguments: Sequence[str], folder: Path, *, frugal: bool = True) -> list[str]:
+def java(arguments: Sequence[str], folder: Path, release: str, *, frugal: bool = True) -> list[str]:
     return [
         *(
             str(shutil.which("java", path=java_variables()["PATH"])),
             "-cp",
-            f"{jars()}/*",
+            f"{jars(release)}/*",
             "-XX:MaxDirectMemorySize=1g",
             "-XX:-UsePerfData",
         ),
-        *([*_FRUGAL, f"-XX:SharedArchiveFile={_class_archive()}"] if frugal else _FULL_SPEED),
+        *([*_FRUGAL, f"-XX:SharedArchiveFile={_class_archive(release)}"] if frugal else _FULL_SPEED),
         *(f"--add-opens={package}=ALL-UNNAMED" for package in _OPENED_PACKAGES),
         "-Dio.netty.tryReflectionSetAccessible=true",
         "-Djava.net.preferIPv4Stack=true",
@@ -119,14 +122,22 @@ def java(arguments: Sequence[str], folder: Path, *, frugal: bool = True) -> list
 
 class PulsarNode:
     def __init__(
-        self, folder: Path, config: Mapping[str, str] | None = None, *, cluster: str | None = None, frugal: bool = True
+        self,
+        folder: Path,
+        config: Mapping[str, str] | None = None,
+        *,
+        cluster: str | None = None,
+        release: str = OLDEST,
+        frugal: bool = True,
     ) -> None:
         """`frugal` starts sooner and takes less memory; turn it off to measure speed."""
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.port, self.admin_port = folder, free_port(), free_port()
         self.cluster = cluster or f"cluster{self.port}"
-        self.url = self.route = f"pulsar://127.0.0.1:{self.port}"
+        self.release = release
+        self.url = f"pulsar://127.0.0.1:{self.port}"
         self.admin_url = f"http://127.0.0.1:{self.admin_port}"
+        self.route = f"{self.url}?admin_url={self.admin_url}"
         self.config = {"clusterName": self.cluster, **_ONE_PRIVATE_MACHINE, **self._listeners(), **(config or {})}
         """Read at each start."""
         self._bookie_port, self._frugal = free_port(), frugal
@@ -139,7 +150,7 @@ class PulsarNode:
             *("--metadata-dir", f"{self.folder}/data/metadata"),
             *("--bookkeeper-dir", f"{self.folder}/data/bookie"),
         ]
-        return java(standalone, self.folder, frugal=self._frugal)
+        return java(standalone, self.folder, self.release, frugal=self._frugal)
 
     def start(self, *, wait: bool = True) -> None:
         write_config(self.folder / "pulsar.conf", self.config)
@@ -234,14 +245,15 @@ class SecurePulsarNode(PulsarNode):
     A login is a token, or the certificate itself, whose name is then the role.
     """
 
-    def __init__(self, folder: Path, authority: Authority) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, authority: Authority, release: str = OLDEST) -> None:
+        super().__init__(folder, release=release)
         self._secret = secrets.token_bytes(32)
         cert, key = authority.issue(self.cluster)
         self.tls = Tls(ca=authority.ca, cert=cert, key=key)
         self.url = f"pulsar+ssl://localhost:{self.port}"
         self.admin_url = f"https://localhost:{self.admin_port}"
-        self.route = f"{self.url}?ca={authority.ca}&cert={cert}&key={key}&token={self.token('peer')}"
+        files = f"ca={authority.ca}&cert={cert}&key={key}"
+        self.route = f"{self.url}?admin_url={self.admin_url}&{files}&token={self.token('peer')}"
         self.config |= {
             "advertisedAddress": "localhost",
             "tlsCertificateFilePath": str(cert),

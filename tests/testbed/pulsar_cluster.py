@@ -6,7 +6,7 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from tests.testbed.pulsar import PulsarNode, java, write_config
+from tests.testbed.pulsar import PROXY_RELEASE, PulsarNode, java, write_config
 from tests.testbed.servers import Server, free_port, is_listening
 
 _METADATA_DRIVERS = [
@@ -40,7 +40,7 @@ class PulsarCluster(PulsarNode):
         places = {"metadata-store": self._metadata_url, "configuration-metadata-store": self._metadata_url}
         places |= {"cluster": self.cluster, "web-service-url": self.admin_url, "broker-service-url": self.url}
         set_up = ["org.apache.pulsar.PulsarClusterMetadataSetup", *(f"--{key}={at}" for key, at in places.items())]
-        subprocess.run(java(set_up, self.folder), check=True, capture_output=True)
+        subprocess.run(java(set_up, self.folder, self.release), check=True, capture_output=True)
         bookie = {
             "bookiePort": str(self._bookie_port),
             "metadataServiceUri": f"metadata-store:{self._metadata_url}",
@@ -69,7 +69,8 @@ class PulsarCluster(PulsarNode):
     def _run(self, name: str, config: dict[str, str], *command: str) -> None:
         (folder := self.folder / name).mkdir(exist_ok=True)
         write_config(file := folder / "server.conf", config)
-        self._others.append(Server(java([*command, str(file)], folder), folder / "output.log"))
+        release = PROXY_RELEASE if name == "proxy" else self.release
+        self._others.append(Server(java([*command, str(file)], folder, release), folder / "output.log"))
 
     def _open(self, request: urllib.request.Request) -> Any:
         try:

@@ -60,7 +60,8 @@ def test_the_far_broker_may_be_down_at_first_and_a_third_sees_nothing(job, spare
 
 def test_a_wrong_route_names_the_peer_and_the_state_of_the_link(job):
     scheme = job.deployment.url.partition(":")[0]
-    routes = {"10000": f"{scheme}://127.0.0.1:{free_port()}"}
+    options = f"?admin_url=http://127.0.0.1:{free_port()}" if scheme == "pulsar" else ""
+    routes = {"10000": f"{scheme}://127.0.0.1:{free_port()}{options}"}
     guest = job.connect(GUEST, broker={"routes": routes}, timeouts={"join": 2})
     guest.remote(1, "value", 0, HOST)
     with pytest.raises(PeerLostError, match=f"link to id 10000 .*{HOST}"):
