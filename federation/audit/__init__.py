@@ -2,7 +2,7 @@
 
 `writer` and `background` write records to any file. `entries` is what an audit record says, `log` writes
 the chain, `verification` checks one log with its `signers`, `runs` tells its runs apart, `reconciliation` compares
-several, and `matching` finds a file in one.
+several, `forgone` says which values need not have arrived, and `matching` finds a file in one.
 """
 
 from federation.audit.background import RecordFileWriter

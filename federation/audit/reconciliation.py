@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from federation.audit.entries import Entry
+from federation.audit.forgone import Forgone
 from federation.audit.runs import run_ids, runs_in
 from federation.audit.signers import same_owner
 from federation.audit.verification import VerifiedLog
@@ -31,24 +33,31 @@ class Verdict:
     """Those whose logs have nothing of it."""
 
 
-def reconcile(logs: Sequence[VerifiedLog]) -> list[Discrepancy]:
-    """Transfers between the logs' owners that one of them shows and the other does not.
+@dataclass(frozen=True)
+class Comparison:
+    discrepancies: list[Discrepancy]
+    forgone: list[Statement]
+    """Both logs agree that they never arrived, and show why the job could do without them."""
 
-    What was still on its way when its sender gave a run up is none.
-    """
+
+def reconcile(logs: Sequence[VerifiedLog]) -> list[Discrepancy]:
+    return compare(logs).discrepancies
+
+
+def compare(logs: Sequence[VerifiedLog]) -> Comparison:
+    """Finds the transfers between the logs' owners that one of them shows and the other does not."""
     _check_comparable(logs)
-    shown = {log.party: _transfers(log) for log in logs}
-    given_up = {
-        (log.party, run.id) for log in logs for run in runs_in(log.entries)[:-1] if run.id and not run.is_finished
-    }
-    found = _discrepancies(shown)
-    return [
-        each
-        for each in found
-        if each.is_signed
-        or each.missing_from == each.transfer.sender
-        or (each.transfer.sender, each.transfer.run) not in given_up
-    ]
+    shown, forgone, found = {log.party: _transfers(log) for log in logs}, Forgone(logs), Comparison([], [])
+    for party, transfers in shown.items():
+        for transfer, entry in transfers.items():
+            other = transfer.receiver if transfer.sender == party else transfer.sender
+            if other not in shown or transfer in shown[other]:
+                continue
+            if entry.kind == "send" and transfer in forgone:
+                found.forgone.append(transfer)
+            else:
+                found.discrepancies.append(Discrepancy(transfer, other, bool(entry.peer_signature)))
+    return found
 
 
 def verdicts(logs: Sequence[VerifiedLog], discrepancies: Sequence[Discrepancy]) -> Iterator[Verdict]:
@@ -63,19 +72,15 @@ def verdicts(logs: Sequence[VerifiedLog], discrepancies: Sequence[Discrepancy]) 
         )
 
 
-def _discrepancies(shown: dict[str, dict[Statement, bool]]) -> Iterator[Discrepancy]:
-    for party, transfers in shown.items():
-        for transfer, is_signed in transfers.items():
-            other = transfer.receiver if transfer.sender == party else transfer.sender
-            if other in shown and transfer not in shown[other]:
-                yield Discrepancy(transfer, other, is_signed)
-
-
-def _transfers(log: VerifiedLog) -> dict[Statement, bool]:
-    """A crash can repeat a record, so each transfer is taken once."""
-    entries = [entry for entry in log.entries if entry.kind in ("send", "receipt", "receive")]
-    signed = {entry.transfer for entry in entries if entry.peer_signature}
-    return {entry.transfer: entry.transfer in signed for entry in entries if entry.transfer}
+def _transfers(log: VerifiedLog) -> dict[Statement, Entry]:
+    """Each once, though a crash can repeat a record. It has the record of its arrival, if there is one."""
+    transfers: dict[Statement, Entry] = {}
+    for entry in log.entries:
+        if entry.transfer and entry.kind == "send":
+            transfers.setdefault(entry.transfer, entry)
+        elif entry.transfer and entry.kind in ("receipt", "receive"):
+            transfers[entry.transfer] = entry
+    return transfers
 
 
 def _check_comparable(logs: Sequence[VerifiedLog]) -> None:
