@@ -10,18 +10,25 @@ from typing import Any
 import click
 import msgspec
 
+import federation.sums.messages  # noqa: F401  It registers the captions of a sum's transfers.
 from federation.audit.entries import Entry
 from federation.audit.log import log_path
 from federation.audit.matching import find_matches, with_columns_of
-from federation.audit.reconciliation import Verdict, verdicts
-from federation.audit.reconciliation import reconcile as find_discrepancies
+from federation.audit.reconciliation import Verdict, compare, verdicts
 from federation.audit.report import read_history, render_page, summarise
 from federation.audit.runs import OUTSIDE, choose_run, describe_choice, list_runs, only_run, run_ids, runs_in
 from federation.audit.signers import TrustedKeys
 from federation.audit.verification import VerifiedLog, unchecked_entries
 from federation.audit.verification import verify as verify_log
 from federation.cli import raw
-from federation.cli.audit_text import Narrator, describe_discrepancy, describe_match, describe_run, describe_verdict
+from federation.cli.audit_text import (
+    Narrator,
+    describe_discrepancy,
+    describe_forgone,
+    describe_match,
+    describe_run,
+    describe_verdict,
+)
 from federation.cli.failures import Failure
 from federation.cli.options import json_option, load_party_file, session_option
 from federation.cli.text import say, say_json
@@ -119,12 +126,16 @@ def verify(file: Path, session: str | None, keys: Path | None, as_json: bool) ->
 def reconcile(files: list[Path], session: str | None, run: str | None, keys: Path | None, as_json: bool) -> None:
     """Verify several parties' logs, and list what one shows and the other does not. Exits with 1 if any.
 
+    A value that neither log shows to have arrived is only counted, if it was superseded, withdrawn or refused, or
+    the job went on or ended without it.
+
     It says of each run whether the logs agree, and also exits with 1 if they share none.
 
     Example: fedbus audit reconcile guest.yaml host.tfrecord
     """
     logs = [verify_log(*_locate(file, session, keys)) for file in files]
-    discrepancies = find_discrepancies(logs)
+    comparison = compare(logs)
+    discrepancies = comparison.discrepancies
     found = list(verdicts(logs, discrepancies))
     has_runs = any(each.run != OUTSIDE for each in found)
     if run is not None:
@@ -133,6 +144,8 @@ def reconcile(files: list[Path], session: str | None, run: str | None, keys: Pat
         discrepancies = [each for each in discrepancies if each.transfer.run == run]
     for each in discrepancies:
         _print(each, as_json, describe_discrepancy)
+    if count := sum(run in (None, each.run) for each in comparison.forgone):
+        click.echo(describe_forgone(count), err=as_json)
     for verdict in found if has_runs else ():
         _print(verdict, as_json, describe_verdict)
     if has_runs and run is None:
@@ -158,21 +171,22 @@ def reconcile(files: list[Path], session: str | None, run: str | None, keys: Pat
 def report(
     files: list[Path], out: Path, session: str | None, run: str | None, keys: Path | None, as_json: bool
 ) -> None:
-    """Verify one or more parties' logs, and write a page of timelines, waits, links, repairs and refusals.
+    """Verify one or more parties' logs, and write a page of failures, slow parties, sums, timelines and links.
 
-    The page shows one run, by default the last.
+    The page lists all the runs, and shows one in detail, by default the last.
 
     Example: fedbus audit report guest.yaml host.tfrecord --out report.html
     """
     if out.suffix.lower() not in (".html", ".htm"):  # So that a slip cannot overwrite a log or a party file.
         raise click.BadParameter("the name must end in .html.", param_hint="--out")
     history = read_history([verify_log(*_locate(file, session, keys)) for file in files], run)
-    out.write_text(render_page(history), "utf-8")
+    summary = summarise(history)
+    out.write_text(render_page(history, summary), "utf-8")
     if as_json:
-        runs = {"run": history.run, "other_runs": history.other_runs} if history.has_runs else {}
-        say_json(asdict(summarise(history)) | runs)
+        runs = {"run": history.run, "other_runs": history.other_runs, "runs": list(map(asdict, history.runs))}
+        say_json(asdict(summary) | (runs if history.has_runs else {}))
         return
-    say(f"Wrote {out}. Transfers: {len(history.transfers):,}.")
+    say(f"Wrote {out}. Transfers: {sum(link.transfers for link in summary.links):,}.")
     if history.has_runs:
         say(f"It shows {describe_choice(history.run)}{', the last' * (run is None)}.")
     if history.other_runs:

@@ -56,6 +56,10 @@ def describe_verdict(verdict: Verdict) -> str:
     return f"{_heading(verdict.run)}: {finding}{absent}"
 
 
+def describe_forgone(count: int) -> str:
+    return f"Superseded or given up on the way, and so only in the sender's log: {count:,} value{'s' * (count != 1)}."
+
+
 def _heading(run: str) -> str:
     return "Outside runs" if run == OUTSIDE else f"Run {run_name(run)}"
 

@@ -123,17 +123,18 @@ def test_a_real_run_is_reported_from_party_files_bare_logs_or_one_log(job, repor
         (GUEST, 2, 2),
         (HOST, 1, 0),
     ]
-    assert page.rows["links"][0] == [GUEST, HOST, "", "2.0 MiB", "2"]
+    assert page.rows["links"][0][:4] == [GUEST, HOST, "", "2.0 MiB"]
     assert {(pair["party"], pair["peer"], pair["fetches"]) for pair in summary["waiting"]} == {
         (HOST, GUEST, 2),
         (GUEST, HOST, 1),
     }
-    assert ["repair", GUEST, HOST, "model 1"] in [row[1:5] for row in page.rows["incidents"]]
+    assert ["repair", GUEST, HOST, "model 1"] in [row[1:5] for row in page.rows["recoveries"]]
     assert f"{MARKUP} \\u202e\\n" in [row[0] for row in page.rows["slowest"]]
     assert "patient" not in (job.folder / "report.html").read_text("utf-8")
 
+    there, back = summary["links"]
     alone, alone_summary = report(log_of(job, GUEST))
-    assert (alone.parties, alone_summary["links"]) == ([GUEST], summary["links"])
+    assert (alone.parties, alone_summary["links"]) == ([GUEST], [there, back | {"uploaded": None}])
     assert alone.rows["logs"][1] == [HOST, "", "", "No log given"]
 
 
@@ -145,7 +146,8 @@ def test_a_real_refusal_abort_and_restart_are_listed(job, report):
     with pytest.raises(UnsafePayloadError):
         host.get("settings", 0, GUEST)
     host.abort("cannot go on")
-    restart, refusal, abort = report(log_of(job, HOST))[0].rows["incidents"]
+    rows = report(log_of(job, HOST))[0].rows
+    (restart,), (refusal, abort) = rows["recoveries"], rows["failures"]
     assert (restart[1], restart[5]) == ("restart", "Connected again after a close")
     assert (refusal[1:5], "argparse.Namespace" in refusal[5]) == (["refusal", HOST, GUEST, "settings 0"], True)
     assert (abort[1], abort[5]) == ("abort", f"{HOST} aborted: cannot go on")
@@ -161,6 +163,15 @@ def test_a_straggler_is_charged_with_the_time_in_which_only_it_was_missing(write
     assert [mark[6:] for mark in page.marks] == [(1, 2), (1, 10), (20, 1), (20, 4), (30, 3), (33, 2)]
 
 
+def test_a_hundred_parties_are_ranked_so_that_a_group_of_stragglers_comes_first(write_log, report):
+    sites = [f"site:{number}" for number in range(1, 100)]
+    slow = {"site:70": 9, "site:8": 8.9}
+    page, _ = report(write_log(GUEST, *(fetch(10, site, "1", slow.get(site, 1)) for site in sites), (11, "close", {})))
+    assert [row[:3] for row in page.rows["parties"][:2]] == [["site:70", "", "8.00 s"], ["site:8", "", "7.90 s"]]
+    colours = [colour for _, colour in json.loads(page.scripts[0])["colours"]]
+    assert (len(set(colours[:8])), len(set(colours[8:]))) == (8, 1)
+
+
 def test_a_crashed_run_counts_each_transfer_once_and_says_what_is_missing(write_log, report):
     guest = write_log(
         GUEST,
@@ -172,9 +183,9 @@ def test_a_crashed_run_counts_each_transfer_once_and_says_what_is_missing(write_
     )
     host = write_log(HOST, to_host(5, "receive", "1", 3), to_host(5, "receive", "1", 3), (6, "close", {}))
     page, _ = report(guest, host)
-    assert page.rows["links"] == [[GUEST, HOST, "", "2.0 KiB", "2 (1 unconfirmed)"]]
+    assert page.rows["links"] == [[GUEST, HOST, "", "1.0 KiB", "", "1", "1"]]
     assert page.rows["slowest"][0] == ["model 1", GUEST, HOST, "1.0 KiB", "3.00 s"]
-    assert [row[1] for row in page.rows["incidents"]] == ["restart", "unmatched", "gave up", "not closed"]
+    assert [row[1] for row in page.rows["failures"]] == ["unmatched", "gave up", "not closed"]
 
 
 def test_names_stay_text_and_the_page_loads_nothing(write_log, report):
@@ -182,7 +193,7 @@ def test_names_stay_text_and_the_page_loads_nothing(write_log, report):
     records = (1, "fetch", about), (2, "refusal", about | {"reason": MARKUP}), (3, "close", {})
     page, _ = report(write_log(GUEST, *records, session="<img>"))
     assert (page.tags["script"], page.tags["img"]) == (2, 0)
-    assert page.rows["incidents"][0][3:] == [MARKUP, f"{MARKUP} {MARKUP}", MARKUP]
+    assert page.rows["failures"][0][3:] == [MARKUP, f"{MARKUP} {MARKUP}", MARKUP]
     assert page.marks[0][2:5] == (MARKUP, MARKUP, MARKUP)
     assert "<" not in page.scripts[0]
     assert all(value.startswith("#") for name, value in page.attributes if name in ("href", "src"))
@@ -200,7 +211,8 @@ def test_ten_thousand_transfers_make_a_small_page_that_hides_no_kind_of_incident
     page, summary = report(write_log(GUEST, *receipts, *drops, refusal, (10_003, "close", {})))
     assert page.rows["slowest"][0][0] == "model 4321"
     assert summary["incidents"] == {"repair": 10_000, "dropped": 400, "refusal": 1}
-    assert Counter(row[1] for row in page.rows["incidents"]) == {"repair": 100, "dropped": 100, "refusal": 1}
+    rows = page.rows["recoveries"] + page.rows["failures"]
+    assert Counter(row[1] for row in rows) == {"repair": 100, "dropped": 100, "refusal": 1}
     assert Counter(mark[1] for mark in page.marks) == {"send": 10_000, "recovery": 10_000, "problem": 201}
     assert page.tags.total() < 5000
     assert (tmp_path / "report.html").stat().st_size < 2 * MIB

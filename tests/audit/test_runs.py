@@ -72,6 +72,9 @@ def test_each_command_tells_two_real_runs_apart(job, runs):
         f"For another, give --run with one of: {first}.",
     ]
     assert all(text in page.read_text("utf-8") for text in (f"only run {second}", first))
+    (summary,) = objects("report", guest, host, "--out", page)
+    assert [run["ending"] for run in summary["runs"]] == ["finished", "aborted"]
+    assert {row[3] for row in Page(page).rows["failures"] if row[1] == "abort"} == {""}
     (summary,) = objects("report", guest, host, "--out", page, "--run", first)
     assert (summary["run"], summary["other_runs"], summary["incidents"]) == (first, [second], {})
     assert summary["links"][0]["transfers"] == 1
@@ -138,7 +141,7 @@ def test_the_last_run_is_not_decided_by_a_slow_clock(log_with, tmp_path):
 def test_records_outside_runs_are_kept_apart_and_an_id_stays_text(write_log, tmp_path):  # noqa: F811
     odd, page = f"\x1b[2J\n{MARKUP}" * 50, tmp_path / "report.html"
     log = write_log(GUEST, to_host(1, "send", "1", 0), (2, "connect", {"session": "s", "party": GUEST, "run": odd}))
-    assert objects("report", log, "--out", page, "--run", "none")[0]["links"][0]["transfers"] == 1
+    assert objects("report", log, "--out", page, "--run", "none")[0]["links"][0]["unconfirmed"] == 1
     assert objects("report", log, "--out", page)[0]["links"] == []
     assert (Page(page).tags["script"], Page(page).tags["img"]) == (2, 0)
     for command in ["show"], ["verify"], ["show", "--run", "x"], ["report", "--out", page]:

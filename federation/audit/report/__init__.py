@@ -1,7 +1,8 @@
 """One HTML page about a session or one of its runs, from the audit logs of any of its parties.
 
-`history` and `incidents` turn records into what happened, `totals` adds that up, and `page` lays it out with
-`markup`. The page's one script draws the marks that `timeline` lists.
+`history` turns records into `transfers`, `waits`, `sums`, `runs` and `incidents`, and `totals` adds those up. `page`
+lays out the sections of `overview` and `details`, which are made of `cells` and `markup`. The page's one script draws
+the marks that `timeline` lists.
 """
 
 from federation.audit.report.history import read_history

@@ -34,13 +34,17 @@ def row(*cells: Content, **attributes: object) -> Element:
 
 
 def table(headings: Sequence[str], rows: Iterable[Element], if_empty: str) -> Element:
-    """Each heading takes its column's alignment."""
+    """Each heading takes its column's alignment. A column with a heading and nothing under it is hidden."""
     if not (body := list(rows)):
         return element("p.empty", if_empty)
     head = [
         element("th.number" if cell.get("class") == "number" else "th", heading)
         for heading, cell in zip(headings, body[0], strict=True)
     ]
+    for column in zip(head, *body, strict=True):
+        if column[0].text and not any("".join(cell.itertext()).strip() for cell in column[1:]):
+            for cell in column:
+                cell.set("hidden", "")
     return element("div.scroll", element("table", element("thead", element("tr", *head)), element("tbody", *body)))
 
 

@@ -1,5 +1,8 @@
 """Numbers and peers' names, as the page shows them."""
 
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
 _LONGEST_TEXT = 300
 
 
@@ -23,3 +26,12 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.2f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def in_order(parties: Iterable[str]) -> list[str]:
+    """With site:2 before site:10."""
+    return sorted(parties, key=lambda party: (party.partition(":")[0], len(party), party))
+
+
+def moment(time: float) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S} UTC"
