@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,25 +13,27 @@ from tests.simulation.runs.world import WorldOfRuns, WorldOfSums
 from tests.simulation.tasks import Violation
 from tests.simulation.world import World
 
+pytestmark = pytest.mark.xdist_group("simulation")  # So that one worker's cache serves them all.
+
 HANG = "the job did not end"
 FINDINGS = {
     "trusts its disk": (13, "wrong value|wrong edition"),
     "acknowledges unsynced values": (0, "had not synced"),
     "trusts rows after a power cut": (144, f"from a sound disk|{HANG}"),
-    "takes a torn journal for damage": (31, "cannot open the state"),
-    "never asks what it has lost": (0, HANG),
-    "keeps no newest value": (58, "not sent the newest edition again"),
-    "tells a returning member nothing": (45, HANG),
-    "sends a returning member nothing": (72, HANG),
-    "supersedes before egress": (77, HANG),
-    "forgets a goodbye": (16, "does not know that its clients have closed"),
-    "fails a gather that has enough": (12, "had enough answers"),
+    "takes a torn journal for damage": (101, "cannot open the state"),
+    "never asks what it has lost": (5, HANG),
+    "keeps no newest value": (64, "not sent the newest edition again"),
+    "tells a returning member nothing": (90, HANG),
+    "sends a returning member nothing": (55, HANG),
+    "supersedes before egress": (206, HANG),
+    "forgets a goodbye": (17, "does not know that its clients have closed"),
+    "fails a gather that has enough": (38, "had enough answers"),
     "floods the broker": (4, "past its window"),
-    "keeps fetched values on a full disk": (144, "keeps fetched values"),
+    "keeps fetched values on a full disk": (145, "keeps fetched values"),
     "keeps a killed sender's room": (77, "long gone"),
-    "keeps what its sender has lost": (16, HANG),
+    "keeps what its sender has lost": (43, HANG),
     "expires a straggler's value": (76, "let a value expire"),
-    "leaves files after a failure": (23, HANG),
+    "leaves files after a failure": (89, HANG),
     "hides its new key": (7, "followed the runbook"),
     "logs each reload": (0, "logged its keys again"),
     "takes values of other runs": (14, "in another run"),
@@ -37,32 +41,35 @@ FINDINGS = {
     "removes the last checkpoint first": (1, "checkpoint .* was deleted"),
     "trims values before a save": (2, "no longer staged"),
     "releases nothing at a save": (3, "still keeps"),
-    "forgets which run it has finished": (10, "which it had finished"),
+    "forgets which run it has finished": (28, "which it had finished"),
     "leaves a finished run's files": (0, "and left"),
     "stores no masked total": (3, "no longer kept"),
-    "sums in steps that are too coarse": (53, "the mean of .* is wrong"),
+    "sums in steps that are too coarse": (92, "the mean of .* is wrong"),
 }
 """For each plant, a seed that finds it quickly, and what the simulation then says."""
 
 
+@cache
+def sound_run(kind, seed):
+    """A seed always takes the same course, so it is played only once."""
+    faults = (world := kind(seed)).run()
+    return SimpleNamespace(faults=faults, reached=set(world.checks.seen if kind is World else world.checks.moments))
+
+
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_no_promise_is_broken(first):
-    assert sum(World(seed).run().total() for seed in range(first, first + 10)) > 100
+    assert sum(sound_run(World, seed).faults.total() for seed in range(first, first + 10)) > 100
 
 
 def test_runs_keep_their_promises_with_kills_around_join_save_and_close():
-    moments = set()
-    for seed in range(30):
-        (world := WorldOfRuns(seed)).run()
-        moments |= set(world.checks.moments)
+    moments = {moment for seed in range(30) for moment in sound_run(WorldOfRuns, seed).reached}
     assert moments >= {f"{when} {call}" for when in ("before", "inside", "after") for call in ("join", "save", "close")}
 
 
 def test_sums_are_right_with_kills_inside_them():
     unseen = {"inside contribute", "inside aggregate", "while it masks"}
     for seed in range(10, 100):
-        (world := WorldOfSums(seed)).run()
-        if not (unseen := unseen - set(world.checks.moments)) and seed >= 15:
+        if not (unseen := unseen - sound_run(WorldOfSums, seed).reached) and seed >= 15:
             break
     assert not unseen
 
@@ -70,8 +77,7 @@ def test_sums_are_right_with_kills_inside_them():
 def test_it_reaches_shared_slices_patches_and_lost_bases():
     seen = set()
     for seed in range(60):
-        (world := World(seed)).run()
-        if len(seen := seen | set(world.checks.seen)) == 4:
+        if len(seen := seen | sound_run(World, seed).reached) == 4:
             break
     assert seen == {"Shared", "Patch", "Patch against a base", "NoBase"}
 
@@ -97,4 +103,4 @@ def test_it_finds_a_planted_fault(plant):
                     break
         else:
             pytest.fail("no seed found it")
-    kind(seed).run()  # So it was the plant that failed.
+    sound_run(kind, seed)  # So it was the plant that failed.

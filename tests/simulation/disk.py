@@ -11,6 +11,7 @@ from federation.storage.disk import Disk, File
 from federation.wire.frames import Buffer
 from tests.simulation.tasks import Process, Scheduler
 
+AMPLE_BYTES = 1 << 40
 _SECTOR_BYTES = 512
 _GROWING = ".tfrecord", "/archive"
 
@@ -201,6 +202,8 @@ class SimulatedDisk(Disk):
 
     def free_bytes(self, folder: str) -> int:
         """The records that only grow are left out. They would dwarf the values of a simulated job."""
+        if self.volume.capacity == AMPLE_BYTES:  # It never fills, and adding up a backlog's files would be slow.
+            return AMPLE_BYTES
         files = self.volume.files.items()
         return self.volume.capacity - sum(len(inode.content) for path, inode in files if not path.endswith(_GROWING))
 

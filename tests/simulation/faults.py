@@ -9,7 +9,8 @@ from functools import partial
 from mq_backends import Topic
 from tests.simulation import rogue
 from tests.simulation.checks import Checks
-from tests.simulation.interference import AMPLE_BYTES, DISK_MARGIN_BYTES, FAILING_OPERATIONS, Interference
+from tests.simulation.disk import AMPLE_BYTES
+from tests.simulation.interference import DISK_MARGIN_BYTES, FAILING_OPERATIONS, Interference
 from tests.simulation.job import TIMEOUTS
 from tests.simulation.scene import Scene
 from tests.simulation.site import Site

@@ -9,7 +9,7 @@ from tests.simulation.job import TIMEOUTS
 from tests.simulation.machine import Machine
 from tests.simulation.stage import Stage
 
-AMPLE_BYTES, DISK_MARGIN_BYTES = 1 << 40, 8 << 20
+DISK_MARGIN_BYTES = 8 << 20
 FAILING_OPERATIONS = {
     errno.ENOSPC: ("write", "sync"),
     errno.EFBIG: ("write",),

@@ -18,7 +18,7 @@ class Machine:
 
     def __init__(self, stage: Stage, party: Party) -> None:
         self.stage, self.party = stage, party
-        self.volume, self.line = disk.Volume(capacity=1 << 40), broker.Line(str(party))
+        self.volume, self.line = disk.Volume(disk.AMPLE_BYTES), broker.Line(str(party))
         self.process = Process(stage.scheduler)
         self.process.kill()
         self.is_finished = False

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from mq_backends import Topic
-from tests.simulation.interference import AMPLE_BYTES, DISK_MARGIN_BYTES, FAILING_OPERATIONS, Interference
+from tests.simulation.disk import AMPLE_BYTES
+from tests.simulation.interference import DISK_MARGIN_BYTES, FAILING_OPERATIONS, Interference
 from tests.simulation.job import TIMEOUTS
 from tests.simulation.runs.checks import Checks
 from tests.simulation.runs.scene import Scene
