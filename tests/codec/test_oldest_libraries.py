@@ -1,5 +1,7 @@
 """The codec, the tables and the relay under our oldest libraries: numpy 1.26, pandas 2 and pyarrow 21, with torch."""
 
+import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -7,6 +9,8 @@ import pytest
 
 from tests.codec import samples
 from tests.codec.helpers import Stream, encoded
+from tests.deployments import on
+from tests.jobs import GUEST, HOST
 from tests.testbed.fate import fate_python, fedbus_environment
 
 ROOT = Path(__file__).parents[2]
@@ -15,6 +19,15 @@ ECHO = """
 import sys
 from tests.codec.helpers import Stream, encoded
 sys.stdout.buffer.write(encoded(Stream(sys.stdin.buffer.read()).decoded(), as_is=True).data)
+"""
+
+GREET = """
+import json, sys, federation, pulsar
+guest, host = (federation.connect(config) for config in json.load(sys.stdin))
+guest.remote(pulsar.__version__, "greeting", 0, host.party)
+print(*host.get("greeting", 0, guest.party))
+guest.destroy()
+host.destroy()
 """
 
 pytestmark = pytest.mark.timeout(1800)  # The first run installs the environment.
@@ -44,6 +57,14 @@ def test_the_table_tests_pass_there():
 def test_the_relay_works_with_the_oldest_parser_and_cryptography():
     chosen = "bad_requests or however_a_proxy_frames or stuck_reading"
     run_there("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, "tests/relay/test_limits.py")
+
+
+@on("pulsar_replicated")
+def test_replication_works_with_the_oldest_pulsar_client(job):
+    """It is replication that needs this version."""
+    floor = re.search(r"pulsar-client>=([\d.]+)", (ROOT / "pyproject.toml").read_text())[1]
+    configs = json.dumps([job.config(party) for party in (GUEST, HOST)], default=str)
+    assert run_there("-c", GREET, stdin=configs.encode()).decode().startswith(f"{floor}.")
 
 
 def test_a_frame_crosses_versions_and_comes_back():

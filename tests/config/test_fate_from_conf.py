@@ -54,6 +54,8 @@ def test_a_password_with_special_characters_logs_in(rabbit_node):
 @on("rabbitmq_replicated", "pulsar_replicated")
 def test_a_value_crosses_linked_brokers(deployment, tmp_path):
     near, far = deployment.servers
+    if near.url.startswith("pulsar") and not near.release.startswith("4.0."):
+        pytest.skip("FATE's route table cannot name a far admin API, and our brokers' ports are not the usual ones")
     key = "pulsar_config" if near.url.startswith("pulsar") else "rabbitmq_config"
     table, file = {9999: address(near.route), 10000: address(far.route)}, tmp_path / "routes.yaml"
     file.write_text(yaml.safe_dump(table))
