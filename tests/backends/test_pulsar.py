@@ -197,6 +197,7 @@ def test_a_reconnection_waits_for_room(job, node, proxy_to, caplog):
         wait_until(lambda: "connection limit" in str(job.status(GUEST)), "the limit to be named")
     guest.remote(1, "value", 0, HOST)
     assert job.connect(HOST).get("value", 0, GUEST) == [1]
+    job.end()  # While the proxy is still there.
 
 
 @pytest.mark.parametrize("limit", ["maxProducersPerTopic", "maxTopicsPerNamespace"])
