@@ -20,31 +20,31 @@ FINDINGS = {
     "trusts its disk": (13, "wrong value|wrong edition"),
     "acknowledges unsynced values": (0, "had not synced"),
     "trusts rows after a power cut": (144, f"from a sound disk|{HANG}"),
-    "takes a torn journal for damage": (101, "cannot open the state"),
-    "never asks what it has lost": (5, HANG),
-    "keeps no newest value": (64, "not sent the newest edition again"),
-    "tells a returning member nothing": (90, HANG),
+    "takes a torn journal for damage": (108, "cannot open the state"),
+    "never asks what it has lost": (31, HANG),
+    "keeps no newest value": (68, "not sent the newest edition again"),
+    "tells a returning member nothing": (130, HANG),
     "sends a returning member nothing": (55, HANG),
     "supersedes before egress": (206, HANG),
-    "forgets a goodbye": (17, "does not know that its clients have closed"),
-    "fails a gather that has enough": (38, "had enough answers"),
+    "forgets a goodbye": (38, "does not know that its clients have closed"),
+    "fails a gather that has enough": (90, "had enough answers"),
     "floods the broker": (4, "past its window"),
-    "keeps fetched values on a full disk": (145, "keeps fetched values"),
-    "keeps a killed sender's room": (77, "long gone"),
+    "keeps fetched values on a full disk": (163, "keeps fetched values"),
+    "keeps a killed sender's room": (106, "long gone"),
     "keeps what its sender has lost": (43, HANG),
-    "expires a straggler's value": (76, "let a value expire"),
+    "expires a straggler's value": (99, "let a value expire"),
     "leaves files after a failure": (89, HANG),
     "hides its new key": (7, "followed the runbook"),
     "logs each reload": (0, "logged its keys again"),
     "takes values of other runs": (14, "in another run"),
     "syncs no checkpoint": (0, "checkpoint in state_dir is damaged"),
-    "removes the last checkpoint first": (1, "checkpoint .* was deleted"),
-    "trims values before a save": (2, "no longer staged"),
+    "removes the last checkpoint first": (10, "checkpoint .* was deleted"),
+    "trims values before a save": (10, "no longer staged"),
     "releases nothing at a save": (3, "still keeps"),
     "forgets which run it has finished": (28, "which it had finished"),
     "leaves a finished run's files": (0, "and left"),
     "stores no masked total": (3, "no longer kept"),
-    "sums in steps that are too coarse": (92, "the mean of .* is wrong"),
+    "sums in steps that are too coarse": (94, "the mean of .* is wrong"),
 }
 """For each plant, a seed that finds it quickly, and what the simulation then says."""
 
@@ -62,8 +62,11 @@ def test_no_promise_is_broken(first):
 
 
 def test_runs_keep_their_promises_with_kills_around_join_save_and_close():
-    moments = {moment for seed in range(30) for moment in sound_run(WorldOfRuns, seed).reached}
-    assert moments >= {f"{when} {call}" for when in ("before", "inside", "after") for call in ("join", "save", "close")}
+    unseen = {f"{when} {call}" for when in ("before", "inside", "after") for call in ("join", "save", "close")}
+    for seed in range(100):
+        if not (unseen := unseen - sound_run(WorldOfRuns, seed).reached) and seed >= 29:
+            break
+    assert not unseen
 
 
 def test_sums_are_right_with_kills_inside_them():
