@@ -33,7 +33,7 @@ def sessions(party_file: Path, shows_all: bool, as_json: bool) -> None:
     \b
     running     A process is connected.
     unfinished  A run that the same command would go on with.
-    stopped     Its process ended without closing, or was of release 0.1.
+    stopped     Its process ended, and left no sign of having closed.
     closed      Its process closed the connection.
     damaged     Its staging cannot be read; `fedbus status` says why.
     finished, given up, log only

@@ -17,7 +17,7 @@ _PIP = (
 _FEDBUS_PIP = (
     "blake3==1.0.0 clevercsv==0.8.0 click==8.1.0 cloudpickle==2.1.0 crc32c==2.7 cryptography==42.0.0 "
     "greenlet==3.0.0 httptools==0.6.0 msgspec==0.19.0 pika==1.5.1 pulsar-client==3.9.0 PyNaCl==1.5.0 PyYAML==6.0 "
-    "zstandard==0.22.0"
+    "rich==13.0.0 zstandard==0.22.0"
 )
 _TEST_PIP = "hypothesis pytest pytest-timeout"
 
