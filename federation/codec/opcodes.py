@@ -8,6 +8,7 @@ import pickle
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -123,7 +124,7 @@ class PickleFile:
     def peek(self, size: int) -> memoryview:
         return self._data[self._position : next(self._ends, len(self._data))]
 
-    def read(self, size: int = 0) -> memoryview:
+    def read(self, size: int = 0) -> Any:
         """Python 3.15 would grow empty `bytes` to the size that it asked for, and run whatever that memory holds."""
         self._position += size
         return self._data[:0]
