@@ -11,7 +11,7 @@ class FileLock:
     """Unless it is to `wait`, takes the lock at once or raises `BlockingIOError`."""
 
     def __init__(self, path: str | Path, *, wait: bool = False) -> None:
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         release_in_children(self, FileLock.release)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))

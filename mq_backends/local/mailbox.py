@@ -24,6 +24,7 @@ _SUFFIX = ".msg"
 _NAMES = re.compile(rb"(\d{20}-[0-9a-f]{16}\.msg\n){1,48}")
 """More would not fit the smallest pipe, so some might be missing."""
 _LISTING_SECONDS = 1.0  # A publisher may die between the rename and the bell.
+_OPEN = os.O_NONBLOCK | os.O_NOFOLLOW  # Another user's link must not lead us to read or write a file of our own.
 
 
 class Names:
@@ -42,7 +43,7 @@ def messages_in(folder: Path) -> list[str]:
 
 def ring(folder: Path, name: str) -> None:
     with suppress(OSError):  # Nobody listens, or the bell is full.
-        bell = os.open(f"{folder}/bell", os.O_RDWR | os.O_NONBLOCK)
+        bell = os.open(f"{folder}/bell", os.O_RDWR | _OPEN)
         try:
             os.write(bell, f"{name}\n".encode())
         finally:
@@ -77,7 +78,7 @@ class Mailbox(Loan):
                 os.mkfifo(folder / "bell")
             for name in LOCK, "bell":
                 permissions.adopt(folder / name)
-            self._bell = os.open(folder / "bell", os.O_RDWR | os.O_NONBLOCK)
+            self._bell = os.open(folder / "bell", os.O_RDWR | _OPEN)
             undo.pop_all()
         self._ringing = select.poll()
         self._ringing.register(self._bell, select.POLLIN)
@@ -89,7 +90,7 @@ class Mailbox(Loan):
             while self._waiting and not self._is_closed:
                 if (name := self._waiting.popleft()) not in self._lent_names:
                     with suppress(FileNotFoundError):  # It was both listed and rung, or the topic was purged.
-                        file = open(f"{self._folder}/{name}", "rb", buffering=0)  # noqa: SIM115
+                        file = open(os.open(f"{self._folder}/{name}", os.O_RDONLY | _OPEN), "rb", 0)  # noqa: SIM115
                         self._lent.append(name)
                         self._lent_names.add(name)
                         return file

@@ -3,27 +3,32 @@
 import os
 import secrets
 import shutil
+import struct
 from contextlib import suppress
 from pathlib import Path
 
 LOCK = "lock"
+_ACL_GROUP = 4
 
 
 class Permissions:
     def __init__(self, root: Path) -> None:
         _make_private(root)
         status, user = root.stat(), os.geteuid()
-        group, others = (0o7 if status.st_mode >> shift & 0o3 == 0o3 else 0 for shift in (3, 0))
+        # Under an ACL, the mode shows the most that any entry grants, in place of the group's rights.
+        group = status.st_mode >> 3 & _acl(root, "access").get(_ACL_GROUP, 0o7)
+        group, others = (0o7 if rights & 0o3 == 0o3 else 0 for rights in (group, status.st_mode))
         self._mode = 0o700 | group << 3 | others
         # A group other than the folder's counts among the others.
         self._mode_without_group = 0o700 | others << 3 | others
         self._owners = status.st_uid if user == 0 else -1, status.st_gid
         self._is_shared = self._mode != 0o700 or user != status.st_uid
-        if _has_default_acl(root):  # It takes the umask's place, and says more than a mode can.
+        if _acl(root, "default"):  # It takes the umask's place, and says more than a mode can.
             self._mode, self._is_shared = 0o777, False
 
     def write(self, path: Path, content: bytes) -> None:
-        with open(path, "wb", opener=self._create) as file:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+        with open(os.open(path, flags, self._mode & 0o666), "wb") as file:
             self._grant(file.fileno(), 0o666)
             file.write(content)
 
@@ -51,9 +56,6 @@ class Permissions:
         finally:
             os.close(descriptor)
 
-    def _create(self, path: str, flags: int) -> int:
-        return os.open(path, flags | os.O_NOFOLLOW, self._mode & 0o666)
-
     def _grant(self, descriptor: int, most: int) -> None:
         if not self._is_shared:
             return
@@ -70,7 +72,9 @@ def _make_private(root: Path) -> None:
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
-def _has_default_acl(folder: Path) -> bool:
+def _acl(folder: Path, kind: str) -> dict[int, int]:
+    """Rights by the kind of entry. Empty if the folder has no such ACL."""
     with suppress(OSError, AttributeError):  # Only Linux has the call.
-        return "system.posix_acl_default" in os.listxattr(folder)
-    return False
+        entries = os.getxattr(folder, f"system.posix_acl_{kind}")[4:]
+        return {tag: rights for tag, rights, _ in struct.iter_unpack("<HHI", entries)}
+    return {}

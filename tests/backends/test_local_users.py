@@ -2,6 +2,7 @@
 
 import os
 import stat
+import struct
 import subprocess
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from mq_backends import Settings, Topic
+from mq_backends import BackendError, Settings, Topic
 from mq_backends.local import LocalBackend
 
 GROUP = 61000 if os.geteuid() == 0 else max(os.getgroups(), default=os.getegid(), key=lambda gid: gid != os.getegid())
@@ -91,3 +92,29 @@ def test_a_folder_that_nobody_else_may_write_stays_private(tmp_path, mode):
         os.umask(umask)
     assert stat.S_IMODE(bus.stat().st_mode) == (mode or 0o700)
     assert [stat.S_IMODE(path.stat().st_mode) for path in sorted(bus.rglob("*"))] == [0o700, 0o600, 0o600]
+
+
+@pytest.mark.parametrize(("name", "content"), [("bell", "private"), ("0.msg", "private"), ("lock", None)])
+def test_a_link_in_a_topic_is_not_followed(bus, tmp_path, name, content):
+    backend, own, link = LocalBackend(Settings(url=bus.as_uri())), tmp_path / "own", bus / "a" / name
+    if content:
+        own.write_text(content)
+    backend.publish(Topic("a"), b"first", keep=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(own)
+    backend.publish(Topic("a"), b"second", keep=True)
+    with pytest.raises(BackendError, match=f"symbolic links.*{name}"):
+        backend.borrow(Topic("a"), 1).next(0)
+    backend.close()
+    assert (own.read_text() if own.exists() else None) == content
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's ACLs")
+@pytest.mark.parametrize(("kind", "group", "mode"), [("access", 5, 0o700), ("access", 7, 0o770), ("default", 5, 0o770)])
+def test_an_acl_for_one_user_gives_the_folders_group_no_more(bus, kind, group, mode):
+    entries = (1, 7, 0), (2, 7, 61001), (4, group, 0), (16, 7, 0), (32, 0, 0)  # Owner, user, group, mask and others.
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+    os.setxattr(bus, f"system.posix_acl_{kind}", acl)
+    LocalBackend(Settings(url=bus.as_uri())).publish(Topic("a"), b"private", keep=True)
+    assert stat.S_IMODE((bus / "a").stat().st_mode) == mode
+    assert ("system.posix_acl_access" in os.listxattr(bus / "a")) == (kind == "default")
