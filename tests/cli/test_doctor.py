@@ -5,7 +5,10 @@ from dataclasses import asdict
 import pytest
 
 from federation.audit.verification import verify
+from federation.cli.checks import peers
+from federation.config import load_config
 from federation.config.key_file import rotate_key_file
+from mq_backends import BackendError
 from tests.backends.test_rabbitmq import RIGHTS
 from tests.cli.helpers import assert_fails, fedbus, finish, party_file
 from tests.deployments import Deployment, on
@@ -176,3 +179,23 @@ def test_policies_that_drop_messages(job, rabbit_node, kind, definition, finding
     policy = {"pattern": job.session, "definition": definition, "apply-to": "queues"}
     rabbit_node.admin("PUT", f"{kind}/%2F/{job.session}", policy)
     assert re.match(finding, doctor(job, broker={"admin_url": rabbit_node.admin_url})["policies"])
+
+
+@on("local")
+@pytest.mark.parametrize(
+    ("own", "route", "is_tried"),
+    [
+        ("localhost", "amqp://far.example", True),
+        ("own.example", "amqps://far.example", True),
+        ("own.example", "amqp://far.example", False),
+        ("own.example", "amqps://localhost", False),
+    ],
+)
+def test_a_routes_password_goes_no_new_way_in_the_clear(job, monkeypatch, own, route, is_tried):
+    def refuse(settings):
+        raise BackendError(settings.url)
+
+    monkeypatch.setattr(peers, "open_backend", refuse)
+    broker = {"url": f"amqps://{own}", "admin_url": f"https://{own}", "mode": "replication", "routes": {"10000": route}}
+    config = load_config(job.config(GUEST, broker=broker))
+    assert peers._try_route(config, "10000") == (f"the route fails: {route}" if is_tried else None)

@@ -49,9 +49,11 @@ def _try_route(config: Config, site: str) -> str | None:
     """RabbitMQ does not tell us why a link is down, so we log in as the link does."""
     route, own = next(iter(config.broker.routes.get(site, ())), ""), nodes_of(config)[0]
     url = urlsplit(route)
-    is_brokers_loopback = is_loopback(url.hostname or "") and not is_loopback(urlsplit(own.url).hostname or "")
-    if not url.scheme.startswith("amqp") or url.query or is_brokers_loopback:  # A query names the broker's files.
+    if not url.scheme.startswith("amqp") or url.query:  # A query names the broker's files.
         return None
+    is_beside_broker = is_loopback(urlsplit(own.url).hostname or "")
+    if not is_beside_broker and (url.scheme != "amqps" or is_loopback(url.hostname or "")):
+        return None  # From here, the password would cross another network in the clear, or reach another host.
     try:
         open_backend(replace(own, url=route, admin_url=None, replication=None)).close()
     except BackendError as error:
