@@ -24,11 +24,12 @@ _ports_given: set[int] = set()
 
 def free_port() -> int:
     """Nothing else takes it while its server is down: it is below the ephemeral range, and locked until we exit."""
+    locks = _port_locks()
     while True:
         port = random.SystemRandom().randrange(15000, 32000)
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
-            fcntl.lockf(_port_locks(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+            fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
             if port not in _ports_given:
                 _ports_given.add(port)
                 return port
