@@ -26,13 +26,26 @@ def is_superseded(entry: Entry) -> bool:
 
 
 def gone_on_without(log: VerifiedLog) -> Iterator[Entry]:
-    """The failed fetches of the calls that returned with other peers' values."""
+    """The failed fetches of the calls that returned with other peers' values.
+
+    `as_completed` logs each value as it comes, and may still raise. So only the job's next step shows that it went on.
+    """
     answered_at: dict[tuple[str | None, str | None], float] = {}
-    for entry in (entry for entry in log.entries if entry.kind == "fetch"):
-        if not entry.reason:
-            answered_at[entry.name, entry.tag] = entry.time.timestamp()
-        elif abs(entry.time.timestamp() - answered_at.get((entry.name, entry.tag), 0)) < SAME_CALL_SECONDS:
-            yield entry
+    undecided: list[Entry] = []
+    for entry in log.entries:
+        if entry.kind == "fetch" and entry.reason:
+            since_answer = entry.time.timestamp() - answered_at.get((entry.name, entry.tag), 0)
+            if abs(since_answer) < SAME_CALL_SECONDS:
+                yield entry
+            elif since_answer < (entry.seconds or 0) + SAME_CALL_SECONDS:
+                undecided.append(entry)
+        elif entry.kind == "abort" and not entry.peer:
+            undecided.clear()
+        elif entry.kind in ("fetch", "send", "save", "close"):
+            if entry.kind == "fetch":
+                answered_at[entry.name, entry.tag] = entry.time.timestamp()
+            yield from undecided
+            undecided.clear()
 
 
 class Forgone:

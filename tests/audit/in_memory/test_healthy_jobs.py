@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from msgspec.structs import replace
@@ -63,6 +64,15 @@ def test_a_stragglers_answer_to_an_arbiter_that_has_left_is_no_discrepancy(job, 
     page, summary = report(*rounds.finish())
     assert summary["incidents"] == {"left out": 2}
     assert page.rows["parties"][0][:3] == [C, "2", "6.00 s"]
+
+
+@pytest.mark.parametrize(("at_least", "incidents"), [(1, {"left out": 1}), (2, {"gave up": 1, "abort": 1})])
+def test_as_completed_fails_only_if_it_raises(three, report, at_least, incidents):
+    guest, host, _ = (three.connect(party) for party in (GUEST, HOST, HOST2))
+    host.remote(1, "update", 0, GUEST)
+    with suppress(TimeoutError), guest:
+        list(guest.as_completed("update", 0, [HOST, HOST2], at_least=at_least, grace=1, timeout=2))
+    assert report(three.log_of(GUEST))[1]["incidents"] == incidents
 
 
 def test_only_a_value_that_supersedes_may_miss_a_peer_that_nobody_has_waited_for(job):
