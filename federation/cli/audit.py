@@ -260,7 +260,12 @@ def _locate(file: Path, session: str | None, keys: Path | None) -> tuple[Path, T
         return file, load_public_keys(keys) if keys else None
     # The broker is left out, so that reading a log needs no password.
     config = load_party_file(file, session, broker=None)
-    return log_path(config), load_public_keys(keys or file)
+    if not (path := log_path(config)).exists():  # As after `fedbus run`, which makes up a session.
+        raise Failure(
+            f"there is no audit log {path} of session {config.session!r}; --session takes another, as `fedbus "
+            "sessions` lists them"
+        )
+    return path, load_public_keys(keys or file)
 
 
 def _print(fact: Any, as_json: bool, describe: Callable[[Any], str]) -> None:

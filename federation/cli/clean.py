@@ -28,7 +28,7 @@ from federation.runtime.status import read_stored
 from federation.staging.area import folders_of_all_sessions, is_held, staging_folder
 
 
-# A session's name may begin with a dash. A mistyped option then counts as a name, which removes nothing.
+# A session's name may begin with a dash, so only the list of sessions can tell it from a mistyped option.
 @click.command(context_settings={"ignore_unknown_options": True})
 @party_file_argument
 @click.argument("names", metavar="[NAME]...", nargs=-1)
@@ -55,6 +55,8 @@ def clean(
     """
     if all_sessions and (names or not expired):
         raise click.UsageError("--all-sessions needs --expired, and takes no NAME.")
+    if names and session is not None:
+        raise click.UsageError("Give either NAME or --session, which removes that whole session.")
     overrides = {"broker": None} if local or expired else {}
     if session is None:
         config = load_for_any_session(party_file, **overrides)
@@ -63,11 +65,9 @@ def clean(
     if all_sessions:
         return _remove_expired(config, folders_of_all_sessions(config))
     listed = list_sessions(config)
-    chosen = _choose(listed, names)
-    if session is not None or not names:
-        if config.session == NO_SESSION:
-            raise Failure(f"nothing was removed, since {party_file} gives no session; name one from `fedbus sessions`")
-        chosen = _once([Session(Stored(staging_folder(config), config.session)), *chosen])
+    if not names and config.session == NO_SESSION:
+        raise Failure(f"nothing was removed, since {party_file} gives no session; name one from `fedbus sessions`")
+    chosen = _choose(listed, names) if names else [Session(Stored(staging_folder(config), config.session))]
     if expired:
         return _remove_expired(config, [each.folder for each in chosen if each.is_staged])
     for each in chosen:
@@ -87,17 +87,15 @@ def clean(
 
 def _choose(listed: Sequence[Session], names: Sequence[str]) -> list[Session]:
     """An earlier run must not take the state of a later one with it."""
+    if unknown := {name for name in names if name.startswith("-")} - {each.handle for each in listed}:
+        raise click.UsageError(f"No such option or session: {min(unknown)!r:.80}.")
     chosen = []
     for session, run in [find(listed, name) for name in names]:
         if run and run != session.run and session.is_staged:
             say(f"Nothing to remove of run {run_name(run)}: only its audit records are left, and they stay.")
         else:
             chosen.append(session)
-    return _once(chosen)
-
-
-def _once(sessions: Sequence[Session]) -> list[Session]:
-    return list({each.folder: each for each in sessions}.values())
+    return list({each.folder: each for each in chosen}.values())
 
 
 def _title(session: Session) -> str:

@@ -1,5 +1,6 @@
 """`fedbus status`"""
 
+import shlex
 import signal
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,6 +21,7 @@ from federation.cli.status_text import describe_party, describe_status
 from federation.cli.text import say, say_json
 from federation.config import Config
 from federation.runtime.observing import look_until_settled
+from federation.runtime.sessions import running_sessions
 from federation.runtime.status import JobStatus, add_report, add_sizes, read_status
 from federation.staging.area import staging_folder
 
@@ -54,6 +56,8 @@ def status(party_file: Path, session: str | None, watch: bool, as_json: bool) ->
         return say_json({"party": str(config.party), "session": config.session, **msgspec.to_builtins(found)})
     for line in *describe_party(config, found), *describe_status(found, datetime.now(UTC)):
         say(line)
+    for other in () if found.is_running else running_sessions(config):  # As under `fedbus run`.
+        say(f"It is running in another session: give --session {shlex.quote(other)}.")
 
 
 def _ask(config: Config) -> JobStatus:

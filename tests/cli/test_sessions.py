@@ -68,13 +68,21 @@ def test_every_row_can_be_pasted_into_clean_and_the_sizes_are_those_of_status(jo
     assert "gives no session" in fedbus("clean", file, "--yes").output
 
 
+def test_a_job_in_another_session_than_the_files_is_pointed_to(job, fedbus):
+    job.connect(GUEST, session="made up")
+    file = party_file(job, GUEST)
+    assert "It is running in another session: give --session 'made up'." in fedbus("status", file).output
+    assert "`fedbus sessions` lists" in fedbus("audit", "verify", file).output
+
+
 def test_a_typo_or_a_live_session_removes_nothing(job, fedbus):
     job.connect(GUEST, session="monday").close()
     job.connect(GUEST, session="tuesday")
     file = party_file(job, GUEST)
-    for word, complaint in [("mondy", "did you mean monday?"), ("--yse", "no session"), ("tuesday", "is running")]:
+    for word, complaint in [("mondy", "did you mean monday?"), ("tuesday", "is running")]:
         refused = fedbus("clean", file, "monday", word, "--yes")
         assert (refused.exit_code, "nothing was removed" in refused.output, complaint in refused.output) == (1, 1, 1)
+    assert [fedbus("clean", file, "monday", word, "--yes").exit_code for word in ("--yse", "-y")] == [2, 2]
     assert "has nothing stored for session mondy" in fedbus("clean", file, "--session", "mondy", "--yes").output
     assert states(fedbus, file) == {"monday": "closed", "tuesday": "running"}
 
@@ -87,6 +95,7 @@ def test_an_earlier_run_does_not_take_a_later_one_with_it(job, fedbus):
     file = party_file(job, GUEST)
     rows = [line.split()[1:3] for line in fedbus("sessions", file).output.splitlines()[1:3]]
     assert rows == [[first.run_id, "finished"], [second.run_id, "unfinished"]]
+    assert fedbus("clean", file, "--session", job.session, first.run_id, "--yes").exit_code == 2
     assert "Nothing to remove" in fedbus("clean", file, first.run_id, "--yes").output
     assert states(fedbus, file) == {job.session: "unfinished"}
     assert f"The unfinished run {second.run_id}" in fedbus("clean", file, second.run_id, "--yes").output
