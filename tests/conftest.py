@@ -31,7 +31,8 @@ def pytest_collection_modifyitems(items):
     """`make test` runs several workers. Tests that need the same server go to one, so that it is started once."""
     for item in items:
         needs = " ".join([item.nodeid, *item.fixturenames])
-        if group := next((group for pattern, group in GROUPS.items() if re.search(pattern, needs)), None):
+        group = next((group for pattern, group in GROUPS.items() if re.search(pattern, needs)), None)
+        if group and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(group))
 
 

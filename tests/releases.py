@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -22,7 +23,8 @@ fed = federation.connect(json.loads(sys.argv[1]))
 def run_old(job, party, *parts, release="0.1", fails_with=None, **overrides):
     """The program's `parts` find its connection in `fed`."""
     program = "\n".join([PRELUDE, *map(textwrap.dedent, parts)])
-    command = [sys.executable, "-c", program, json.dumps(job.config(party, **overrides), default=str)]
+    config = json.dumps(job.config(party, **overrides), default=str)
+    command = [sys.executable, "-c", program, re.sub(r'\?admin_url=[^"]*', "", config)]  # Their routes had none.
     environment = os.environ | {"PYTHONPATH": str(code_of(release))}
     run = subprocess.run(command, cwd=job.folder, env=environment, stderr=subprocess.PIPE, text=True, timeout=200)
     assert fails_with in run.stderr if fails_with else run.returncode == 0, run.stderr

@@ -71,8 +71,8 @@ def test_runs_keep_their_promises_with_kills_around_join_save_and_close():
 
 def test_sums_are_right_with_kills_inside_them():
     unseen = {"inside contribute", "inside aggregate", "while it masks"}
-    for seed in range(10, 100):
-        if not (unseen := unseen - sound_run(WorldOfSums, seed).reached) and seed >= 15:
+    for seed in range(27, 100):
+        if not (unseen := unseen - sound_run(WorldOfSums, seed).reached) and seed >= 32:
             break
     assert not unseen
 

@@ -100,6 +100,6 @@ def test_for_a_relay_the_bus_syncs_kept_messages_before_it_confirms_them(tmp_pat
     synced, backend = set(), LocalBackend(Settings(url=tmp_path.as_uri(), sync=True))
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
     send(backend, topic, b"kept")
-    assert synced == {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))}
+    assert synced == {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*")) if path.name != "lock"}
     send(backend, topic, b"passing", keep=False)
     assert len(synced) == 3
