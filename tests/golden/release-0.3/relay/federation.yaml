@@ -1,8 +1,8 @@
 version: 3
 session: golden
 parties:
-  - {role: guest, id: 9999, public_key: "fedbus-public-1.Ukb3QpZcUXhpqSwK_yDAozw5r9d1i7UccVr_o7c8PR9Yogj1gYe53STWZkZMcuey3nLkyubJ6egvNKq9zww1G2z_"}
-  - {role: host, id: 10000, public_key: "fedbus-public-1.NqyFkIfhQB05Mt6XmJ4IaBVC-iso7x0jQoY9OlgcSDIGjQQO8R8m4itjMr-y3uX4b3n7EyucWQE_tlESl-VpGyp6", former_keys: ["fedbus-public-1.iYknytGbmcIAbt27Y5GcDVzhWXFJ__1kMB2G23enSAHZemlffnRUjbwoq6vxHjDSRNThGSVmMUoG9RutkUfqR0Dz"]}
+  - {role: guest, id: 9999, public_key: "fedbus-public-1.PXtyiix2t6Huj-6zk1eMd2eTPYTe9C87BrgfFT3HR13m7L3S1LjbUcVS0sD1YZKvk-ShLLkp1yL4OuOEhKeO29fQ"}
+  - {role: host, id: 10000, public_key: "fedbus-public-1.CjGFJcT942J9COXf2FXM_F131vzp-VvH-wPo5PlPygLTeqbKscMjzDo3XoG22L-cEvMQsf2XVVhajiS56Dr0aohU", former_keys: ["fedbus-public-1.V5PiEBkWhbnljC2B5cBYO3OTH3poGGkW2yQopEz4ES-2_plV_qob4zwWJjp2Ud96ZPMxLJiYH4jcIYeRHLw8Ff27"]}
 max_message_size: 4KiB
 window: 1MiB
 state_dir: state

@@ -1,8 +1,8 @@
 version: 3
 session: golden
 parties:
-  - {role: guest, id: 9999, public_key: "fedbus-public-1._yjO7jqEP9RMnp1x3KQVnSyRgi-6ZQFND0SXixESzWSTJA3kLSTacNnQIhb-q-zSV8CrUmmxXU3ojdEP8zZBuEbI"}
-  - {role: host, id: 10000, public_key: "fedbus-public-1.lkP7TxjH1M9X4J0U5Mg2jJAuISJ4Y33cBgxfWlcvjBZCX65lo-0PBNrDrSBzO09zWkjVYzJK9NfsHEpNGOWAWIAO", former_keys: ["fedbus-public-1.hU3es6tEicadd-yvNUReuL0pbKnsg0rKHFqysJTQqAO_l5RKjypp0vAmN19Kjq-DwvtEFzazWHImVsPhiFMNPW5A"]}
+  - {role: guest, id: 9999, public_key: "fedbus-public-1.B7qf4fD2ww0dnnV8UtP1dT4KSvpGYvvp4xPwh3-h_3sG0JUzh_BzkARbsKq0PhV9L0HJc2UZR1gzvHOxqVFO4nlV"}
+  - {role: host, id: 10000, public_key: "fedbus-public-1.Fe4-kqfDTbNlQHnzo9MTQ8q7y0yHvhjZZ5cctGxNJCvuWKJcakjOFgX1cxcb60S__Mo2rNDs8N6SgtuwKHKp7Wmk", former_keys: ["fedbus-public-1.OCdl4pLnr6SrhlA4S0oAqqP03k1x9O7ymbiaugUJVUHVuA-ox-O1ItMCrnZ4pHNTumUHs-DagWsgAq9Q9XdwviB0"]}
 max_message_size: 4KiB
 window: 1MiB
 state_dir: state

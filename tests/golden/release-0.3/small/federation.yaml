@@ -1,8 +1,8 @@
 version: 3
 session: golden
 parties:
-  - {role: guest, id: 9999, public_key: "fedbus-public-1._oBzZa47K7JoiYoRQYzjTLH13h_K3Zts9X_AY7EcH3087omwjI33-WDmcKp8akXscKpOuUTyFYAnIu9J0rVVIAx4"}
-  - {role: host, id: 10000, public_key: "fedbus-public-1.SMD6SOrWxWELuKzd6bPRYDvivgtndNz5XrkrQ1iAsH9qhS2UHJaNAtZ4OPC05aRhdEf3RPEVMO72UioxbbxWqoAz", former_keys: ["fedbus-public-1.CjBoKy7eKRb8GWYHE4P6uP9vkpyZQBMSS_oMVV8RYEm3EYakqRKy2N9-98V_yYv3jYG36GrP89dWON_db2n3BhA3"]}
+  - {role: guest, id: 9999, public_key: "fedbus-public-1.OR1PYlR2ITyKGduHR0VLnQf6YWTeknp0RK9YDJtUxg08Si5QTLXOETxDKoJl9pzU2vcTch016b3yVsVrP7uPu9LT"}
+  - {role: host, id: 10000, public_key: "fedbus-public-1.qlqQURtdy6SOqPmIsFNyX_dqeYITSi4eylCK6uLMrQvPsWdTgPCUyyGSo5AMfRpyMKq7WM6uBGg2am7qKPO4lsRp", former_keys: ["fedbus-public-1.MaW0EHJfaJyvgoFBUHPxkYo7nIxb2LFPAN5Vb1_w_DOckp3gQ9VsPqNysEhZe3l5fqxkG11z3CbKYhZvt63Rnt2J"]}
 max_message_size: 4KiB
 window: 1MiB
 state_dir: state

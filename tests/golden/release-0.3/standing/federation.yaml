@@ -1,8 +1,8 @@
 version: 3
 session: golden
 parties:
-  - {role: guest, id: 9999, public_key: "fedbus-public-1.XVEzF7w6tgcsy7VEt4owXjKnUUdMB8kMzGSCCJlKK3kWmNsgP-f7zGRoK4KyldtMuBBwq4Dj_Wfzibwvc29cLdFS"}
-  - {role: host, id: 10000, public_key: "fedbus-public-1.Q8JzFneeyiGcmG-25z8D9q8kDQisJVnYQADxmpQN5GRfkTsUxsjmcTraElzCrCguk_q5Z9j_bSRBuImHlcYu6GtO", former_keys: ["fedbus-public-1.W6rwL9Y47vZAb8r6g-JZX2EXz8N92aH8riLqCbX-oS73FkqMjJEk2wieADc-F0KmSqIXgg44Tvqqh72XHw0-loIb"]}
+  - {role: guest, id: 9999, public_key: "fedbus-public-1.c-QlowoYSAUwfKJnKQ7iFlKHzKS-wraKiIQFr7roxDOM-fJ4aA7uIyA0quJ2emlKvufXPLyiDIB_Dxa49iMw2vQc"}
+  - {role: host, id: 10000, public_key: "fedbus-public-1.tCnUsDaKLbcouqrchPi2ykO5nm32TdyvVM5peUkW7wg73MMxRT2CqFUYjWgCbb9Gg3RjK06fwl1r6noOXrZgK1-M", former_keys: ["fedbus-public-1.axTHDn2k1y89fnmEbUACBgsNYvrD-Y0l3bql2NVp82AwW03H_rkPACatCYHzkQgmcewvow6Hq4My3L6nSGAie9zE"]}
 max_message_size: 4KiB
 window: 1MiB
 state_dir: state

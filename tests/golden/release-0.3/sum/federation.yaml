@@ -1,19 +1,19 @@
 # What all parties agree on. Each keeps an identical copy. It holds no secret.
 
 # Keeps jobs apart: a name and tag carry one value per session.
-session: sum-4db687
+session: sum-8532b5
 
 # Everyone in the job, each with the public half of its key.
 parties:
 - role: arbiter
   id: '0'
-  public_key: fedbus-public-1.PTw8lQlX16cCFv0twci_Be9Cm0ij0YR4e-BWhcGUUHwivZLtxdRm9Vo_wYmtdFe1mH_zr7f5TqSq07JI32QsRGWH
+  public_key: fedbus-public-1.17YzCPItVfv40r4oCpGvLFpj_vBpYcS59Mp4zXuCnxdzihJaqPG6SSDjxGpfSpZG86U0IZZ2jW_daqVSkCnX2ctw
 - role: site
   id: '1'
-  public_key: fedbus-public-1.u6ZXajErxMnk6vJbkGKcANYIxIjPD2ZnaJRVLgVe-gQSyBjgpbbxxf77_WUSe1JOfR-0cDrBzD4tkSFV86HtWUGV
+  public_key: fedbus-public-1.xwkIiNEB0wryDn9CVVwayvHu0G9YB4FnGKMBz_ortGnnbb27dP5FYPMwYUBd3QmYQjAh3pM9AP1Mt_TvCJPolqPt
 - role: site
   id: '2'
-  public_key: fedbus-public-1.e0mcNGRM_byMpfUp1ogU8m2-MINa16FAzsQmHRzlZFG0UfurxC3OgGHN5Zut9gu6B6YS3EBnuX8YyJsKJYRgrVII
+  public_key: fedbus-public-1.lqwdRMtxjrWQyiyQbp_vdeOQyYYBWbj8xxIdYgI7C0BdRD9C4P1TB5I7mU-OXIaUkljyn51uVJQyzMQSylj-WsvZ
 
 # No message on the broker is larger.
 max_message_size: 1MiB

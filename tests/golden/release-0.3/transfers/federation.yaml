@@ -1,8 +1,8 @@
 version: 3
 session: golden
 parties:
-  - {role: guest, id: 9999, public_key: "fedbus-public-1.D7GEq3IFD8C9egBz2syKGiozHGyMHaubc2RM2q6C_0qMvGZwODqxgH8G59qd5TdZ2W3PXOiKTqqmFpH0-d-VjNBw"}
-  - {role: host, id: 10000, public_key: "fedbus-public-1.F6iYL7idF-xV7CWUnNs440z-9tyaIYp0RQcF-ohnOnFORPxFsMtFBHChmexEulfE72SSNJ--D1VAWLBPf9nL5DNd", former_keys: ["fedbus-public-1.JsXM5izMhwPtS06kpa1j4it3J5atV6b1RBBoUX715XL_6gUSuI9a99AUXs9TIZTOrgAXOMz9ii0qF7m2JJA4LyWY"]}
+  - {role: guest, id: 9999, public_key: "fedbus-public-1.dO-iZ-nXHPvVoihN0LZznXfJoMUEWmnxSvObr7ZKVTeSv-5kywdCiPGWJAeMTzuPnI0ggeVSu23uYAHdxfsOFgMK"}
+  - {role: host, id: 10000, public_key: "fedbus-public-1.X1hLif5Z2cTqWNH9627PjORjOTKPChmNf8kvIhF_wD2Z1HFrWvSA4LFQ0tJllvQqd-iYgetxwyAEzNsm64rAJu74", former_keys: ["fedbus-public-1.8Q3aVXCcKCdINDQSPIcp1l2qHPD-OFZT6rzeJNW0BERIzFh4-hDkkeG1GE5UlZjrXREuHHS2GuyJ2uusnURNhEQb"]}
 max_message_size: 4KiB
 window: 1MiB
 state_dir: state

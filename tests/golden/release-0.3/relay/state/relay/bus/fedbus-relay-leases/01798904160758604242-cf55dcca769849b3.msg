@@ -1,1 +1,0 @@
-{"version":1,"session":"golden","parties":["guest:9999","host:10000"],"until":5149604160.75854}

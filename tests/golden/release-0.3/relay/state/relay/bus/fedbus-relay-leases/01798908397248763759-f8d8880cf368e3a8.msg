@@ -1,0 +1,1 @@
+{"version":1,"session":"golden","parties":["guest:9999","host:10000"],"until":5149608397.248667}
