@@ -103,7 +103,7 @@ class Parts:
         losses = self.losses = Losses(clock, ledger, peers, windows, outbox, standing, inbox, space, *job)
         drops = self.drops = Drops(ledger)
         runs = self.runs = Runs(run, clock, ledger, listeners, peers, drops, fail)
-        wants = self.wants = Wants(own, clock)
+        wants = self.wants = Wants(own, clock, scheduler)
         explainer = self.explainer = Explainer(clock, broker, wants, windows, outbox, inbox.arrivals, space, drops)
         judge = Judge(config, clock, ledger, broker, inbox, space, explainer, own.run)
         waits = self.waits = Waits(clock, emit, listeners, scheduler, judge, losses, wants)

@@ -6,7 +6,7 @@ import pytest
 
 from federation import TransferTimeoutError
 from federation.party import as_party
-from federation.wire.frames import Need, Receipt, Want, Wanting, encode_frame
+from federation.wire.frames import Need, Receipt, Small, Want, Wanting, encode_frame
 from tests.jobs import GUEST, HOST, HOST2, MIB, noise
 from tests.protocol.pair import in_background, sleep
 from tests.taps import dropping
@@ -104,7 +104,7 @@ def test_nothing_is_said_of_a_wait_that_is_over(job, pair, end):
         host.close()
     if end == "restarts":
         job.connect(HOST)
-    sleep(2.1 if end.startswith("gives up") else 0.1)
+    sleep(3.1 if end.startswith("gives up") else 1.1)  # A wait is taken back within a tick.
     # Only a loss and a death take a question to find. A wait as short as the other asks none.
     assert "waits for" not in timeout_of(guest, seconds=2 if end in ("dies", "gives up unheard") else 0)
 
@@ -177,6 +177,22 @@ def test_healthy_rounds_of_some_seconds_cost_no_message_more(job, pair):
         guest.remote(None, "model", number, HOST)
         guest.get("update", number, HOST, timeout=60)
     assert wantings(job) == []
+
+
+def test_the_end_of_a_long_wait_rides_with_the_answer(job, pair):
+    def serve():
+        host.get("model", 0, GUEST)
+        host.remote(None, "update", 0, GUEST)
+
+    guest, host = pair(timeouts={"peer": 120})
+    in_background(serve)
+    sleep(15)
+    before = len(job.tap.sent)
+    guest.remote(None, "model", 0, HOST)
+    guest.get("update", 0, HOST)
+    sleep(2)
+    (taking_back,) = [message for message in job.tap.sent[before:] if Wanting in message.kinds]
+    assert Small in taking_back.kinds
 
 
 def test_a_sum_is_shown_by_its_callers_name_and_tag(job, pair, caplog):

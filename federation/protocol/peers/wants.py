@@ -1,7 +1,7 @@
 """What each peer waits for from us. It explains a long wait, and no decision depends on it.
 
 A party tells a peer what it waits for from that peer alone, within the pings and pongs that a long wait causes anyway.
-It takes that back as soon as the wait ends. In case that is lost, what it said counts only while it goes on saying so.
+It takes that back with its next message or tick. In case that is lost, what it said counts only while it repeats it.
 """
 
 from collections.abc import Hashable
@@ -11,6 +11,7 @@ from federation.captions import SHOWN_CHARS, Caption
 from federation.protocol.backoff import Backoff
 from federation.protocol.clock import GRACE_SECONDS, NEVER, Clock
 from federation.protocol.peers.presence import Identity, Peer
+from federation.protocol.send.scheduler import Scheduler
 from federation.wire.envelope import Message
 from federation.wire.frames import MAX_WANTS, Need, Want, Wanting, as_reason
 
@@ -25,8 +26,8 @@ class _Heard(NamedTuple):
 
 
 class Wants:
-    def __init__(self, own: Identity, clock: Clock) -> None:
-        self._own, self._clock = own, clock
+    def __init__(self, own: Identity, clock: Clock, scheduler: Scheduler) -> None:
+        self._own, self._clock, self._scheduler = own, clock, scheduler
         self.told: dict[Peer, dict[Hashable, Want]] = {}
         """By wait, for each peer that has ever been told of one."""
         self._told_at: dict[Peer, float] = {}
@@ -44,15 +45,18 @@ class Wants:
     def tell(self, peer: Peer, wants: dict[Hashable, Want]) -> None:
         if wants or peer in self.told:
             self.told[peer], self._told_at[peer] = dict(list(wants.items())[:MAX_WANTS]), self._clock.now
-            self._send(peer)
+            if frame := self._frame_for(peer):
+                peer.tell(frame)
 
     def take_back(self, peer: Peer, wait: Hashable) -> None:
         del self.told[peer][wait]
-        self._send(peer)
+        if frame := self._frame_for(peer):  # An answer often follows, and with many sites each message counts.
+            self._scheduler.tell_soon(peer.name, frame)
 
-    def _send(self, peer: Peer) -> None:
+    def _frame_for(self, peer: Peer) -> Wanting | None:
         if peer.incarnation and peer.farewell is None and not peer.has_ignored_pings(self._clock.ping_interval):
-            peer.tell(Wanting(peer.incarnation, list(self.told[peer].values())))
+            return Wanting(peer.incarnation, list(self.told[peer].values()))
+        return None
 
     # Theirs
 

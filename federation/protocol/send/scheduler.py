@@ -62,6 +62,8 @@ class Scheduler:
         self._batches: dict[str, float] = {}
         """By peer, until when its small values wait to share a message."""
         self._paused_until = NEVER
+        self._riders: set[str] = set()
+        """The peers whose control frames wait for other traffic."""
 
     def hurry(self, peer: str) -> None:
         self.urgent[peer], self.due_at = None, NEVER
@@ -73,6 +75,11 @@ class Scheduler:
     def tell(self, peer: str, frame: Frame, lane: Lane) -> None:
         self._queues[peer].frames[lane].append(frame)
         self.hurry(peer)
+
+    def tell_soon(self, peer: str, frame: Frame) -> None:
+        """It rides with our next small value or control frame, or goes at the next tick."""
+        self._queues[peer].frames[Lane.CONTROL].append(frame)
+        self._riders.add(peer)
 
     def notify(self, peer: str, notice: Notice) -> None:
         if self._clock.now - (queue := self._queues[peer]).notified_at >= GRACE_SECONDS:
@@ -118,6 +125,8 @@ class Scheduler:
     def offer_made(self, peer: str, began: float) -> None:
         """A small value that a call has just made. The longer a burst has lasted, the less a short wait matters."""
         now = self._clock.now
+        if peer in self._riders:
+            self.hurry(peer)
         burst_began, made_at = self.bursts.get(peer, (now, NEVER))
         is_in_burst = began - made_at < _BURST_SECONDS
         self.bursts[peer] = burst_began if is_in_burst else now, now
@@ -141,7 +150,8 @@ class Scheduler:
 
     def tick(self, peer: str, slack: float) -> None:
         queue = self._queues.get(peer)
-        if queue and queue.receipts and self._clock.now - queue.owed_since >= _RECEIPT_DELAY_SECONDS + slack / 2:
+        is_due = queue and queue.receipts and self._clock.now - queue.owed_since >= _RECEIPT_DELAY_SECONDS + slack / 2
+        if is_due or peer in self._riders:
             self.hurry(peer)
 
     def on_disconnected(self) -> None:
@@ -151,6 +161,7 @@ class Scheduler:
     def forget(self, peer: str) -> None:
         self._queues.pop(peer, None)
         self._unsynced.pop(peer, None)
+        self._riders.discard(peer)
         self._syncing = [each for each in self._syncing if each[0] != peer]
 
     def next_turn(self, *, has_room: bool, small_only: bool) -> tuple[str, bool | None] | None:
@@ -175,6 +186,7 @@ class Scheduler:
         """A notice, or the frames of one lane that fit, with the room that is left."""
         queue = self._queues[peer]
         notice, queue.notice = queue.notice, None
+        self._riders.discard(peer)
         lane, frames = next((lane for lane, each in queue.frames.items() if each), Lane.CONTROL), list[Frame]()
         while not notice and queue.frames[lane]:
             if (size := len(encode_frame(queue.frames[lane][0]))) > room and frames:
