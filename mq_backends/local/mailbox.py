@@ -37,6 +37,10 @@ class Names:
         return f"{self._boot + time.monotonic_ns():020}-{self.token}{_SUFFIX}"
 
 
+def _open(path: str, flags: int) -> int:
+    return os.open(path, flags | _OPEN)
+
+
 def messages_in(folder: Path) -> list[str]:
     return [name for name in os.listdir(folder) if name.endswith(_SUFFIX)]
 
@@ -90,7 +94,7 @@ class Mailbox(Loan):
             while self._waiting and not self._is_closed:
                 if (name := self._waiting.popleft()) not in self._lent_names:
                     with suppress(FileNotFoundError):  # It was both listed and rung, or the topic was purged.
-                        file = open(os.open(f"{self._folder}/{name}", os.O_RDONLY | _OPEN), "rb", 0)  # noqa: SIM115
+                        file = open(f"{self._folder}/{name}", "rb", 0, opener=_open)  # noqa: SIM115
                         self._lent.append(name)
                         self._lent_names.add(name)
                         return file

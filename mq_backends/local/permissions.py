@@ -27,8 +27,7 @@ class Permissions:
             self._mode, self._is_shared = 0o777, False
 
     def write(self, path: Path, content: bytes) -> None:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
-        with open(os.open(path, flags, self._mode & 0o666), "wb") as file:
+        with open(path, "wb", opener=self._open) as file:
             self._grant(file.fileno(), 0o666)
             file.write(content)
 
@@ -55,6 +54,9 @@ class Permissions:
             self._grant(descriptor, 0o777 if os.path.isdir(descriptor) else 0o666)
         finally:
             os.close(descriptor)
+
+    def _open(self, path: str, flags: int) -> int:
+        return os.open(path, flags | os.O_NOFOLLOW, self._mode & 0o666)
 
     def _grant(self, descriptor: int, most: int) -> None:
         if not self._is_shared:
