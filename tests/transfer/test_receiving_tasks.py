@@ -198,7 +198,8 @@ def spool_and_die(fed):
 
     def run(function, task):
         threading.current_thread().name = "has collected"
-        collect(task)
+        while sum(task.spool.file(name).size() for name in task.spool.names()) <= MIB:
+            collect(task)  # It ends whenever the sender pauses.
 
     with pytest.raises(TransferTimeoutError):  # From this call on, it has an engine.
         fed.get("never", 0, GUEST, timeout=0, engine=Workers(run))
