@@ -116,6 +116,5 @@ class Slicer(StreamDigest):
 
     def _slice(self, data: memoryview) -> tuple[Slice, Buffer]:
         self._count(blake3(data).digest())
-        return Slice(self._header.attempt, self.slices, self.stride, len(data)), compress(
-            data
-        ) if self._compresses else data
+        payload = compress(data) if self._compresses else data
+        return Slice(self._header.attempt, self.slices, self.stride, len(data)), payload

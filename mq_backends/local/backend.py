@@ -38,11 +38,11 @@ class LocalBackend(Backend):
             self._permissions = Permissions(self._root)
 
     def subscribe(self, topic: Topic, handler: Handler, *, prefetch: int | None = None) -> None:
-        mailbox = Mailbox(self._root / topic.name, self._permissions)
+        mailbox = Mailbox(self._folder(topic), self._permissions)
         self._readers[topic] = _Reader(mailbox, handler, self.keeper, self._fail)
 
     def borrow(self, topic: Topic, window: int) -> Loan:
-        mailbox = self._readers[topic] = Mailbox(self._root / topic.name, self._permissions)
+        mailbox = self._readers[topic] = Mailbox(self._folder(topic), self._permissions)
         return mailbox
 
     def release(self, topic: Topic) -> None:
@@ -50,7 +50,7 @@ class LocalBackend(Backend):
             reader.close()
 
     def publish(self, topic: Topic, message: bytes, *, keep: bool) -> None:
-        folder, name = self._root / topic.name, self._names.new()
+        folder, name = self._folder(topic), self._names.new()
         draft = folder / f"{self._token}.draft"
         with translated():
             if keep:
@@ -77,11 +77,11 @@ class LocalBackend(Backend):
                 self._permissions.write(draft, message)
                 for topic in topics:
                     try:
-                        os.link(draft, self._root / topic.name / name)
+                        os.link(draft, (folder := self._folder(topic)) / name)
                     except OSError:  # The topic is gone, or the file system has no links.
                         self.publish(topic, message, keep=False)
                     else:
-                        ring(self._root / topic.name, name)
+                        ring(folder, name)
             finally:
                 draft.unlink(missing_ok=True)
 
@@ -97,7 +97,7 @@ class LocalBackend(Backend):
 
     def count_waiting(self, topic: Topic) -> int:
         with translated(), suppress(FileNotFoundError):
-            return len(messages_in(self._root / topic.name))
+            return len(messages_in(self._folder(topic)))
         return 0
 
     def free_bytes(self) -> int:
@@ -127,6 +127,11 @@ class LocalBackend(Backend):
     def close(self) -> None:
         for topic in list(self._readers):
             self.release(topic)
+
+    def _folder(self, topic: Topic) -> Path:
+        if os.path.islink(folder := self._root / topic.name):
+            raise BackendError(f"{folder} is a symbolic link, which could lead to files of our own; remove it")
+        return folder
 
 
 class _Reader:

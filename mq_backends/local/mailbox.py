@@ -17,14 +17,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mq_backends.base import BackendError, Loan, RefusedError, TopicBusyError
-from mq_backends.local.permissions import LOCK, Permissions
+from mq_backends.local.permissions import LOCK, Permissions, open_entry
 from mq_backends.locks import FileLock
 
 _SUFFIX = ".msg"
 _NAMES = re.compile(rb"(\d{20}-[0-9a-f]{16}\.msg\n){1,48}")
 """More would not fit the smallest pipe, so some might be missing."""
 _LISTING_SECONDS = 1.0  # A publisher may die between the rename and the bell.
-_OPEN = os.O_NONBLOCK | os.O_NOFOLLOW  # Another user's link must not lead us to read or write a file of our own.
 
 
 class Names:
@@ -37,17 +36,13 @@ class Names:
         return f"{self._boot + time.monotonic_ns():020}-{self.token}{_SUFFIX}"
 
 
-def _open(path: str, flags: int) -> int:
-    return os.open(path, flags | _OPEN)
-
-
 def messages_in(folder: Path) -> list[str]:
     return [name for name in os.listdir(folder) if name.endswith(_SUFFIX)]
 
 
 def ring(folder: Path, name: str) -> None:
     with suppress(OSError):  # Nobody listens, or the bell is full.
-        bell = os.open(f"{folder}/bell", os.O_RDWR | _OPEN)
+        bell = open_entry(f"{folder}/bell", os.O_RDWR)
         try:
             os.write(bell, f"{name}\n".encode())
         finally:
@@ -82,7 +77,7 @@ class Mailbox(Loan):
                 os.mkfifo(folder / "bell")
             for name in LOCK, "bell":
                 permissions.adopt(folder / name)
-            self._bell = os.open(folder / "bell", os.O_RDWR | _OPEN)
+            self._bell = open_entry(folder / "bell", os.O_RDWR)
             undo.pop_all()
         self._ringing = select.poll()
         self._ringing.register(self._bell, select.POLLIN)
@@ -94,7 +89,7 @@ class Mailbox(Loan):
             while self._waiting and not self._is_closed:
                 if (name := self._waiting.popleft()) not in self._lent_names:
                     with suppress(FileNotFoundError):  # It was both listed and rung, or the topic was purged.
-                        file = open(f"{self._folder}/{name}", "rb", 0, opener=_open)  # noqa: SIM115
+                        file = open(f"{self._folder}/{name}", "rb", 0, opener=open_entry)  # noqa: SIM115
                         self._lent.append(name)
                         self._lent_names.add(name)
                         return file

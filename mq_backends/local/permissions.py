@@ -5,10 +5,16 @@ import secrets
 import shutil
 import struct
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 LOCK = "lock"
 _ACL_GROUP = 4
+
+
+def open_entry(path: str | Path, flags: int, mode: int = 0o600) -> int:
+    """Another user's link must not lead us to a file of our own, nor may a pipe in a file's place hold us up."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
 
 
 class Permissions:
@@ -27,7 +33,7 @@ class Permissions:
             self._mode, self._is_shared = 0o777, False
 
     def write(self, path: Path, content: bytes) -> None:
-        with open(path, "wb", opener=self._open) as file:
+        with open(path, "wb", opener=partial(open_entry, mode=self._mode & 0o666)) as file:
             self._grant(file.fileno(), 0o666)
             file.write(content)
 
@@ -49,14 +55,11 @@ class Permissions:
 
     def adopt(self, path: Path) -> None:
         """For what was made under the umask."""
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        descriptor = open_entry(path, os.O_RDONLY)
         try:
             self._grant(descriptor, 0o777 if os.path.isdir(descriptor) else 0o666)
         finally:
             os.close(descriptor)
-
-    def _open(self, path: str, flags: int) -> int:
-        return os.open(path, flags | os.O_NOFOLLOW, self._mode & 0o666)
 
     def _grant(self, descriptor: int, most: int) -> None:
         if not self._is_shared:

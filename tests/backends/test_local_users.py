@@ -109,6 +109,27 @@ def test_a_link_in_a_topic_is_not_followed(bus, tmp_path, name, content):
     assert (own.read_text() if own.exists() else None) == content
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda backend, topic: backend.publish(topic, b"kept", keep=True),
+        lambda backend, topic: backend.publish(topic, b"passing", keep=False),
+        lambda backend, topic: backend.share([topic], b"shared"),
+        lambda backend, topic: backend.subscribe(topic, bool),
+        lambda backend, topic: backend.borrow(topic, 1),
+        lambda backend, topic: backend.count_waiting(topic),
+    ],
+    ids=["keep", "publish", "share", "subscribe", "borrow", "count"],
+)
+def test_a_link_in_a_topics_place_is_not_followed(bus, tmp_path, use):
+    backend = LocalBackend(Settings(url=bus.as_uri()))
+    (own := tmp_path / "own").mkdir()
+    (bus / "a").symlink_to(own)
+    with pytest.raises(BackendError, match="/a is a symbolic link"):
+        use(backend, Topic("a"))
+    assert list(own.iterdir()) == []
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="these are Linux's ACLs")
 @pytest.mark.parametrize(("kind", "group", "mode"), [("access", 5, 0o700), ("access", 7, 0o770), ("default", 5, 0o770)])
 def test_an_acl_for_one_user_gives_the_folders_group_no_more(bus, kind, group, mode):
