@@ -43,6 +43,7 @@ class Writer:
         self._is_far = is_far(topic, settings)  # Then the replicator's cursor holds the messages.
         self._subscribed_at, self._absent_since = -math.inf, math.inf
         self._ledger: int | None = None
+        self._entry = -1
         self.last_stored = b""
         """The id of the latest message that the broker has confirmed."""
         self._may_be_recreated = self._is_closing = False
@@ -98,8 +99,10 @@ class Writer:
                 self._fail(translate(result.name, self._address))
         elif keep and not self._is_far:
             # A new topic has a new ledger. So has an old one now and then, which costs a needless look.
-            if self._ledger not in (None, ledger := message_id.ledger_id()):
+            # A wiped broker may give out the same ledger again, and count its entries from the start.
+            ledger, entry = message_id.ledger_id(), message_id.entry_id()
+            if self._ledger not in (None, ledger) or entry <= self._entry:
                 self._may_be_recreated = True
-            self._ledger = ledger
+            self._ledger, self._entry = ledger, entry
         self.last_stored = message_id.serialize()
         self._confirms.settle(number)

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent import futures
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -11,13 +12,13 @@ import pytest
 from federation import BrokerError
 from mq_backends import BackendError, RefusedError, Settings
 from mq_backends.admin import AdminApi
-from mq_backends.pulsar import PulsarBackend, connecting
+from mq_backends.pulsar import PulsarBackend, connecting, writer
 from tests.backends.test_conformance import new_topic, read, send
 from tests.cli.test_doctor import assert_only_failure, doctor
 from tests.deployments import Deployment
 from tests.jobs import GUEST, HOST, MIB, in_background
 from tests.testbed.pulsar import NEWEST, PulsarNode
-from tests.testbed.servers import free_port, wait_until
+from tests.testbed.servers import START_SECONDS, free_port, wait_until
 
 HASTY = {"brokerDeleteInactiveTopicsFrequencySeconds": "1", "brokerDeleteInactiveTopicsMaxInactiveDurationSeconds": "1"}
 LIMITS = {"brokerMaxConnections": "60", "brokerMaxConnectionsPerIp": "40"}
@@ -140,8 +141,10 @@ def test_a_sender_subscribes_again_for_a_reader_that_unsubscribed(open_backend, 
 def test_a_topic_deleted_under_its_reader_fails_the_connection(open_backend, node):
     topic, reader = new_topic(), open_backend()
     read(reader, topic)
-    failed = in_background(wait_until, lambda: has_failed(reader), "the fault", seconds=20)
-    node.admin("DELETE", f"persistent/public/default/{topic.name}?force=true")
+    failed = in_background(wait_until, lambda: has_failed(reader), "the fault")
+    while not failed.done():  # The client is back in a tenth of a second, which a busy machine may sleep through.
+        node.delete(topic.name)
+        futures.wait([failed], timeout=2)
     assert failed.result()
 
 
@@ -254,12 +257,28 @@ def test_a_job_outlives_its_broker(job, open_backend, node, is_wiped):
     guest.remote("before", "value", 0, HOST)
     assert host.get("value", 0, GUEST) == ["before"]
     node.kill()
-    noticed = in_background(wait_until, lambda: has_failed(bystander), "the fault", seconds=20)
     guest.remote("during", "value", 1, HOST)
+    wait_until(lambda: has_failed(bystander), "the fault")  # It only sends, so it rides out a quick restart.
     if is_wiped:
         node.wipe()
     node.start()
-    assert noticed.result()
     assert host.get("value", 1, GUEST) == ["during"]
     if not is_wiped:
         assert read(open_backend(), topic)() == b"stored"
+
+
+def test_a_sender_that_rides_out_a_wipe_has_its_next_message_kept(open_backend, node, monkeypatch):
+    def start_afresh():
+        node.kill()
+        node.wipe()
+        node.start()
+
+    for patience in "_TRUST_SECONDS", "_ABSENCE_SECONDS":  # Any restart then counts as quick.
+        monkeypatch.setattr(writer, patience, 3600)
+    start_afresh()  # So that the topic's ledger gets the same number both times.
+    topic, sender = new_topic(), open_backend()
+    send(sender, topic, b"wiped")
+    start_afresh()
+    wait_until(sender._writers[topic].is_connected, "the client to return", seconds=START_SECONDS)
+    send(sender, topic, b"kept")
+    assert read(open_backend(), topic)() == b"kept"
