@@ -17,7 +17,8 @@ from federation.wire.frames import Lane
 from mq_backends import Backend, BackendError, RefusedError, Settings, Topic, find_backend
 from mq_backends.settings import Identity, Replication, Tls, redact
 
-_PREFETCH_BYTES = 24 << 20
+_PREFETCH_BYTES = 32 << 20
+"""A broker delivers no more than this in a round trip, and a reader that is held up keeps it in memory."""
 _SUFFIXES = {Lane.CONTROL: "dtype", Lane.DATA: "data", Lane.PROBE: "probe"}
 """Messages wait under these names, so they never change."""
 

@@ -13,6 +13,8 @@ from mq_backends.base import BackendError, Handler, Keeper, Loan
 from mq_backends.rabbitmq.connection import Connection
 
 _IDLE_SECONDS = 3
+_BATCH_BYTES = 2 << 20
+"""What is taken and not yet acknowledged counts against the prefetch, and so leaves a long line idle."""
 
 
 class Consumer:
@@ -23,7 +25,7 @@ class Consumer:
         self._batch = max(1, prefetch // 2)
         self._handling, self._acknowledging = threading.Lock(), threading.Lock()
         self._is_taking = True
-        self._taken = self._acknowledged = 0
+        self._taken = self._acknowledged = self._owed_bytes = 0
         _consume(connection, queue, prefetch)
         threading.Thread(target=self._run, name="fedbus-rabbitmq-reader", daemon=True).start()
 
@@ -33,7 +35,7 @@ class Consumer:
             return
         with self._acknowledging:
             if taken > self._acknowledged:
-                self._acknowledged = taken
+                self._acknowledged, self._owed_bytes = taken, 0
                 self.connection.tell(spec.Basic.Ack(self._acknowledged, multiple=True))
 
     def keep_up(self) -> None:
@@ -61,9 +63,9 @@ class Consumer:
                 with self._handling:
                     if not (self._is_taking and self._handler(message)):
                         return
-                    self._taken = tag
+                    self._taken, self._owed_bytes = tag, self._owed_bytes + len(message)
                 del message  # So that its buffer can take the next.
-                if tag - self._acknowledged >= self._batch:
+                if tag - self._acknowledged >= self._batch or self._owed_bytes >= _BATCH_BYTES:
                     self.acknowledge(may_wait=True)
 
 

@@ -2,7 +2,7 @@ import itertools
 import re
 import threading
 import traceback
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -10,7 +10,8 @@ from federation import BrokerError, PeerLostError
 from mq_backends import Settings, TopicBusyError
 from mq_backends.admin import AdminApi
 from mq_backends.rabbitmq import RabbitBackend
-from tests.backends.test_conformance import new_topic
+from mq_backends.rabbitmq.consuming import Consumer
+from tests.backends.test_conformance import new_topic, read, send
 from tests.deployments import on
 from tests.jobs import GUEST, HOST, MIB, in_background, noise
 from tests.testbed.servers import free_port, wait_until
@@ -173,3 +174,13 @@ def test_an_outbound_queue_that_was_deleted_does_not_stop_the_next_connect(job, 
         rabbit_node.admin("PUT", path, {"value": shovel})
     assert wait_until(outbound_types, "the queue") == {queue: "quorum" if remade_by == "its shovel" else "classic"}
     exchange(job.connect(GUEST, broker=quorum), job.connect(HOST, broker=quorum))
+
+
+@on("rabbitmq")
+def test_large_messages_do_not_wait_for_half_the_prefetch_to_be_acknowledged(job, monkeypatch):
+    monkeypatch.setattr(Consumer, "keep_up", lambda self: None)  # Its timer would acknowledge them too.
+    with closing(RabbitBackend(Settings(url=job.deployment.url))) as backend:
+        next_message = read(backend, topic := new_topic())
+        send(backend, topic, bytes(MIB), bytes(MIB), b"last")
+        assert [len(next_message()) for _ in range(3)] == [MIB, MIB, 4]
+        assert backend._consumers[topic]._acknowledged == 2
