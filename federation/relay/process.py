@@ -5,12 +5,14 @@ import math
 import resource
 import sys
 import threading
+import time
 from contextlib import suppress
 
 from federation.relay import log
 from federation.runtime import heap
 
 _MOST_FILES, _REPEAT_SECONDS, _REMEMBERED_LINES = 1 << 16, 60, 1000
+_RELEASE_SECONDS = 1
 
 
 def prepare_process() -> None:
@@ -20,6 +22,7 @@ def prepare_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     heap.limit_heaps(2)
     heap.keep_freed(8 << 20)
+    threading.Thread(target=_release_memory, name="fedbus-relay-heap", daemon=True).start()
     # Each thread that waits for the interpreter wakes this often, and hundreds may. All let go of it for I/O anyway.
     sys.setswitchinterval(0.25)
     (handler := logging.StreamHandler()).setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
@@ -27,6 +30,13 @@ def prepare_process() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     threading.excepthook = lambda failure: log.error("a request failed", exc_info=failure.exc_value)
+
+
+def _release_memory() -> None:
+    """Connections' small buffers settle where messages have been, and each new message then needs fresh room."""
+    while True:
+        time.sleep(_RELEASE_SECONDS)
+        heap.release_freed()
 
 
 class _Repeats(logging.Filter):

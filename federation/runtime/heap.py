@@ -18,6 +18,12 @@ def limit_heaps(count: int) -> None:
     _set(_M_ARENA_MAX, count)
 
 
+def release_freed() -> None:
+    """By itself the allocator gives back only a heap's end, and none of the gaps between blocks that are in use."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _set(name: int, value: int) -> None:
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(name, value)
